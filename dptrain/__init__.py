@@ -1,0 +1,1 @@
+"""A compiled trainer of Deep Potential models."""

@@ -1,0 +1,1 @@
+"""Tracing a model once, compiling the trace and checking it against eager mode."""

@@ -1,0 +1,1 @@
+"""The input's schema, declared once."""

@@ -1,0 +1,1 @@
+"""Readers that yield frames, and the sampling of batches."""

@@ -1,0 +1,1 @@
+"""Model files: the `.dp` mapping, checkpoints and DeePMD-kit's own formats."""

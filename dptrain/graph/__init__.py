@@ -1,0 +1,1 @@
+"""Neighbour lists and padding: all that has a data-dependent size."""

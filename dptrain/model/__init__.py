@@ -1,0 +1,1 @@
+"""Packed graph in, energy per atom out."""

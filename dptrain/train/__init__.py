@@ -1,0 +1,1 @@
+"""The training run: set-up, loss, schedule, loop, checkpoints and logs."""
