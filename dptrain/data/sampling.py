@@ -28,6 +28,9 @@ class Sampler:
         probabilities: The chance that a batch comes from each system.
     """
 
+    _choices: list[int]  # the systems of the current block of draws
+    _orders: dict[int, Ints]  # each system's frames, shuffled for its current pass
+
     def __init__(
         self,
         systems: Sequence[System],
@@ -97,8 +100,8 @@ class Sampler:
         self._seed = seed
         self._taken = taken
         self._draws = sum(taken)
-        self._choices: list[int] = []
-        self._orders: dict[int, Ints] = {}
+        self._choices = []
+        self._orders = {}
 
     def _generator(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
