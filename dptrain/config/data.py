@@ -1,0 +1,102 @@
+"""The `training_data` and `validation_data` sections."""
+
+import math
+import re
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from dptrain.config.report import nearest
+from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
+from dptrain.config.values import NUMBER, Expect, Numbers, Size, Text, Widths
+
+PROBABILITY_TOLERANCE = 1e-6
+
+
+def _listed(systems: Any) -> Any:
+    return [systems] if isinstance(systems, str) else systems
+
+
+def _not_mixed(size: Any) -> Any:
+    if isinstance(size, str) and size.startswith("mixed:"):
+        raise ValueError('dptrain does not support "mixed:N" batches; use a number or "auto:N"')
+    return size
+
+
+def _auto_prob(style: str) -> str:
+    name, *blocks = "".join(style.split()).split(";")
+    if name != "prob_sys_size" and (name != "prob_uniform" or blocks):
+        guess = nearest(name, ["prob_sys_size", "prob_uniform"])
+        hint = f'; did you mean "{guess}"?' if guess and guess != name else ""
+        raise ValueError(
+            f'must be "prob_uniform", "prob_sys_size" or "prob_sys_size;START:END:WEIGHT;…"{hint}'
+        )
+    weights = []
+    for block in blocks:
+        match = re.fullmatch(rf"([0-9]+):([0-9]+):({NUMBER})", block)
+        if not match or int(match[1]) >= int(match[2]):
+            raise ValueError(f'the block "{block}" must be START:END:WEIGHT, with START < END and WEIGHT ≥ 0')
+        weights.append(float(match[3]))
+    if blocks and not any(weights):
+        raise ValueError("needs a block with a weight above 0")
+    return ";".join([name, *blocks])
+
+
+Systems = Annotated[
+    list[Text], Field(min_length=1), BeforeValidator(_listed), Expect("a path or a list of one or more paths")
+]
+Patterns = Annotated[list[Text], Field(min_length=1), Expect("a list of one or more glob patterns")]
+BatchSize = Annotated[
+    Size | Widths | Annotated[str, Field(pattern=r"^(auto|(auto|max|filter):0*[1-9][0-9]{0,17})$")],
+    Expect('an integer ≥ 1, a list of them, "auto", "auto:N", "max:N" or "filter:N"'),
+    BeforeValidator(_not_mixed),
+]
+AutoProb = Annotated[str, Expect("a string"), AfterValidator(_auto_prob)]
+
+SET_PREFIX: ForeignKeys = {"set_prefix": Inert("every set.* folder is read")}
+
+
+class DataConfig(Section):
+    """Where frames come from, and how batches are drawn from them."""
+
+    place: ClassVar[str] = "training.training_data"
+    aliases: ClassVar[dict[str, str]] = {"auto_prob_style": "auto_prob", "sys_weights": "sys_probs"}
+    foreign: ClassVar[ForeignKeys] = SET_PREFIX | {
+        "min_pair_dist": Unsupported("dropping frames that have a close pair", 0.0)
+    }
+
+    systems: Systems = Field(description="Folders, each of which is searched for systems.")
+    rglob_patterns: Patterns | None = Field(None, description="Keep only systems that match one of these.")
+    batch_size: BatchSize = Field(
+        "auto",
+        description="Frames in a batch; a list has one entry per system. auto:N is the fewest frames with at "
+        "least N atoms (auto: 32), max:N the most with at most N, and filter:N also drops larger systems.",
+    )
+    auto_prob: AutoProb = Field(
+        "prob_sys_size",
+        description="Draw systems by their number of batches (prob_sys_size) or equally (prob_uniform). "
+        "prob_sys_size;0:2:0.7;2:5:0.3 gives systems 0 and 1 together 70%, and systems 2 to 4 the rest.",
+    )
+    sys_probs: Numbers | None = Field(
+        None, description="Probability of each system, overriding auto_prob. Negative entries share the rest."
+    )
+
+    def problems(self) -> Problems:
+        if self.sys_probs is None:
+            return
+        total = sum(share for share in self.sys_probs if share > 0)
+        if any(share < 0 for share in self.sys_probs):
+            if total > 1 + PROBABILITY_TOLERANCE:
+                yield "sys_probs", f"the positive entries sum to {total:.9g}, which is more than 1"
+        elif not math.isclose(total, 1, abs_tol=PROBABILITY_TOLERANCE):
+            yield "sys_probs", f"must sum to 1, not {total:.9g}, or have negative entries to share the rest"
+
+
+class ValidationDataConfig(DataConfig):
+    """Frames that are not trained on, whose errors stand beside the training errors."""
+
+    place: ClassVar[str] = "training.validation_data"
+    aliases: ClassVar[dict[str, str]] = DataConfig.aliases | {"numb_batch": "numb_btch"}
+    foreign: ClassVar[ForeignKeys] = SET_PREFIX
+
+    numb_btch: Size = Field(1, description="Batches averaged for each row of the learning curve.")

@@ -1,0 +1,103 @@
+"""Options of the DPA1 descriptor."""
+
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from dptrain.config.descriptors.base import LN_EPS, TYPE_EMBEDDING_KEYS, ListRequest, LnEps, TebdMode
+from dptrain.config.descriptors.se_e2_a import EmbeddingDescriptor
+from dptrain.config.report import Findings, joined, shown
+from dptrain.config.section import ForeignKeys, Unsupported
+from dptrain.config.values import Capacity, Count, Expect, Number, Positive, Size
+
+_FIXED_IN_V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True}
+_COUNTS = TypeAdapter(list[Count], config={"strict": True})
+
+
+def _summed(sel: Any) -> Any:
+    with suppress(ValidationError):
+        return sum(_COUNTS.validate_python(sel))
+    return sel
+
+
+Sel = Annotated[
+    Capacity, BeforeValidator(_summed), Expect('an integer ≥ 1, a list to be summed, "auto" or "auto:RATIO"')
+]
+Degree = Annotated[Size, Field(le=4), Expect("an integer from 1 to 4")]
+
+
+class DPA1Config(EmbeddingDescriptor):
+    """One embedding net for all types, with a type embedding and optional attention between neighbours."""
+
+    aliases: ClassVar[dict[str, str]] = EmbeddingDescriptor.aliases | {
+        "smooth_type_embdding": "smooth_type_embedding"
+    }
+    type_aliases: ClassVar[dict[str, str]] = {"se_atten": "dpa1"}
+    foreign: ClassVar[ForeignKeys] = TYPE_EMBEDDING_KEYS | {
+        "attn_mask": Unsupported("masking the diagonal of the attention", False)
+    }
+    folded: ClassVar[dict[str, str]] = {
+        "stripped_type_embedding": "True or false overrides tebd_input_mode with strip or concat."
+    }
+
+    type: Literal["dpa1", "se_atten_v2"] = Field(
+        "dpa1", description="se_atten_v2 is dpa1 with the strip mode and smooth_type_embedding fixed."
+    )
+    sel: Sel = Field("auto", description="Capacity for the neighbours of all types together.")
+    set_davg_zero: bool = Field(
+        True,
+        description="Do not subtract the mean from the environment matrix. se_atten_v2 defaults to false.",
+    )
+    lmax: Degree = Field(1, description="Highest angular degree of the moments.")
+    tebd_dim: Size = Field(8, description="Width of the type embedding.")
+    tebd_input_mode: TebdMode = Field(
+        "concat", description="Types enter the embedding net (concat) or a second net that scales it (strip)."
+    )
+    smooth_type_embedding: bool = Field(
+        False, description="Fade the type term and the attention at the cutoff."
+    )
+    use_tebd_bias: bool = Field(False, description="Give the type embedding a bias.")
+    concat_output_tebd: bool = Field(True, description="Append the centre's type embedding to the output.")
+    attn_layer: Count = Field(2, description="Number of attention layers.")
+    attn: Size = Field(128, description="Width of the queries, keys and values.")
+    attn_dotr: bool = Field(True, description="Multiply attention by the cosine between the two neighbours.")
+    normalize: bool = Field(True, description="Scale queries, keys and values to unit length.")
+    scaling_factor: Positive = Field(1.0, description="Logits are divided by √(attn · scaling_factor).")
+    temperature: Number | None = Field(None, description="If given, logits are multiplied by this instead.")
+    trainable_ln: bool = Field(True, description="Learn the scale and shift of the layer norms.")
+    ln_eps: LnEps = Field(LN_EPS, description="Added to the variance in the layer norms.")
+
+    @classmethod
+    def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
+        v2 = keys.get("type") == "se_atten_v2"
+        stripped = keys.pop("stripped_type_embedding", None)
+        path = joined(cls.place, "stripped_type_embedding")
+        if v2 and stripped is False:
+            findings.refuse(
+                path, stripped, 'se_atten_v2 is always stripped; use "type": "dpa1" to change that'
+            )
+        elif isinstance(stripped, bool):
+            keys["tebd_input_mode"] = "strip" if stripped else "concat"
+        elif stripped is not None:
+            findings.refuse(path, stripped, "must be true, false or null")
+        if v2:
+            keys.setdefault("set_davg_zero", False)
+            for key, fixed in _FIXED_IN_V2.items():
+                if keys.setdefault(key, fixed) != fixed:
+                    reason = f'se_atten_v2 fixes it at {shown(fixed)}; use "type": "dpa1" to change it'
+                    findings.refuse(joined(cls.place, key), keys[key], reason)
+
+    def neighbor_lists(self) -> dict[str, ListRequest]:
+        return {"sel": ListRequest(self.rcut, self.sel, per_type=False)}
+
+    def deepmd_script(self) -> dict[str, Any]:
+        script = super().deepmd_script()
+        # DeePMD-kit has no default for these two, and refuses a null temperature.
+        if self.temperature is None:
+            del script["temperature"]
+        if self.lmax == 1:
+            del script["lmax"]
+        if self.type == "se_atten_v2":
+            return {key: value for key, value in script.items() if key not in _FIXED_IN_V2}
+        return script | {"type": "se_atten", "stripped_type_embedding": None}

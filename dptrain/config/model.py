@@ -1,0 +1,103 @@
+"""The `model` section: all that defines a model, apart from its weights."""
+
+from collections import Counter
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from dptrain.config.descriptors import DescriptorConfig, select_descriptor
+from dptrain.config.fitting import FittingConfig
+from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
+from dptrain.config.values import Expect, Positive, Size, Text, TypeIndices, TypePairs
+
+__all__ = ["FittingConfig", "ModelConfig"]
+
+
+def _scalar(bias: Any) -> Any:
+    """DeePMD-kit also takes an energy as a vector of one component."""
+    return bias[0] if isinstance(bias, list) and len(bias) == 1 else bias
+
+
+TypeMap = Annotated[list[Text], Field(min_length=1), Expect("a list of one or more names")]
+PresetBias = Annotated[
+    dict[Annotated[str, Field(pattern="^energy$")], list[Annotated[float | None, BeforeValidator(_scalar)]]],
+    Field(min_length=1),
+    Expect('{"energy": [one number or null per type]}'),
+]
+
+_PAIR_TABLE_ONLY = "it acts only with use_srtab"
+_BRIDGING_ONLY = "it acts only with bridging_method"
+
+
+class ModelConfig(Section):
+    """The atom types, the descriptor and the fitting net."""
+
+    place: ClassVar[str] = "model"
+    foreign: ClassVar[ForeignKeys] = {
+        "type": Unsupported("models other than the standard one", "standard", reshapes_section=True),
+        "model_dict": Unsupported("multi-task training", reshapes_section=True),
+        "shared_dict": Unsupported("multi-task training", reshapes_section=True),
+        "finetune_head": Unsupported("fine-tuning a multi-task branch"),
+        "spin": Unsupported("spin models"),
+        "modifier": Unsupported("long-range modifiers"),
+        "compress": Unsupported("training compressed models"),
+        "type_embedding": Unsupported("TensorFlow's model-level type embedding"),
+        "use_srtab": Unsupported("short-range pair tables"),
+        "bridging_method": Unsupported("short-range bridging potentials", "None"),
+        "smin_alpha": Inert(_PAIR_TABLE_ONLY),
+        "sw_rmin": Inert(_PAIR_TABLE_ONLY),
+        "sw_rmax": Inert(_PAIR_TABLE_ONLY),
+        "srtab_add_bias": Inert(_PAIR_TABLE_ONLY, True),
+        "bridging_r_inner": Inert(_BRIDGING_ONLY, 0.5),
+        "bridging_r_outer": Inert(_BRIDGING_ONLY, 0.8),
+        "data_bias_nsample": Inert("the bias is fitted on the sample of data_stat_nbatch", 10),
+        "model_branch_alias": Inert("it only labels a multi-task branch", []),
+        "info": Inert("it only labels a multi-task branch", {}),
+    }
+
+    type_map: TypeMap = Field(description="Name of each atom type, in the order of the type indices.")
+    descriptor: Annotated[DescriptorConfig, BeforeValidator(select_descriptor)] = Field(
+        description="How an atom's surroundings are described; its `type` selects the other keys."
+    )
+    fitting_net: FittingConfig = Field(description="The net from descriptor to energy.")
+    pair_exclude_types: TypePairs = Field([], description="Pairs of types that do not see each other.")
+    atom_exclude_types: TypeIndices = Field([], description="Types that are neighbours but have no energy.")
+    preset_out_bias: PresetBias | None = Field(
+        None, description="Energies of types, in eV, not to be fitted."
+    )
+    data_stat_nbatch: Size = Field(10, description="Batches of each system used for the statistics.")
+    data_stat_protect: Positive = Field(0.01, description="Floor on the deviation of fparam and aparam.")
+    truncate_neighbors: bool = Field(
+        False,
+        description="dptrain only. Keep sel as given and drop neighbours beyond it, as DeePMD-kit does.",
+    )
+
+    def problems(self) -> Problems:
+        types = len(self.type_map)
+        if repeated := [name for name, count in Counter(self.type_map).items() if count > 1]:
+            yield "type_map", f"names {', '.join(repeated)} more than once"
+
+        indices = {
+            "pair_exclude_types": [index for pair in self.pair_exclude_types for index in pair],
+            "descriptor.exclude_types": [index for pair in self.descriptor.exclude_types for index in pair],
+            "atom_exclude_types": self.atom_exclude_types,
+        }
+        for key, used in indices.items():
+            if used and max(used) >= types:
+                yield key, f"type_map has no type {max(used)}; its indices run from 0 to {types - 1}"
+        if set(self.atom_exclude_types) >= set(range(types)):
+            yield "atom_exclude_types", "leaves no type with an energy"
+
+        per_type: dict[str, object] = {
+            f"descriptor.{key}": request.sel for key, request in self.descriptor.neighbor_lists().items()
+        }
+        per_type["fitting_net.atom_ener"] = self.fitting_net.atom_ener or None
+        per_type["preset_out_bias"] = self.preset_out_bias and self.preset_out_bias["energy"]
+        for key, entries in per_type.items():
+            if isinstance(entries, list) and len(entries) != types:
+                yield key, f"needs {types} entries, one for each name in type_map"
+
+    def deepmd_script(self) -> dict[str, Any]:
+        script = super().deepmd_script()
+        del script["truncate_neighbors"]
+        return script

@@ -1,0 +1,153 @@
+"""Reading JSON and YAML into plain data, within limits that no real input comes near."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dptrain.config.report import Findings, joined, shortened
+from dptrain.errors import UserError
+
+MAX_BYTES = 8 * 2**20
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
+
+_TOO_MANY = f"it holds more than the limit of {MAX_VALUES:,} values"
+_TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels"
+_TAG = "tag:yaml.org,2002:"
+# Nobelium is "No" and a folder may be called "001", which YAML would take for false and 1.
+_LISTS_OF_NAMES = ("type_map", "systems")
+
+
+def read_file(path: Path) -> Any:
+    """The content of a JSON or YAML file. It must pass through `plain` before it is used."""
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".yaml", ".yml"):
+        raise UserError(f"{path}: the name of an input must end in .json, .yaml or .yml")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise UserError(f"{path}: it is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        if suffix == ".json":
+            return json.loads(text, object_pairs_hook=_mark_repeats)
+        return yaml.load(text, _Loader)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: it is not UTF-8 text; save it in that encoding") from None
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}"
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise UserError(f"{path}{where}: invalid YAML: {error.problem}") from None
+    except RecursionError:
+        raise UserError(f"{path}: {_TOO_DEEP}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{path}: {str(error).splitlines()[0]}") from None
+
+
+def plain(raw: Any, source: str, root: str, findings: Findings) -> Any:
+    """A copy of `raw` without comments, which are keys that start with an underscore."""
+
+    def copy(value: Any, path: tuple[object, ...], seen: Iterator[int]) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise UserError(f"{source}: {_TOO_DEEP}")
+        if next(seen) > MAX_VALUES:
+            raise UserError(f"{source}: {_TOO_MANY}")
+        if isinstance(value, _Repeated):
+            findings.problems.append(f"{joined(*path)} is given more than once")
+            value = value.last
+        if isinstance(value, dict):
+            kept = ((str(key), item) for key, item in value.items() if not _is_comment(key))
+            return {key: copy(item, (*path, key), seen) for key, item in kept}
+        if isinstance(value, list | tuple):
+            return [copy(item, (*path, index), seen) for index, item in enumerate(value)]
+        return value
+
+    return copy(raw, (root,), count(1))
+
+
+def _is_comment(key: object) -> bool:
+    return str(key).startswith("_")
+
+
+class _Repeated:
+    """Stands in for the values of a repeated JSON key until its path is known."""
+
+    def __init__(self, last: Any) -> None:
+        self.last = last
+
+
+def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        table[key] = _Repeated(value) if key in table else value
+    return table
+
+
+class _Loader(yaml.SafeLoader):
+    """Measures the document while it is still a graph: aliases and merges can expand it exponentially."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._sizes: dict[yaml.Node, int] = {}
+        self._depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise yaml.YAMLError(_TOO_DEEP)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        if is_alias:
+            if node not in self._sizes:
+                raise yaml.MarkedYAMLError(problem="an anchor contains itself", problem_mark=node.start_mark)
+            return node
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            _tidy_mapping(node)
+            children = [child for pair in node.value for child in pair]
+        self._sizes[node] = 1 + sum(self._sizes[child] for child in children)
+        if max(self._sizes[node], len(self._sizes)) > MAX_VALUES:
+            raise yaml.YAMLError(f"with its aliases written out, {_TOO_MANY}")
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, ValueError):  # how PyYAML fails on a value that does not fit its tag
+            problem = f"this is not a valid {node.tag.removeprefix(_TAG)}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+def _tidy_mapping(node: yaml.MappingNode) -> None:
+    seen = set()
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode) or _is_comment(key.value):
+            continue
+        if key.value in seen:
+            problem = f"{shortened(key.value)} is given more than once"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        seen.add(key.value)
+        if key.value in _LISTS_OF_NAMES:
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if item.tag in (_TAG + "bool", _TAG + "int", _TAG + "float"):
+                    item.tag = _TAG + "str"
+
+
+# PyYAML follows YAML 1.1, in which a float needs both a dot and a signed exponent.
+_Loader.add_implicit_resolver(
+    _TAG + "float", re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"), list("-+.0123456789")
+)
+# No key takes a date, but a folder may be named after one.
+_Loader.add_constructor(_TAG + "timestamp", yaml.SafeLoader.construct_yaml_str)

@@ -1,0 +1,79 @@
+"""The wording of what is found in an input: its problems, and notes on keys that have no effect."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from dptrain.errors import UserError
+
+MAX_LISTED = 25
+MAX_SHOWN_CHARACTERS = 60
+
+_PLAIN_WORDS = {
+    "bool_type": "must be true or false",
+    "model_type": "must be a table of keys",
+    "dict_type": "must be a table of keys",
+}
+
+
+def shown(value: object) -> str:
+    """A value as the user would write it in JSON, cut short if it is long."""
+    return shortened(json.dumps(value, default=str, ensure_ascii=False))
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= MAX_SHOWN_CHARACTERS else text[: MAX_SHOWN_CHARACTERS - 1] + "…"
+
+
+def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known spelling that is closest to `word`, whatever its case; None if none is close."""
+    spellings = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(shortened(str(word)).lower(), spellings, n=1, cutoff=cutoff)
+    return spellings[matches[0]] if matches else None
+
+
+def one_of(value: object, choices: list[str]) -> str:
+    """Say which words are allowed, and which of them `value` was probably meant to be."""
+    guess = nearest(value, choices)
+    return f"must be one of {', '.join(choices)}" + (f'; did you mean "{guess}"?' if guess else "")
+
+
+def joined(*keys: object) -> str:
+    """The dotted path of a key."""
+    return ".".join(shortened(str(key)) for key in keys if key != "")
+
+
+@dataclass
+class Findings:
+    """Gathers problems instead of stopping at the first, so that one edit can mend them all."""
+
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def refuse(self, path: str, value: object, reason: str) -> None:
+        self.problems.append(f"{path or 'the input'} = {shown(value)}: {reason}")
+
+    def absorb(self, error: ValidationError, root: str) -> None:
+        """Add pydantic's errors, whose locations start at the section `root`."""
+        for item in error.errors(include_url=False):
+            path, value, context = joined(root, *item["loc"]), item["input"], item.get("ctx", {})
+            if item["type"] == "missing":
+                self.problems.append(f"{path} is required")
+            elif item["type"] == "literal_error":
+                self.refuse(path, value, one_of(value, re.findall(r"'([^']*)'", context["expected"])))
+            elif item["type"] == "value_error":
+                self.refuse(path, value, str(context["error"]))
+            else:
+                self.refuse(path, value, _PLAIN_WORDS.get(item["type"], item["msg"]))
+
+    def error(self, source: str) -> UserError:
+        if len(self.problems) == 1:
+            return UserError(f"{source}: {self.problems[0]}")
+        lines = self.problems[:MAX_LISTED]
+        if len(self.problems) > MAX_LISTED:
+            lines.append(f"and {len(self.problems) - MAX_LISTED} more")
+        return UserError("\n  ".join([f"{source} has {len(self.problems)} problems:", *lines]))

@@ -1,0 +1,108 @@
+"""Fitting the capacities of the neighbour lists to the training data."""
+
+import math
+from typing import TypeVar
+
+from dptrain.config.descriptors import DescriptorConfig, ListRequest
+from dptrain.config.model import ModelConfig
+from dptrain.config.report import shown
+from dptrain.config.section import Section
+from dptrain.config.values import AUTO_RATIO, auto_ratio
+from dptrain.errors import UserError
+
+S = TypeVar("S", bound=Section)
+
+MULTIPLE = 4
+
+
+def capacity(sel: int | list[int] | str) -> int:
+    """The number of slots of a list whose `sel` has been resolved."""
+    if isinstance(sel, str):
+        raise UserError(f'sel is still "{sel}": it needs the neighbour counts of the training data')
+    return sel if isinstance(sel, int) else sum(sel)
+
+
+def resolve_sel(model: ModelConfig, largest: dict[str, list[int]] | None) -> tuple[ModelConfig, list[str]]:
+    """Return the model with numbers for all capacities, and a line on each that is not as it was given.
+
+    Args:
+        model: Unless it has `truncate_neighbors`, a capacity below the count is raised as "auto" would.
+        largest: For each key of `neighbor_lists()`, the most neighbours of any atom in the training data:
+            a number per neighbour type if the list is `per_type`, else one. None if they were not counted.
+    """
+    descriptor = model.descriptor
+    notes = []
+    for key, request in descriptor.neighbor_lists().items():
+        path = f"{descriptor.place}.{key}"
+        if largest is None:
+            if isinstance(request.sel, str):
+                raise UserError(
+                    f"{path} = {shown(request.sel)} needs the neighbour counts of the data: "
+                    "give numbers, or leave out --skip-neighbor-stat"
+                )
+            continue
+        counts = [int(count) for count in largest[key]]
+        sizes, note = _fit(request, counts, model.truncate_neighbors)
+        descriptor = _replaced(descriptor, key, sizes if request.per_type else sizes[0])
+        if note:
+            seen = counts if request.per_type else counts[0]
+            notes.append(
+                f"{path} {note}: the training data has up to {seen} neighbours within {request.rcut} Å"
+            )
+    descriptor = _keep_order(descriptor, model, notes)
+    return model.model_copy(update={"descriptor": descriptor}), notes
+
+
+def _fit(request: ListRequest, counts: list[int], truncate: bool) -> tuple[list[int], str]:
+    """One list's capacities, and what to say about them."""
+
+    def written(sizes: list[int]) -> int | list[int]:
+        return sizes if request.per_type else sizes[0]
+
+    if isinstance(request.sel, str):
+        sizes = [_with_margin(count, auto_ratio(request.sel)) for count in counts]
+        if not any(sizes):  # the capacity divides the sums
+            sizes = [MULTIPLE] * len(sizes)
+        return sizes, f"is set to {written(sizes)}"
+    given = request.sel if isinstance(request.sel, list) else [request.sel]
+    sizes = [
+        size if size >= count else _with_margin(count, AUTO_RATIO)
+        for size, count in zip(given, counts, strict=True)
+    ]
+    if sizes == given:
+        return given, ""
+    if truncate:
+        return given, f"= {request.sel} drops neighbours, as model.truncate_neighbors asks"
+    return sizes, f"is raised from {request.sel} to {written(sizes)}"
+
+
+def _with_margin(count: int, ratio: float) -> int:
+    return _rounded_up(max(count, int(count * ratio)))
+
+
+def _rounded_up(size: int) -> int:
+    return MULTIPLE * math.ceil(size / MULTIPLE)
+
+
+def _keep_order(descriptor: DescriptorConfig, model: ModelConfig, notes: list[str]) -> DescriptorConfig:
+    """Raise each outer list until it holds its inner ones."""
+    asked = model.descriptor.neighbor_lists()
+    # From the shortest cutoff outwards, so that a raise reaches all the lists beyond it.
+    for rule in sorted(descriptor.nestings(), key=lambda rule: asked[rule.outer].rcut):
+        lists = descriptor.neighbor_lists()
+        inner, outer = capacity(lists[rule.inner].sel), capacity(lists[rule.outer].sel)
+        if outer >= inner + rule.margin:
+            continue
+        path = f"{descriptor.place}.{rule.outer}"
+        need = f"it must be {'above' if rule.margin else 'at least'} {rule.inner} ({inner})"
+        if model.truncate_neighbors and not isinstance(asked[rule.outer].sel, str):
+            raise UserError(f"{path} = {outer}: {need}, and model.truncate_neighbors forbids raising it")
+        size = _rounded_up(inner + rule.margin)
+        descriptor = _replaced(descriptor, rule.outer, size)
+        notes.append(f"{path} is raised from {outer} to {size}: {need}")
+    return descriptor
+
+
+def _replaced(section: S, path: str, value: object) -> S:
+    key, _, rest = path.partition(".")
+    return section.model_copy(update={key: _replaced(getattr(section, key), rest, value) if rest else value})

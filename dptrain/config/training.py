@@ -1,0 +1,96 @@
+"""The `training` section."""
+
+import math
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from dptrain.config.data import SET_PREFIX, DataConfig, ValidationDataConfig
+from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported, stop_at
+from dptrain.config.values import Count, Expect, Integer, NonNegative, Positive, Share, Size, Text
+
+__all__ = ["DataConfig", "TrainingConfig", "ValidationDataConfig"]
+
+_FIXED_COMPILE_OPTIONS = {
+    "backend": "cannot be set: the backend is always Inductor",
+    "dynamic": "cannot be set: the graph is always compiled for any sizes",
+}
+
+
+def _flat_options(options: Any) -> Any:
+    for name, value in options.items() if isinstance(options, dict) else ():
+        if name in _FIXED_COMPILE_OPTIONS:
+            stop_at(name, value, _FIXED_COMPILE_OPTIONS[name])
+        if isinstance(value, dict):
+            stop_at(name, value, f'tables cannot be nested; write "{name}.{next(iter(value), "OPTION")}"')
+        if not isinstance(value, int | str) and not (isinstance(value, float) and math.isfinite(value)):
+            stop_at(name, value, "must be true, false, a finite number or a string")
+    return options
+
+
+CompileOptions = Annotated[
+    dict[str, bool | int | float | str], Expect("a flat table"), BeforeValidator(_flat_options)
+]
+GradientNorm = Annotated[NonNegative, BeforeValidator(lambda norm: 0.0 if norm is None else norm)]
+
+_NO_STAT_CACHE = "statistics are computed afresh for each new model"
+
+
+class TrainingConfig(Section):
+    """The data, the length of the run, its output and its compilation."""
+
+    place: ClassVar[str] = "training"
+    aliases: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(["stop_batch", "num_step", "num_steps", "numb_step"], "numb_steps"),
+        **dict.fromkeys(["numb_epochs", "num_epoch", "num_epochs"], "numb_epoch"),
+    }
+    foreign: ClassVar[ForeignKeys] = SET_PREFIX | {
+        "data_dict": Unsupported("multi-task training", reshapes_section=True),
+        "model_prob": Unsupported("multi-task training", {}),
+        "num_epoch_dict": Unsupported("multi-task training", {}),
+        "enable_ema": Unsupported("moving averages of the weights", False),
+        "change_bias_after_training": Unsupported("refitting the bias after training", False),
+        "tensorboard": Unsupported("TensorBoard", False),
+        "profiling": Unsupported("profiling", False),
+        "enable_profiler": Unsupported("profiling", False),
+        "zero_stage": Unsupported("sharding over devices", 0),
+        "enable_tf32": Unsupported("TF32 matrix products", False),
+        "ema_decay": Inert("it acts only with enable_ema", 0.999),
+        "ema_ckpt_keep": Inert("it acts only with enable_ema"),
+        "tensorboard_log_dir": Inert("it acts only with tensorboard", "log"),
+        "tensorboard_freq": Inert("it acts only with tensorboard", 1),
+        "profiling_file": Inert("it acts only with profiling", "timeline.json"),
+        "stat_file": Inert(_NO_STAT_CACHE),
+        "stat_file_mode": Inert(_NO_STAT_CACHE, "update"),
+        "mixed_precision": Inert("only DeePMD-kit's TensorFlow backend reads it"),
+        "acc_freq": Inert("only DeePMD-kit's Paddle backend reads it", 1),
+        "neighbor_graph_method": Inert("every method finds the same neighbours", "auto"),
+        "numb_test": Inert("validation_data.numb_btch sets how much is validated"),
+    }
+
+    training_data: DataConfig = Field(description="The frames to train on.")
+    validation_data: ValidationDataConfig | None = Field(None, description="The frames to validate on.")
+    numb_steps: Count | None = Field(None, description="Length of the run. Give this or numb_epoch.")
+    numb_epoch: Positive | None = Field(None, description="The same in passes over the training data.")
+    seed: Count | None = Field(None, description="Seed of the order of the batches.")
+    disp_file: Text = Field("lcurve.out", description="File of the learning curve.")
+    disp_freq: Size = Field(1000, description="Steps between its rows.")
+    disp_training: bool = Field(True, description="False writes no rows.")
+    time_training: bool = Field(True, description="Report the time that steps take.")
+    disp_avg: bool = Field(False, description="Report mean training errors since the last row.")
+    save_ckpt: Text = Field("model.ckpt", description="Start of the checkpoints' names.")
+    save_freq: Size = Field(1000, description="Steps between checkpoints.")
+    save_dir: Text | None = Field(None, description="Folder for the numbered checkpoints.")
+    max_ckpt_keep: Integer = Field(5, description="Checkpoints to keep; below 1 keeps all.")
+    ckpt_keep_ratio: Share | None = Field(None, description="Share of them to keep; overrides max_ckpt_keep.")
+    gradient_max_norm: GradientNorm = Field(0.0, description="Clip the gradient to this L2 norm; 0 is off.")
+    enable_compile: bool | None = Field(
+        None,
+        description="Null compiles, and if that fails says why and trains eagerly. True stops instead. "
+        "False does not compile.",
+    )
+    compile_options: CompileOptions = Field({}, description="dptrain only. Options for Inductor.")
+
+    def problems(self) -> Problems:
+        if (self.numb_steps is None) == (self.numb_epoch is None):
+            yield "numb_steps", "give exactly one of numb_steps and numb_epoch"

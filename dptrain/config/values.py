@@ -1,0 +1,99 @@
+"""The kinds of value that keys take. Each says in words what it accepts, for errors and for the docs."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandler, ValidationError
+from pydantic_core import core_schema
+
+from dptrain.config.report import one_of, shown
+
+NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?"
+"""An unsigned number inside a string, such as the ratio of "auto:1.2"."""
+
+ACTIVATIONS = ["tanh", "sigmoid", "relu", "relu6", "silu", "gelu", "gelu_tf", "softplus", "linear", "none"]
+THRESHOLD_ACTIVATIONS = ["silut", "custom_silu"]
+AUTO_RATIO = 1.1
+
+
+@dataclass(frozen=True)
+class Expect:
+    """Replaces pydantic's complaints, of which a union gives one per member, by "must be `words`"."""
+
+    words: str
+
+    def __get_pydantic_core_schema__(
+        self, source: Any, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        return core_schema.no_info_wrap_validator_function(self._validate, handler(source))
+
+    def _validate(self, value: Any, handler: core_schema.ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError as error:
+            reason = f"must be {self.words}"
+            items = [part for item in error.errors() for part in item["loc"] if isinstance(part, int)]
+            if items and isinstance(value, list):
+                reason += f" (item {items[0]} is {shown(value[items[0]])})"
+            raise ValueError(reason) from None
+
+
+def _whole(value: Any) -> Any:
+    """JSON and YAML read 1e6 as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _activation(name: str) -> str:
+    name = name.lower()
+    if name in ACTIVATIONS or re.fullmatch(rf"({'|'.join(THRESHOLD_ACTIVATIONS)})(:-?{NUMBER})?", name):
+        return name
+    if name.partition(":")[0] in THRESHOLD_ACTIVATIONS:
+        raise ValueError('the threshold must be a number, as in "silut:3.0"')
+    raise ValueError(one_of(name, ACTIVATIONS + THRESHOLD_ACTIVATIONS))
+
+
+def _precision(name: Any) -> Any:
+    if name in ("float16", "bfloat16"):
+        raise ValueError("dptrain does not support half precision; use float32 or float64")
+    return "float64" if name == "default" else name
+
+
+def auto_ratio(sel: str) -> float:
+    """The margin that "auto" or "auto:RATIO" puts on the largest neighbour count."""
+    match = re.fullmatch(rf"auto(?::({NUMBER}))?", sel)
+    if not match or (ratio := float(match[1] or AUTO_RATIO)) <= 0:
+        raise ValueError("not an automatic sel")
+    return ratio
+
+
+def _auto(sel: str) -> str:
+    auto_ratio(sel)
+    return sel
+
+
+# Larger integers overflow in torch and NumPy.
+_Integer = Annotated[int, Field(gt=-(2**63), lt=2**63), BeforeValidator(_whole)]
+
+Integer = Annotated[_Integer, Expect("an integer")]
+Count = Annotated[_Integer, Field(ge=0), Expect("an integer ≥ 0")]
+Size = Annotated[_Integer, Field(ge=1), Expect("an integer ≥ 1")]
+Number = Annotated[float, Expect("a finite number")]
+NonNegative = Annotated[float, Field(ge=0), Expect("a finite number ≥ 0")]
+Positive = Annotated[float, Field(gt=0), Expect("a finite number > 0")]
+Fraction = Annotated[float, Field(ge=0, le=1), Expect("a number from 0 to 1")]
+BelowOne = Annotated[float, Field(ge=0, lt=1), Expect("a number ≥ 0 and < 1")]
+Share = Annotated[float, Field(gt=0, le=1), Expect("a number > 0 and ≤ 1")]
+Text = Annotated[str, Field(pattern=r"^[^\x00]+$"), Expect("a string that is not empty")]
+
+Numbers = Annotated[list[float], Expect("a list of finite numbers")]
+Widths = Annotated[list[Size], Field(min_length=1), Expect("a list of one or more integers ≥ 1")]
+TypeIndices = Annotated[list[Count], Expect("a list of type indices")]
+TypePairs = Annotated[
+    list[Annotated[list[Count], Field(min_length=2, max_length=2)]], Expect("a list of pairs of type indices")
+]
+
+Activation = Annotated[str, Expect("the name of an activation"), AfterValidator(_activation)]
+Precision = Annotated[Literal["float32", "float64"], BeforeValidator(_precision)]
+AutoSel = Annotated[str, AfterValidator(_auto)]
+Capacity = Annotated[Size | AutoSel, Expect('an integer ≥ 1, "auto" or "auto:RATIO"')]
