@@ -101,14 +101,13 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node, int] = {}
         self._depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         is_alias = self.check_event(yaml.AliasEvent)
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise yaml.YAMLError(_TOO_DEEP)
         node = super().compose_node(parent, index)
         self._depth -= 1
-        assert node is not None
         if is_alias:
             if node not in self._sizes:
                 raise yaml.MarkedYAMLError(problem="an anchor contains itself", problem_mark=node.start_mark)
@@ -123,6 +122,8 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag == _TAG + "timestamp":  # no key takes a date, but a folder may be named after one
+            return self.construct_yaml_str(node)
         try:
             return super().construct_object(node, deep)
         except (LookupError, ValueError):  # how PyYAML fails on a value that does not fit its tag
@@ -149,5 +150,3 @@ def _tidy_mapping(node: yaml.MappingNode) -> None:
 _Loader.add_implicit_resolver(
     _TAG + "float", re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"), list("-+.0123456789")
 )
-# No key takes a date, but a folder may be named after one.
-_Loader.add_constructor(_TAG + "timestamp", yaml.SafeLoader.construct_yaml_str)

@@ -38,6 +38,8 @@ class Nesting:
 
 
 class DescriptorBase(Section):
+    """The keys that all descriptors have."""
+
     place: ClassVar[str] = "model.descriptor"
 
     type: str  # declared here so that it is the first key of every descriptor

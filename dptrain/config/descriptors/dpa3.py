@@ -88,6 +88,9 @@ class RepflowConfig(Section):
         if self.a_compress_rate:
             yield from self._compression_problems()
 
+    def deepmd_script(self) -> dict[str, Any]:
+        return super().deepmd_script() | {"skip_stat": False}
+
     def _compression_problems(self) -> Problems:
         half, remainder = divmod(self.a_dim, 2 * self.a_compress_rate)
         atom, edge = 2 * half, self.a_compress_e_rate * half
