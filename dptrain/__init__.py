@@ -1,1 +1,20 @@
 """A compiled trainer of Deep Potential models."""
+
+from os import PathLike
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dptrain.deploy.predictor import Predictor
+
+
+def load(path: str | PathLike[str], *, device: str | None = None, compile: bool = False) -> "Predictor":
+    """Open a frozen model or a checkpoint for prediction.
+
+    Args:
+        device: Such as "cpu" or "cuda:1". By default, CUDA where there is one.
+        compile: Compile the model first, which pays off over many calls.
+    """
+    # Imported here so that the command line can check an input without waiting for torch.
+    from dptrain.deploy.predictor import open_predictor
+
+    return open_predictor(path, device=device, compiled=compile)

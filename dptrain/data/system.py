@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from dptrain.config.model import ModelConfig
 from dptrain.data.frame import Frame
 
 
@@ -25,6 +26,21 @@ class Needs:
     numb_aparam: int = 0
     charge_spin: bool = False
     optional: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> "Needs":
+        fitting = model.fitting_net
+        defaults = {
+            "fparam": fitting.default_fparam,
+            "charge_spin": getattr(model.descriptor, "default_chg_spin", None),
+        }
+        return cls(
+            model.type_map,
+            fitting.numb_fparam,
+            0 if fitting.use_aparam_as_mask else fitting.numb_aparam,
+            getattr(model.descriptor, "add_chg_spin_ebd", False),
+            frozenset(name for name, default in defaults.items() if default is not None),
+        )
 
 
 class System(Protocol):

@@ -1,0 +1,62 @@
+"""What all commands share: the log, and errors without tracebacks."""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dptrain.errors import UserError
+
+PATH = click.Path(path_type=Path)
+HEAD = click.option("--head", "--model-branch", help="The branch of a multi-task checkpoint of DeePMD-kit.")
+
+_LEVELS = {"ERROR": "ERROR", "WARNING": "WARNING", "INFO": "INFO", "DEBUG": "DEBUG"}
+_LEVELS |= {str(number): name for number, name in enumerate(_LEVELS)}
+
+log = logging.getLogger("dptrain")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        return prefix + super().format(record)
+
+
+def logged(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command DeePMD-kit's log options, and end it with a message on an error of the user's."""
+
+    @click.option(
+        "-v",
+        "--log-level",
+        type=click.Choice(list(_LEVELS), case_sensitive=False),
+        default="INFO",
+        metavar="LEVEL",
+        help="ERROR, WARNING, INFO or DEBUG, or 0 to 3.",
+    )
+    @click.option("-l", "--log-path", type=PATH, help="Also append the log to this file.")
+    @functools.wraps(command)
+    def run(log_level: str, log_path: Path | None, **options: Any) -> None:
+        console = logging.StreamHandler()
+        console.addFilter(lambda record: not getattr(record, "in_bar", False))
+        log.handlers, log.propagate = [], False
+        log.setLevel(_LEVELS[log_level])
+        _attach(console)
+        try:
+            if log_path is not None:
+                log_path.parent.mkdir(parents=True, exist_ok=True)
+                _attach(logging.FileHandler(log_path, encoding="utf-8"))
+            command(**options)
+        except (UserError, OSError) as error:
+            log.error(error, exc_info=log.isEnabledFor(logging.DEBUG))
+            sys.exit(1)
+
+    return run
+
+
+def _attach(handler: logging.Handler) -> None:
+    handler.setFormatter(_Formatter())
+    log.addHandler(handler)

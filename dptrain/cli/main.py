@@ -1,0 +1,18 @@
+"""The `dptrain` command."""
+
+import click
+
+from dptrain.cli.convert import convert
+from dptrain.cli.freeze import freeze
+from dptrain.cli.show import show
+from dptrain.cli.test import test
+from dptrain.cli.train import train
+
+
+@click.group(
+    commands=[train, freeze, test, convert, show], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="dptrain")
+@click.option("--pt", "--pytorch", is_flag=True, expose_value=False, hidden=True)  # as in `dp --pt train`
+def main() -> None:
+    """Train Deep Potential models, compiled, from DeePMD-kit's inputs and data."""

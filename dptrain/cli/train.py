@@ -1,0 +1,58 @@
+"""`dptrain train`"""
+
+from pathlib import Path
+
+import click
+
+from dptrain.cli.common import PATH, log, logged
+from dptrain.errors import UserError
+
+
+def _refuse(context: click.Context, option: click.Parameter, value: object) -> None:
+    if value:
+        raise click.UsageError(
+            f"{option.opts[-1]} is not supported. --init-model starts from a model's weights."
+        )
+
+
+@click.command()
+@click.argument("input_path", metavar="INPUT", type=PATH)
+@click.option("-r", "--restart", type=PATH, help="Continue a run from this checkpoint.")
+@click.option(
+    "-i",
+    "--init-model",
+    "-f",
+    "--init-frz-model",
+    type=PATH,
+    help="Start at step 0 from this model's weights.",
+)
+@click.option("-o", "--output", type=PATH, default="out.json", help="Where the resolved input is written.")
+@click.option("--skip-neighbor-stat", is_flag=True, help="Do not count neighbours first; sel stays as given.")
+@click.option("-m", "--mpi-log", expose_value=False, hidden=True)
+@click.option("-t", "--finetune", expose_value=False, hidden=True, callback=_refuse)
+@click.option("--model-branch", expose_value=False, hidden=True, callback=_refuse)
+@click.option("--use-pretrain-script", is_flag=True, expose_value=False, hidden=True, callback=_refuse)
+@click.option("--force-load", is_flag=True, expose_value=False, hidden=True, callback=_refuse)
+@logged
+def train(
+    input_path: Path, restart: Path | None, init_model: Path | None, output: Path, skip_neighbor_stat: bool
+) -> None:
+    """Train the model that INPUT, a JSON or YAML file, describes."""
+    from dptrain.config.load import load_input
+
+    if restart is not None and init_model is not None:
+        raise click.UsageError("Give either --restart or --init-model.")
+    config, notes = load_input(input_path)
+    if output.exists() and output.samefile(input_path):
+        raise UserError(f"The resolved input would overwrite {input_path}. Name another file with -o.")
+    for note in notes:
+        log.info(f"{note}.")
+
+    from dptrain.compile.options import use_lasting_cache
+
+    cache = use_lasting_cache()
+    log.debug(f"The compile cache is {cache}.")
+
+    from dptrain.train import start
+
+    start.train(config, start.Start(restart, init_model, skip_neighbor_stat, output))

@@ -1,0 +1,87 @@
+"""Every private part of torch that dptrain uses. Check this file against each new torch release."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch import Tensor, fx
+from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+
+def trace_symbolically(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    varying: Sequence[int],
+    decompositions: dict[Any, Callable[..., Any]],
+) -> fx.GraphModule:
+    """Record `function`; the first `varying[k]` axes of input k are symbolic, and all others fixed."""
+    with separate_sizes():
+        mode = FakeTensorMode(shape_env=ShapeEnv())
+        fakes = []
+        for index, (tensor, n) in enumerate(zip(inputs, varying, strict=True)):
+            sizes = [DimDynamic.DYNAMIC] * n + [DimDynamic.STATIC] * (tensor.dim() - n)
+            context: Any = StatelessSymbolicContext(dynamic_sizes=sizes)
+            source = torch._dynamo.source.ConstantSource(f"input{index}")
+            fakes.append(mode.from_tensor(tensor.detach(), source=source, symbolic_context=context))
+        traced = make_fx(function, decompositions, tracing_mode="symbolic")(*fakes)
+
+    # The trace keeps no guards, so a size that it took for granted would go unnoticed from here on.
+    assert mode.shape_env is not None
+    for fake, n in zip(fakes, varying, strict=True):
+        if any(not mode.shape_env.replace(size.node.expr).free_symbols for size in fake.shape[:n]):  # type: ignore[attr-defined]
+            raise RuntimeError(f"tracing fixed a size that varies, in an input of shape {fake.shape}")
+    return traced
+
+
+def fix_trailing_axes(tensor: Tensor, varying: int) -> None:
+    """Tell Dynamo that only the first `varying` axes change size."""
+    for axis in range(varying, tensor.dim()):
+        torch._dynamo.mark_static(tensor, axis)
+
+
+@contextmanager
+def separate_sizes() -> Iterator[None]:
+    """Do not take two axes for one because the example gives them the same size."""
+    with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        yield
+
+
+def graphs_compiled() -> int:
+    """How many graphs Dynamo has sent to Inductor in this process."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def inductor_options() -> dict[str, Any]:
+    """Inductor's options by their dotted names, with their present values."""
+    return torch._inductor.config.get_config_copy()  # type: ignore[attr-defined]
+
+
+def has_cpp_compiler() -> bool:
+    try:
+        get_cpp_compiler()
+    except (InvalidCxxCompiler, OSError):
+        return False
+    return True
+
+
+class GraphPass(CustomGraphPass):
+    """A rewrite of Inductor's graphs. Cached code is dropped when the file that defines it changes."""
+
+    def __init__(self, rewrite: Callable[[fx.Graph], None]) -> None:
+        self.rewrite = rewrite
+
+    def __call__(self, graph: fx.Graph) -> None:
+        self.rewrite(graph)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((str(sys.modules[self.rewrite.__module__].__file__),))

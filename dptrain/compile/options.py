@@ -1,0 +1,53 @@
+"""Inductor's options, and where it keeps its work."""
+
+import difflib
+import hashlib
+import os
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dptrain.errors import UserError
+
+DEFAULT_OPTIONS: Mapping[str, Any] = {
+    "shape_padding": True,
+    "max_autotune": False,
+    "epilogue_fusion": False,
+    "triton.cudagraphs": False,
+    "max_fusion_size": 8,
+}
+
+
+def use_lasting_cache() -> Path:
+    """Move Inductor's cache out of the temporary folder, unless the user has placed it, and return it.
+
+    Call this before importing Dynamo, which fills the variable in with its own default. Kernels are built
+    for one CPU and thread count, and cluster nodes of several kinds share a home folder.
+    """
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dptrain"
+    folder = root / f"torch-{torch.__version__}-{_cpu_name()}-{torch.get_num_threads()}-threads"
+    return Path(os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder)))
+
+
+def _cpu_name() -> str:
+    features = sorted(torch.cpu.get_capabilities().items())
+    return f"{platform.machine()}-{hashlib.sha256(repr(features).encode()).hexdigest()[:8]}"
+
+
+def with_defaults(options: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the user's options against those that Inductor knows, and return them over our defaults."""
+    for name, value in options.items():
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            advice = f' Did you mean "{near[0]}"?' if near else ""
+            raise UserError(
+                f'training.compile_options: "{name}" is not an Inductor option in torch {torch.__version__}.'
+                + advice
+            )
+        usual = known[name]
+        if isinstance(usual, bool | int | str) and type(value) is not type(usual):
+            raise UserError(f"training.compile_options.{name}: got {value!r}; give a value like {usual!r}.")
+    return {**DEFAULT_OPTIONS, **options}

@@ -1,0 +1,59 @@
+"""Recording energy, forces and virials as one flat graph with symbolic sizes.
+
+A force loss differentiates the energy twice, and `torch.compile` supports one backward pass. Once the
+first is recorded as ordinary operations, one is all that is left.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from dptrain.compile.internals import trace_symbolically
+from dptrain.graph.graph import Graph, varying_axes
+from dptrain.model.forces import differentiate
+from dptrain.model.potential import Potential
+
+aten = torch.ops.aten
+
+# Autograd hands saved results, such as a sigmoid's, to the backward pass behind `detach`. Left in the
+# trace, that cuts the second derivative: forces stay right and their gradients are silently wrong.
+KEEP_SECOND_DERIVATIVE: dict[Any, Callable[..., Any]] = {aten.detach.default: aten.alias.default}
+
+
+def model_state(model: Potential) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def graph_inputs(model: Potential, graph: Graph) -> list[Tensor]:
+    """The arguments of a trace: the model's own tensors, not copies, and then the graph's."""
+    return [*model.parameters(), *model.buffers(), *graph.flatten().values()]
+
+
+def varying_inputs(model: Potential, graph: Graph) -> list[int]:
+    """For each of `graph_inputs`, how many leading axes change size."""
+    return [0] * len(model_state(model)) + [varying_axes(name) for name in graph.flatten()]
+
+
+def trace(model: Potential, example: Graph, *, training: bool) -> fx.GraphModule:
+    """Return a function from `graph_inputs` to the fields of `AtomTerms`."""
+    state_names, graph_names = list(model_state(model)), list(example.flatten())
+
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+        state = dict(zip(state_names, tensors, strict=False))
+        graph = Graph.unflatten(dict(zip(graph_names, tensors[len(state_names) :], strict=True)))
+        return tuple(
+            differentiate(lambda g: torch.func.functional_call(model, state, (g,)), graph, training=training)
+        )
+
+    traced = trace_symbolically(
+        run, graph_inputs(model, example), varying_inputs(model, example), KEEP_SECOND_DERIVATIVE
+    )
+    for node in traced.graph.nodes:
+        # A view that suited the strides seen here may not suit those that the compiler chooses.
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    traced.graph.eliminate_dead_code()
+    traced.recompile()
+    return traced

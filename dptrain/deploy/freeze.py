@@ -1,0 +1,75 @@
+"""Writing a model as a file for other programs, and proving that the file holds it."""
+
+import logging
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from dptrain.compile.example import example_graph
+from dptrain.config.sel import capacity
+from dptrain.errors import UserError
+from dptrain.files import replacing
+from dptrain.formats import deepmd
+from dptrain.formats.any_model import locate_model, read_model
+from dptrain.formats.dp.model import deepmd_objection, write_dp
+from dptrain.formats.stored import StoredModel
+from dptrain.model.forces import differentiate
+from dptrain.model.potential import Potential
+
+log = logging.getLogger(__name__)
+
+
+def freeze(source: Path, target: Path, head: str | None = None) -> None:
+    """Write any model file as `target`, in the format that its suffix names."""
+    if target.suffix not in (".dp", *deepmd.WRITABLE):
+        raise UserError(
+            f"{target}: the suffix picks the format, and must be .dp, {' or '.join(deepmd.WRITABLE)}."
+        )
+    if target.suffix != ".dp":
+        deepmd.find_dp(target.suffix)
+    source = locate_model(source)
+    stored = read_model(source, head)
+    if objection := deepmd_objection(stored.model):
+        if target.suffix != ".dp":
+            raise UserError(f"DeePMD-kit cannot run the model in {source}: {objection}.")
+        log.warning(f"Only dptrain will load {target}. DeePMD-kit refuses it, since {objection}.")
+
+    with replacing(target) as scratch:
+        if target.suffix == ".dp":
+            write_dp(scratch, stored)
+        else:
+            with TemporaryDirectory() as folder:
+                write_dp(Path(folder, "model.dp"), stored)
+                deepmd.convert(Path(folder, "model.dp"), scratch, name=target)
+        if difference := _difference(stored.model, read_model(scratch).model):
+            raise UserError(f"{target} was not written: read back, it differs from {source} in {difference}.")
+    report_capacities(stored)
+    log.info(f"Wrote {target} from {source}; read back, it gives the same results.")
+
+
+def report_capacities(stored: StoredModel) -> None:
+    """DeePMD-kit drops the neighbours beyond `sel`, so its users should know how much room there is."""
+    config = stored.model.config
+    for key, request in config.descriptor.neighbor_lists().items():
+        if (largest := stored.survey.largest.get(key)) is None:
+            continue
+        sizes = request.sel if isinstance(request.sel, list) else [capacity(request.sel)]
+        line = f"{key} is {request.sel}; the most neighbours in training were {largest if request.per_type else largest[0]}."
+        if not config.truncate_neighbors and any(n > size for n, size in zip(largest, sizes, strict=True)):
+            log.warning(f"{line} DeePMD-kit will drop the surplus, and then give other results than dptrain.")
+        else:
+            log.info(line)
+
+
+def _difference(model: Potential, copy: Potential) -> str | None:
+    weights = copy.state_dict()
+    for name, tensor in model.state_dict().items():
+        if not torch.allclose(tensor, weights[name], rtol=1e-12, atol=0):
+            return name
+    graph = example_graph(model, cells=2)
+    expected, actual = (differentiate(each, graph, training=False) for each in (model, copy))
+    for name, ours, theirs in zip(expected._fields, expected, actual, strict=True):
+        if not torch.allclose(ours, theirs, rtol=1e-9, atol=1e-12, equal_nan=True):
+            return f"its {name}"
+    return None

@@ -1,0 +1,148 @@
+"""Predictions from NumPy arrays."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from dptrain.compile.options import use_lasting_cache
+from dptrain.deploy.arrays import to_structures
+from dptrain.errors import UserError
+from dptrain.formats.any_model import read_model
+from dptrain.graph.build import build_batch
+from dptrain.graph.structure import Floats, Structure
+from dptrain.model.device import choose_device
+from dptrain.model.forces import ForceField, collect, differentiate_in_detail, eager
+from dptrain.model.potential import Potential
+
+# Small structures are evaluated together, up to this many atoms. Larger batches are no faster on a CPU.
+_ATOMS_PER_BATCH = 200
+
+
+@dataclass(frozen=True)
+class Output:
+    """Results in eV and Å, each with a leading frame axis if `coord` had one.
+
+    Attributes:
+        energy: ()
+        force: (atoms, 3)
+        virial: (3, 3); the stress is −virial / volume.
+        atom_energy: (atoms,)
+        atom_virial: (atoms, 3, 3), if asked for.
+        descriptor: (atoms, channels), if asked for.
+    """
+
+    energy: Floats
+    force: Floats
+    virial: Floats
+    atom_energy: Floats
+    atom_virial: Floats | None = None
+    descriptor: Floats | None = None
+
+
+class Predictor:
+    """A model, ready to evaluate.
+
+    Attributes:
+        type_map: The names that `atype` indexes.
+        rcut: The cutoff of its neighbour list, in Å.
+    """
+
+    def __init__(self, model: Potential, force_field: ForceField | None = None) -> None:
+        self.model = model
+        self.type_map, self.rcut = list(model.config.type_map), model.graph_spec.lists[0].rcut
+        self._force_field = force_field or eager(model, training=False)
+
+    def predict(
+        self,
+        coord: ArrayLike,
+        atype: ArrayLike,
+        box: ArrayLike | None = None,
+        *,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+        charge_spin: ArrayLike | None = None,
+        atom_virial: bool = False,
+        descriptor: bool = False,
+    ) -> Output:
+        """Evaluate `coord` (atoms, 3) or (frames, atoms, 3), in Å.
+
+        `box` has the lattice vectors as rows, and is None without periodicity. It and the other inputs are
+        given for each frame, or once for all.
+        """
+        extras = {"fparam": fparam, "aparam": aparam, "charge_spin": charge_spin}
+        structures = to_structures(self.model, coord, atype, box, extras)
+        outputs = list(self.evaluate(structures, atom_virial=atom_virial, descriptor=descriptor))
+        if np.ndim(coord) == 2:
+            return outputs[0]
+        present = [name for name, value in vars(outputs[0]).items() if value is not None]
+        return Output(**{name: np.stack([getattr(each, name) for each in outputs]) for name in present})
+
+    def evaluate(
+        self, structures: Sequence[Structure], *, atom_virial: bool = False, descriptor: bool = False
+    ) -> Iterator[Output]:
+        """Yield the results of each structure in turn."""
+        step = max(1, _ATOMS_PER_BATCH // max(len(each.atype) for each in structures))
+        for start in range(0, len(structures), step):
+            yield from self._evaluate_together(structures[start : start + step], atom_virial, descriptor)
+
+    def _evaluate_together(
+        self, structures: Sequence[Structure], virial: bool, descriptor: bool
+    ) -> Iterator[Output]:
+        batch = build_batch(structures, self.model.graph_spec, self.model.device)
+        per_atom = {}
+        if virial or descriptor:
+            positions = None
+            if virial:
+                positions = self.model.bias.new_zeros(len(batch.graph.atype), 3)
+                wrapped = np.concatenate([_wrapped(each) for each in structures])
+                positions[batch.position] = torch.from_numpy(wrapped).to(positions)
+            terms, descriptors, virials = differentiate_in_detail(self.model, batch.graph, positions)
+            details = {"descriptor": descriptors if descriptor else None, "atom_virial": virials}
+            per_atom = {name: value[batch.position] for name, value in details.items() if value is not None}
+        else:
+            terms = self._force_field(batch.graph)
+        result = collect(terms, batch)
+
+        sizes = [len(each.atype) for each in structures]
+        per_atom |= {"force": result.force, "atom_energy": result.atom_energy}
+        columns: dict[str, Any] = {name: value.cpu().split(sizes) for name, value in per_atom.items()}
+        columns |= {"energy": result.energy.cpu(), "virial": result.virial.cpu()}
+        for index, structure in enumerate(structures):
+            arrays = {name: column[index].double().numpy()[()] for name, column in columns.items()}
+            if not all(np.isfinite(array).all() for array in arrays.values()):
+                raise UserError(
+                    f"{structure.origin}: the model has no finite result here. Look for atoms that almost "
+                    "touch, or for far more neighbours than the model's sel."
+                )
+            yield Output(**arrays)
+
+
+def open_predictor(
+    path: str | PathLike[str], *, head: str | None = None, device: str | None = None, compiled: bool = False
+) -> Predictor:
+    model = read_model(Path(path), head).model.to(choose_device(device)).requires_grad_(False)
+    if not compiled:
+        return Predictor(model)
+    use_lasting_cache()
+    from dptrain.compile.check import check_against_eager  # Inductor takes seconds to import
+    from dptrain.compile.example import example_graph
+    from dptrain.compile.force_field import CompiledForceField, CompileError
+
+    try:
+        force_field = CompiledForceField(model, training=False)
+        check_against_eager(force_field, example_graph(model, cells=3, seed=1))
+    except CompileError as error:
+        raise UserError(f"{path} cannot be compiled: {error}.") from error
+    return Predictor(model, force_field)
+
+
+def _wrapped(structure: Structure) -> Floats:
+    if structure.box is None:
+        return structure.coord
+    return structure.coord @ np.linalg.inv(structure.box) % 1 @ structure.box

@@ -1,0 +1,65 @@
+"""Opening a model file of any kind."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dptrain.errors import UserError
+from dptrain.formats import deepmd
+from dptrain.formats.checkpoint import DeepmdCheckpointError, is_torch_data, read_checkpoint
+from dptrain.formats.dp.container import is_hdf5
+from dptrain.formats.dp.model import read_dp
+from dptrain.formats.stored import StoredModel
+
+POINTER = "checkpoint"  # in a run's folder; it holds the path of the newest checkpoint
+
+
+def locate_model(path: Path) -> Path:
+    """Complete a path as DeePMD-kit does: add a missing suffix, or follow a folder to its checkpoint."""
+    if (path / POINTER).is_file():
+        path /= (path / POINTER).read_text(encoding="utf-8").strip()
+    for suffix in ("", ".dp", ".pt", ".pth", ".pb"):
+        if (candidate := Path(f"{path}{suffix}")).is_file():
+            return candidate
+    if path.is_dir():
+        raise UserError(f"The folder {path} has no file named {POINTER}. Train there, or name a model file.")
+    raise UserError(f"There is no model file {path}.")
+
+
+def read_model(path: Path, head: str | None = None) -> StoredModel:
+    """Open our checkpoints and `.dp` files by content, and DeePMD-kit's other formats by suffix.
+
+    Those can hold programs, so a file under another name is never passed on to it.
+
+    Args:
+        head: The branch of a multi-task checkpoint of DeePMD-kit.
+    """
+    path = locate_model(path)
+    if is_hdf5(path):
+        stored = read_dp(path)
+    elif path.suffix == ".pt" or is_torch_data(path):
+        try:
+            stored = read_checkpoint(path).stored
+        except DeepmdCheckpointError:
+            if path.suffix != ".pt":
+                raise UserError(f"{path} is a checkpoint of DeePMD-kit; its name must end in .pt.") from None
+            return _through_deepmd(path, head)
+    elif path.suffix in deepmd.READABLE:
+        stored = _through_deepmd(path, None)
+    else:
+        raise UserError(
+            f"{path} is not a model, or is cut short. dptrain reads its checkpoints, .dp files and, "
+            f"under their own suffixes, DeePMD-kit's {', '.join(deepmd.READABLE)}."
+        )
+    if head is not None:
+        raise UserError(f'{path} holds a single model, with no branch "{head}". Leave out --head.')
+    return stored
+
+
+def _through_deepmd(path: Path, head: str | None) -> StoredModel:
+    with TemporaryDirectory() as folder:
+        source, portable = path, Path(folder, "model.dp")
+        if head is not None:
+            source = Path(folder, "head.pth")
+            deepmd.freeze_head(path, head, source)
+        deepmd.convert(source, portable, name=path)
+        return read_dp(portable, name=path)

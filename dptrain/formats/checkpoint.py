@@ -1,0 +1,85 @@
+"""The checkpoint file: tensors and plain data under a format number."""
+
+import pickle
+import zipfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dptrain.config.load import parse_model
+from dptrain.errors import UserError
+from dptrain.files import replacing
+from dptrain.formats.stored import StoredModel
+from dptrain.graph.survey import Survey
+from dptrain.model.potential import Potential
+
+# Raise this, and add a migration, whenever the layout or the name or shape of a weight changes.
+FORMAT = 1
+
+
+class DeepmdCheckpointError(UserError):
+    """The file is plain data and a checkpoint, but one of DeePMD-kit's."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model, and under `run` all else that its training needs in order to go on."""
+
+    stored: StoredModel
+    run: dict[str, Any]
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    stored = checkpoint.stored
+    content = {
+        "dptrain_format": FORMAT,
+        "maker": stored.maker,
+        "steps": stored.steps,
+        "model": stored.model.config.model_dump(mode="json"),
+        "weights": dict(stored.model.state_dict()),
+        "survey": asdict(stored.survey),
+        "run": checkpoint.run,
+    }
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        torch.save(content, file)
+
+
+def is_torch_data(path: Path) -> bool:
+    """Whether `torch.save` wrote the file. TorchScript and exported programs are archives too."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        names = {name.partition("/")[2] for name in archive.namelist()}
+    return "data.pkl" in names and "constants.pkl" not in names
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    content = _load(path)
+    if not isinstance(content, dict) or "dptrain_format" not in content:
+        if isinstance(content, dict) and "_extra_state" in content.get("model", content):
+            raise DeepmdCheckpointError(
+                f"{path} is a checkpoint of DeePMD-kit. Start from its weights with --init-model."
+            )
+        raise UserError(f"{path} is not a checkpoint of dptrain or DeePMD-kit.")
+    if content["dptrain_format"] > FORMAT:
+        raise UserError(
+            f"{path} has format {content['dptrain_format']}, from a newer dptrain; upgrade to read it."
+        )
+    model = Potential(parse_model(content["model"], str(path)))
+    model.load_state_dict(content["weights"])
+    stored = StoredModel(model, Survey(**content["survey"]), content["maker"], content["steps"])
+    return Checkpoint(stored, content["run"])
+
+
+def _load(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch does not look at the checksums
+            if (member := archive.testzip()) is not None:
+                raise zipfile.BadZipFile(f"wrong checksum in {member}")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} holds Python objects, so it is no checkpoint and was not loaded.") from error
+    except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
+        raise UserError(f"{path} is damaged, cut short or not a checkpoint ({error}).") from error

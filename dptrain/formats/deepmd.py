@@ -1,0 +1,43 @@
+"""DeePMD-kit's own model formats, reached by running its `dp` command."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from dptrain.errors import UserError
+
+READABLE = (".pth", ".pb", ".pt", ".pt2")
+WRITABLE = (".pth", ".pb")
+
+
+def find_dp(suffix: str) -> str:
+    """Return the `dp` command, which files with this suffix need."""
+    if (command := shutil.which("dp")) is None:
+        extra = "cpu" if suffix == ".pb" else "torch"
+        raise UserError(
+            f"{suffix} files need DeePMD-kit's `dp` command, and there is none on the PATH. Install it in an "
+            "environment of its own:\n"
+            f"  python3 -m venv ~/deepmd && ~/deepmd/bin/pip install 'deepmd-kit[{extra}]==3.2.0'\n"
+            '  export PATH="$PATH:$HOME/deepmd/bin"\n'
+            "A .dp file needs nothing."
+        )
+    return command
+
+
+def convert(source: Path, target: Path, *, name: Path) -> None:
+    """Convert to or from a `.dp` file, by suffix. `name` is the file that the user spoke of."""
+    _run(name, "convert-backend", source.absolute(), target.absolute())
+
+
+def freeze_head(checkpoint: Path, head: str, target: Path) -> None:
+    """Write one branch of a multi-task checkpoint as a `.pth` file."""
+    _run(checkpoint, "--pt", "freeze", "-c", checkpoint.absolute(), f"--head={head}", "-o", target.absolute())
+
+
+def _run(name: Path, *arguments: str | Path) -> None:
+    done = subprocess.run(
+        [find_dp(name.suffix), *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+    )
+    if done.returncode:
+        last = done.stderr.strip().splitlines()[-1:] or [f"status {done.returncode}"]
+        raise UserError(f"{name}: DeePMD-kit's `dp` could not convert it. It said: {last[0][:500]}")

@@ -1,0 +1,140 @@
+"""The building blocks of a `.dp` file: layers, nets, type embeddings and statistics."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from dptrain.formats.dp.tree import FormatError, Tree, Variable, tagged, variables
+from dptrain.model.environment import Environment
+from dptrain.model.layers import Layer, LayerNorm, Linear, Net, TypeEmbedding
+
+
+def options(config: BaseModel, names: str) -> Tree:
+    """The options with these names, given with spaces between them."""
+    dumped = config.model_dump(mode="json")
+    return {name: dumped[name] for name in names.split()}
+
+
+def known_options(node: Tree, config: type[BaseModel]) -> Tree:
+    """Those keys of a file's object that are options of the input too."""
+    return {name: value for name, value in node.items() if name in config.model_fields}
+
+
+def require_version(node: Tree, versions: Collection[int]) -> None:
+    if node["@version"] not in versions:
+        raise FormatError(
+            f"its {node['type']} descriptor has version {node['@version']}; the newest we read is {max(versions)}"
+        )
+
+
+def precision(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def layer(module: Linear, act: str = "none", index: int | None = None) -> Tree:
+    """A layer; with `index`, that one of a stack."""
+    tensors = {"w": module.w, "b": module.b, "idt": module.idt if isinstance(module, Layer) else None}
+    if index is not None:
+        tensors = {name: None if tensor is None else tensor[index] for name, tensor in tensors.items()}
+    return tagged(
+        "Layer",
+        2,
+        bias=module.b is not None,
+        use_timestep=tensors["idt"] is not None,
+        activation_function=act,
+        resnet=isinstance(module, Layer),
+        precision=precision(module.w),
+        trainable=module.w.requires_grad,
+        **variables(**tensors),
+    )
+
+
+def layers(owner: nn.Module, names: str) -> Tree:
+    """Those of a module's plain layers, named with spaces between them, that it has."""
+    return {name: layer(module) for name in names.split() if (module := getattr(owner, name)) is not None}
+
+
+def layer_norm(module: LayerNorm) -> Tree:
+    keys = {"eps": module.eps, "trainable": module.w.requires_grad, "precision": precision(module.w)}
+    return tagged("LayerNorm", 1, **keys, **variables(w=module.w, b=module.b))
+
+
+def net_keys(net: Net, dtype: str, index: int | None) -> Tree:
+    """What embedding and fitting networks have in common."""
+    return {
+        "in_dim": net.widths[0],
+        "neuron": list(net.widths[1:]),
+        "activation_function": net.act_name,
+        "resnet_dt": net.resnet_dt,
+        "precision": dtype,
+        "layers": [layer(each, net.act_name, index) for each in net.layers if isinstance(each, Layer)],
+    }
+
+
+def embedding_network(net: Net, index: int | None = None) -> Tree:
+    keys = net_keys(net, precision(next(net.parameters())), index)
+    return tagged("EmbeddingNetwork", 2, bias=keys["layers"][0]["bias"], **keys)
+
+
+def collection(kind: str, n_types: int, ndim: int, networks: list[Tree]) -> Tree:
+    return tagged("NetworkCollection", 1, ndim=ndim, ntypes=n_types, network_type=kind, networks=networks)
+
+
+def type_embedding(module: TypeEmbedding, type_map: list[str] | None) -> Tree:
+    network = embedding_network(module.net)
+    return tagged(
+        "TypeEmbedNet",
+        2,
+        ntypes=network["in_dim"],
+        neuron=network["neuron"],
+        resnet_dt=False,
+        activation_function="Linear",
+        padding=True,
+        use_econf_tebd=False,
+        use_tebd_bias=network["bias"],
+        type_map=type_map,
+        precision=network["precision"],
+        trainable=network["layers"][0]["trainable"],
+        embedding=network,
+    )
+
+
+@dataclass
+class _PerSlot(Variable):
+    """Statistics (types, 1 or 2), which the file repeats for every slot and for x, y and z."""
+
+    capacity: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.tensor), self.capacity, 4
+
+    def get(self) -> NDArray[Any]:
+        columns = super().get()
+        row = np.pad(columns, ((0, 0), (0, 3))) if columns.shape[1] == 1 else columns[:, [0, 1, 1, 1]]
+        return np.repeat(row[:, None], self.capacity, axis=1)
+
+    def set(self, array: NDArray[Any], place: str) -> None:
+        super().set(array[:, 0, : self.tensor.shape[1]], place)
+        if not np.allclose(self.get(), array, rtol=1e-12 if self.get().itemsize == 8 else 1e-6, atol=0):
+            raise FormatError(f"{place} differs between slots or directions, which dptrain cannot reproduce")
+
+
+def environment(module: Environment, capacity: int) -> Tree:
+    return {
+        "env_mat": {
+            "rcut": module.rcut,
+            "rcut_smth": module.rcut_smth,
+            "protection": module.protection,
+            "use_exp_switch": module.exponential,
+        },
+        "@variables": {
+            "davg": _PerSlot(module.mean[:, None], capacity),
+            "dstd": _PerSlot(module.std, capacity),
+        },
+    }

@@ -1,0 +1,69 @@
+"""DPA3 in a `.dp` file."""
+
+from dptrain.config.descriptors.dpa3 import DPA3Config
+from dptrain.formats.dp import blocks
+from dptrain.formats.dp.tree import Tree, tagged, variables
+from dptrain.model.descriptors.dpa3.descriptor import DPA3
+from dptrain.model.descriptors.dpa3.repflow import RepflowLayer
+
+_OPTIONS = (
+    "type precision trainable exclude_types env_protection concat_output_tebd use_tebd_bias "
+    "activation_function add_chg_spin_ebd default_chg_spin"
+)
+_NOT_IN_LAYERS = {"nlayers", "fix_stat_std", "edge_init_use_dist", "use_exp_switch"}
+_LINEAR = (
+    "node_self_mlp node_sym_linear node_edge_linear edge_self_linear a_compress_n_linear a_compress_e_linear"
+)
+_LINEAR_WITH_ANGLES = "edge_angle_linear1 edge_angle_linear2 angle_self_linear"
+
+
+def read_options(node: Tree) -> Tree:
+    blocks.require_version(node, (1, 2))
+    return blocks.known_options(node, DPA3Config) | {"repflow": node["repflow_args"]}
+
+
+def describe(descriptor: DPA3, type_map: list[str]) -> Tree:
+    config, n = descriptor.config, len(type_map)
+    node = tagged(
+        "Descriptor",
+        2,
+        **blocks.options(config, _OPTIONS),
+        ntypes=n,
+        type_map=type_map,
+        use_econf_tebd=False,
+        use_loc_mapping=True,
+        repflow_args=config.repflow.model_dump(mode="json") | {"optim_update": True},
+        type_embedding=blocks.type_embedding(descriptor.types, type_map),
+        repflow_variable={
+            **blocks.layers(descriptor, "edge_embd angle_embd"),
+            "repflow_layers": [
+                _layer(each, config, n) for each in descriptor.layers if isinstance(each, RepflowLayer)
+            ],
+            **blocks.environment(descriptor.environment, descriptor.lists[0].capacity),
+        },
+    )
+    if descriptor.charge_spin is not None:
+        node["chg_embedding"] = blocks.type_embedding(descriptor.charge_spin.charge, None)
+        node["spin_embedding"] = blocks.type_embedding(descriptor.charge_spin.spin, None)
+        node["mix_cs_mlp"] = blocks.layer(descriptor.charge_spin.mix)
+    return node
+
+
+def _layer(layer: RepflowLayer, config: DPA3Config, n_types: int) -> Tree:
+    flow = config.repflow
+    node = tagged(
+        "RepFlowLayer", 2, optim_update=True, **flow.model_dump(mode="json", exclude=_NOT_IN_LAYERS)
+    )
+    node |= blocks.options(config, "activation_function precision") | {
+        "ntypes": n_types,
+        "e_sel": [flow.e_sel],
+    }
+    node |= blocks.layers(layer, f"{_LINEAR} {_LINEAR_WITH_ANGLES}" if flow.update_angle else _LINEAR)
+    if flow.update_style == "res_residual":
+        merges = {
+            "n_residual": layer.node_merge,
+            "e_residual": layer.edge_merge,
+            "a_residual": layer.angle_merge,
+        }
+        node |= variables(**{name: list(merge.gains) for name, merge in merges.items()})
+    return node

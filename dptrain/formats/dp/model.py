@@ -1,0 +1,126 @@
+"""Reading and writing a whole `.dp` file."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dptrain.config.load import parse_model
+from dptrain.errors import UserError
+from dptrain.formats.dp import fitting
+from dptrain.formats.dp.container import read_tree, write_tree
+from dptrain.formats.dp.descriptors import MAPPINGS
+from dptrain.formats.dp.tree import FormatError, Tree, fill, tagged, variables
+from dptrain.formats.stored import StoredModel
+from dptrain.graph.survey import Survey
+from dptrain.model.potential import Potential
+
+# The version of what we keep under the top-level key "dptrain".
+FORMAT = 1
+
+
+def write_dp(path: Path, stored: StoredModel) -> None:
+    config, shortest = stored.model.config, stored.survey.shortest
+    distance = {} if shortest is None else {"min_nbor_dist": torch.tensor(shortest, dtype=torch.float64)}
+    tree = {
+        "software": "deepmd-kit",
+        "version": "3.2.0",
+        "time": str(datetime.now(UTC)),
+        "backend": "PyTorch",
+        "pt_version": torch.__version__,
+        "model": _describe(stored.model),
+        "model_def_script": config.deepmd_script(),
+        **variables(**distance),
+        "dptrain": {
+            "format": FORMAT,
+            "maker": stored.maker,
+            "steps": stored.steps,
+            "truncate_neighbors": config.truncate_neighbors,
+            "largest_neighbor_counts": stored.survey.largest,
+        },
+    }
+    write_tree(path, tree)
+
+
+def read_dp(path: Path, *, name: Path | None = None) -> StoredModel:
+    """Errors speak of `name`, if the file is only a conversion of that one."""
+    name = name or path
+    try:
+        with read_tree(path) as tree:
+            return _read(tree, name)
+    except FormatError as error:
+        raise UserError(f"{name}: {error}.") from error
+    except (OSError, KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise UserError(
+            f"{name}: this .dp file is damaged or cut short ({type(error).__name__}: {error}). "
+            "Copy or freeze it again."
+        ) from error
+
+
+def deepmd_objection(model: Potential) -> str | None:
+    """Why DeePMD-kit could not run this model, if there is a reason. Its file then makes DeePMD-kit stop."""
+    objection = getattr(MAPPINGS[model.config.descriptor.type], "objection", None)
+    return None if objection is None else objection(model.descriptor)
+
+
+def _describe(model: Potential) -> Tree:
+    config = model.config
+    bias = model.bias[None, :, None]
+    return tagged(
+        "Model",
+        2,
+        type="standard",
+        **config.model_dump(mode="json", include={"type_map", "atom_exclude_types", "pair_exclude_types"}),
+        rcond=None,
+        preset_out_bias=None,
+        descriptor=MAPPINGS[config.descriptor.type].describe(model.descriptor, config.type_map),
+        fitting=fitting.describe(model),
+        **variables(out_bias=bias, out_std=torch.ones_like(bias)),
+    )
+
+
+def _read(tree: Tree, path: Path) -> StoredModel:
+    node, ours = tree["model"], tree.get("dptrain", {})
+    if ours.get("format", FORMAT) > FORMAT:
+        raise FormatError(f"it has format {ours['format']}, from a newer dptrain; upgrade to read it")
+    # A model from DeePMD-kit has only ever seen lists that were cut at `sel`.
+    options = _read_options(node) | {"truncate_neighbors": ours.get("truncate_neighbors", True)}
+    model = Potential(parse_model(options, str(path)))
+
+    template = _describe(model)
+    if not node.get("@variables"):
+        del template["@variables"]
+    fill(template, node, "model")
+    # Files that began in TensorFlow keep the bias in the fitting net.
+    model.bias += template["fitting"]["@variables"]["bias_atom_e"].tensor[:, 0]
+
+    shortest = tree.get("@variables", {}).get("min_nbor_dist")
+    survey = Survey(
+        ours.get("largest_neighbor_counts", {}),
+        None if shortest is None else float(np.asarray(shortest).item()),
+    )
+    maker = ours.get("maker") or f"DeePMD-kit {tree.get('version', '')}".strip()
+    return StoredModel(model, survey, str(maker), ours.get("steps"))
+
+
+def _read_options(node: Tree) -> Tree:
+    """The `model` section of an input that builds this model."""
+    if node.get("type", "standard") != "standard":
+        raise FormatError(f'it holds a model of type "{node["type"]}"; dptrain reads "standard" ones only')
+    descriptor = node["descriptor"]
+    if descriptor["type"] not in MAPPINGS:
+        raise FormatError(f'its descriptor is "{descriptor["type"]}"; dptrain has {", ".join(MAPPINGS)}')
+    for feature in ("use_econf_tebd", "spin"):
+        if descriptor.get(feature) or node["fitting"].get(feature):
+            raise FormatError(f"it uses {feature}, which dptrain does not have")
+    excluded = node.get("atom_exclude_types", [])
+    if not set(node["fitting"].get("exclude_types", [])) <= set(excluded):
+        raise FormatError("its fitting net has exclude_types of its own, which dptrain does not have")
+    return {
+        "type_map": node["type_map"],
+        "atom_exclude_types": excluded,
+        "pair_exclude_types": node.get("pair_exclude_types", []),
+        "descriptor": MAPPINGS[descriptor["type"]].read_options(descriptor),
+        "fitting_net": fitting.read_options(node["fitting"]),
+    }

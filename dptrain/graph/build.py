@@ -1,0 +1,144 @@
+"""From structures to the packed graph."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dptrain.errors import UserError
+from dptrain.graph.edges import Edges, find_edges
+from dptrain.graph.graph import MIN_SIZE, Batch, Graph, Rows
+from dptrain.graph.rows import Layout, one_row_each, rank_within, rows_as_needed
+from dptrain.graph.spec import Extra, GraphSpec, ListSpec, TypePairs
+from dptrain.graph.structure import Floats, Ints, Structure
+
+_CPU = torch.device("cpu")
+
+
+def build_batch(structures: Sequence[Structure], spec: GraphSpec, device: torch.device = _CPU) -> Batch:
+    """Pack structures of any sizes, periodic or not, into one graph."""
+    sizes = [len(structure.atype) for structure in structures]
+    frame = np.repeat(np.arange(len(sizes)), sizes)
+    atype = np.concatenate([structure.atype for structure in structures])
+
+    order = np.argsort(atype, kind="stable")
+    position = np.argsort(order)
+    order = np.resize(order, max(len(order), MIN_SIZE))  # a lone atom gets a twin that nothing reads
+    atype = atype[order]
+
+    found = [find_edges(structure, spec.lists[0].rcut) for structure in structures]
+    edges = Edges(*map(np.concatenate, zip(*found, strict=True)))
+    offset = np.repeat(np.cumsum(sizes) - sizes, [len(each.center) for each in found])
+    edges = edges._replace(center=position[edges.center + offset], neighbor=position[edges.neighbor + offset])
+
+    first_type = np.array([structure.atype[0] for structure in structures])
+    extras = {
+        name: torch.from_numpy(np.concatenate([_per_atom(each, name, extra) for each in structures])[order])
+        for name, extra in spec.extras.items()
+    }
+    graph = Graph(
+        _pack_lists(edges, atype, spec),
+        torch.from_numpy(atype),
+        torch.from_numpy(first_type[frame[order]]),
+        torch.from_numpy(np.bincount(atype, minlength=spec.n_types)),
+        **extras,
+    )
+    back = (torch.from_numpy(index).to(device) for index in (position, frame))
+    return Batch(graph.to(device), next(back), next(back), len(sizes))
+
+
+def _per_atom(structure: Structure, name: str, extra: Extra) -> Floats:
+    value = getattr(structure, name)
+    if value is None:
+        value = extra.default
+    if value is None:
+        raise UserError(
+            f"{structure.origin}: the model needs {name} (width {extra.width}), and none is given."
+        )
+    if name == "charge_spin" and not (-100 <= int(value[0]) < 100 and 0 <= int(value[1]) < 100):
+        raise UserError(
+            f"{structure.origin}: charge_spin is [{value[0]:g}, {value[1]:g}]; "
+            "the charge must be from -100 to 99 and the spin from 0 to 99."
+        )
+    return np.broadcast_to(np.asarray(value, np.float64), (len(structure.atype), extra.width))
+
+
+def _pack_lists(edges: Edges, atype: Ints, spec: GraphSpec) -> tuple[Rows, ...]:
+    # Ranks come before exclusions: an excluded edge has used up its place in a list that is cut.
+    rank = None
+    if spec.truncate:
+        edges, rank = _cut(edges, atype, spec)
+    pair = atype[edges.center] * spec.n_types + atype[edges.neighbor]
+    occupied = ~_pair_table(spec.removed_pairs, spec.n_types)[pair]
+    live = occupied & ~_pair_table(spec.silent_pairs, spec.n_types)[pair]
+
+    lists: list[Rows] = []
+    main_slot = np.zeros_like(pair)
+    for each in spec.lists:
+        member = edges.distance < each.rcut if each.open_cutoff else edges.distance <= each.rcut
+        if rank is not None:
+            member &= rank < each.capacity
+        chosen = np.flatnonzero(member & live)
+        empty = _count_empty(edges, member & occupied, atype, each)
+        rows, layout = _lay_out(edges.select(chosen), empty, atype, each, spec)
+        if not lists:
+            main_slot[chosen] = layout.slot
+        if each.linked:
+            rows = rows._replace(link=_fill(layout, main_slot[chosen], 0))
+        lists.append(rows)
+    return tuple(lists)
+
+
+def _cut(edges: Edges, atype: Ints, spec: GraphSpec) -> tuple[Edges, Ints]:
+    """Keep the nearest edges that the main list has room for; return them and their ranks."""
+    main = spec.lists[0]
+    edges = edges.select(np.argsort(edges.distance, kind="stable"))
+    rank = rank_within(edges.center)
+    keep = rank < main.capacity
+    if not isinstance(main.sel, int):
+        neighbor_type = atype[edges.neighbor]
+        keep &= rank_within(edges.center * spec.n_types + neighbor_type) < np.array(main.sel)[neighbor_type]
+    return edges.select(keep), rank[keep]
+
+
+def _pair_table(pairs: TypePairs, n_types: int) -> NDArray[np.bool_]:
+    table = np.zeros((n_types, n_types), bool)
+    for first, second in pairs:
+        table[first, second] = table[second, first] = True
+    return table.ravel()
+
+
+def _count_empty(edges: Edges, occupied: NDArray[np.bool_], atype: Ints, spec: ListSpec) -> Ints:
+    sel = np.atleast_1d(spec.sel)
+    key = edges.center if isinstance(spec.sel, int) else edges.center * len(sel) + atype[edges.neighbor]
+    return sel - np.bincount(key[occupied], minlength=len(atype) * len(sel)).reshape(len(atype), len(sel))
+
+
+def _lay_out(edges: Edges, empty: Ints, atype: Ints, each: ListSpec, spec: GraphSpec) -> tuple[Rows, Layout]:
+    n_atoms, by_type = len(atype), {}
+    if each.by_type:
+        layout = rows_as_needed(atype[edges.neighbor] * n_atoms + edges.center, spec.n_types * n_atoms)
+        neighbor_type, center = np.divmod(layout.key, n_atoms)
+        group_sizes = np.bincount(neighbor_type * spec.n_types + atype[center], minlength=spec.n_types**2)
+        by_type = {"center": center, "neighbor_type": neighbor_type, "group_sizes": group_sizes}
+    else:
+        layout = one_row_each(edges.center, n_atoms)
+    rows = Rows(
+        # A zero vector in a dead slot would give NaN gradients, however the result is masked.
+        vector=_fill(layout, edges.vector, (each.rcut + 1, 0, 0)).to(spec.dtype),
+        neighbor=_fill(layout, edges.neighbor, 0),
+        live=_fill(layout, np.ones(len(layout.slot), bool), False),
+        empty=torch.from_numpy(empty),
+        **{name: torch.from_numpy(index) for name, index in by_type.items()},
+    )
+    return rows, layout
+
+
+def _fill(layout: Layout, values: NDArray[np.generic], dead: float | tuple[float, ...]) -> Tensor:
+    """Put one value per edge into rows, and `dead` into the other slots."""
+    source = np.full(len(layout.key) * layout.width, len(values))
+    source[layout.slot] = np.arange(len(values))
+    padded = np.concatenate([values, np.array([dead], values.dtype)])
+    return torch.from_numpy(padded.take(source.reshape(-1, layout.width), axis=0))

@@ -1,0 +1,43 @@
+"""How crowded the data is: the largest neighbour counts and the shortest distance."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from dptrain.graph.edges import find_edges
+from dptrain.graph.structure import Structure
+
+
+class Counted(Protocol):
+    """A list whose neighbours are counted, in all or for each type."""
+
+    @property
+    def rcut(self) -> float: ...
+    @property
+    def per_type(self) -> bool: ...
+
+
+@dataclass
+class Survey:
+    """Extremes over the structures seen so far.
+
+    Attributes:
+        largest: The most neighbours of any atom, under the input key of each list's capacity.
+        shortest: In Å; None if no two atoms were within the cutoff.
+    """
+
+    largest: dict[str, list[int]] = field(default_factory=dict)
+    shortest: float | None = None
+
+    def add(self, structure: Structure, lists: Mapping[str, Counted], n_types: int) -> None:
+        edges = find_edges(structure, max(each.rcut for each in lists.values()))
+        if len(edges.distance):
+            self.shortest = float(edges.distance.min(initial=self.shortest or np.inf))
+        for name, each in lists.items():
+            kinds = n_types if each.per_type else 1
+            key = edges.center * kinds + structure.atype[edges.neighbor] % kinds
+            counts = np.bincount(key[edges.distance <= each.rcut], minlength=len(structure.atype) * kinds)
+            most = counts.reshape(-1, kinds).max(axis=0)
+            self.largest[name] = np.maximum(most, self.largest.get(name, 0)).tolist()

@@ -1,0 +1,19 @@
+"""The descriptors, one module or folder each."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dptrain.model.descriptors.base import Descriptor
+from dptrain.model.descriptors.dpa1 import DPA1
+from dptrain.model.descriptors.dpa2.descriptor import DPA2
+from dptrain.model.descriptors.dpa3.descriptor import DPA3
+from dptrain.model.descriptors.se_e2_a import SeE2A
+
+# By the input's `type`; each takes its config and the number of types.
+DESCRIPTORS: dict[str, Callable[[Any, int], Descriptor]] = {
+    "se_e2_a": SeE2A,
+    "dpa1": DPA1,
+    "se_atten_v2": DPA1,
+    "dpa2": DPA2,
+    "dpa3": DPA3,
+}

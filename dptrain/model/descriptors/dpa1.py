@@ -1,0 +1,118 @@
+"""DPA1: a type embedding in place of a net per type, and attention among each atom's neighbours."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from dptrain.config.descriptors.dpa1 import DPA1Config
+from dptrain.config.sel import capacity
+from dptrain.graph.graph import Graph, Rows
+from dptrain.graph.spec import ListSpec
+from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
+from dptrain.model.descriptors.embedding import TypedEmbedding
+from dptrain.model.descriptors.harmonics import solid_harmonics
+from dptrain.model.environment import Environment, Geometry, at_centers
+from dptrain.model.layers import LayerNorm, Linear, TypeEmbedding, normal, take
+from dptrain.model.softmax import attend
+
+_TINY = 1e-12  # vectors shorter than this are scaled by its inverse instead of to length 1
+
+
+class Attention(nn.Module):
+    """One layer of single-head attention among the edges of each atom."""
+
+    def __init__(self, config: DPA1Config) -> None:
+        super().__init__()
+        self.config = config
+        self.in_proj = Linear(config.neuron[-1], 3 * config.attn)
+        self.out_proj = Linear(config.attn, config.neuron[-1])
+        self.norm = LayerNorm(config.neuron[-1], config.ln_eps, trainable=config.trainable_ln)
+
+    def forward(self, edge: Tensor, live: Tensor, switch: Tensor | None, gate: Tensor | None) -> Tensor:
+        """Update `edge` (atoms, width, channels); `switch` and `gate` are (atoms, width, width)."""
+        config = self.config
+        assert self.in_proj.b is not None
+        parts = zip(self.in_proj.w.chunk(3, -1), self.in_proj.b.chunk(3), strict=True)
+        query, key, value = (edge @ w + b for w, b in parts)
+        if config.normalize:
+            query, key, value = (
+                x * (x * x).sum(-1, keepdim=True).clamp(min=_TINY**2).rsqrt() for x in (query, key, value)
+            )
+        scale = config.temperature
+        if scale is None:
+            scale = 1 / math.sqrt(config.attn * config.scaling_factor)
+        weights = attend(query @ key.mT * scale, live[:, None], switch, capacity(config.sel))
+        return self.norm(edge + self.out_proj((weights if gate is None else weights * gate) @ value))
+
+    def of_empty_slot(self, edge: Tensor) -> Tensor:
+        """An empty slot attends to nothing, which leaves the bias and the norm."""
+        assert self.out_proj.b is not None
+        return self.norm(edge + self.out_proj.b)
+
+
+class DPA1(Descriptor):
+    def __init__(self, config: DPA1Config, n_types: int) -> None:
+        super().__init__()
+        self.config = config
+        self.lists = (ListSpec(config.rcut, capacity(config.sel), by_type=config.attn_layer == 0),)
+        self.channels = config.neuron[-1] * config.axis_neuron + config.concat_output_tebd * config.tebd_dim
+        self.environment = Environment(
+            n_types, config.rcut, config.rcut_smth, config.env_protection, zero_mean=config.set_davg_zero
+        )
+        self.types = TypeEmbedding(n_types, config.tebd_dim, bias=config.use_tebd_bias)
+        self.embedding = TypedEmbedding(
+            config.neuron,
+            config.tebd_dim,
+            config.tebd_input_mode,
+            config.activation_function,
+            resnet_dt=config.resnet_dt,
+            one_side=config.type_one_side,
+            smooth=config.smooth_type_embedding,
+        )
+        self.attention = nn.ModuleList(Attention(config) for _ in range(config.attn_layer))
+        self.degree_gain = normal(config.lmax - 1, std=0.1) if config.lmax > 1 else None
+
+    def forward(self, graph: Graph) -> Tensor:
+        (rows,) = graph.lists
+        types = self.types()
+        geometry = self.environment(rows, graph.atype)
+        basis = self._basis(geometry, rows, graph.atype)
+        if self.attention:
+            moment = basis.mT @ self._attended(geometry, types, rows, graph.atype)
+        else:
+            moment = self.embedding.moment(basis, geometry, types, rows, graph.atype)
+
+        s = take(self.environment.empty_slot(), graph.atype)
+        empty = self.embedding.of_empty_slot(s, types, graph)
+        for layer in self.attention:
+            assert isinstance(layer, Attention)
+            empty = layer.of_empty_slot(empty)
+        moment = add_to_radial(moment, rows.empty * s[:, None] * empty)
+
+        out = invariants(moment / self.lists[0].capacity, self.config.axis_neuron)
+        return torch.cat([out, take(types, graph.atype)], -1) if self.config.concat_output_tebd else out
+
+    def _basis(self, geometry: Geometry, rows: Rows, atype: Tensor) -> Tensor:
+        """(rows, width, components): the environment matrix, and the degrees from 2 to `lmax`."""
+        if self.degree_gain is None:
+            return geometry.matrix()
+        inverse = (1 / (geometry.r + self.config.env_protection))[..., None]
+        std = take(self.environment.std[:, 0], at_centers(rows, atype))
+        radial = geometry.w[..., None] * inverse / std[:, None, None]
+        degrees = zip(self.degree_gain, solid_harmonics(rows.vector * inverse, self.config.lmax), strict=True)
+        return torch.cat([geometry.matrix(), *(gain * radial * each for gain, each in degrees)], -1)
+
+    def _attended(self, geometry: Geometry, types: Tensor, rows: Rows, atype: Tensor) -> Tensor:
+        w = geometry.w
+        edge = self.embedding(geometry.s, w, types, take(atype, rows.neighbor), atype[:, None])
+        switch = w[:, :, None] * w[:, None] if self.config.smooth_type_embedding else None
+        gate = None
+        if self.config.attn_dotr:
+            # h / max(|h|, _TINY), without dividing by a length that vanishes at the cutoff.
+            direction = rows.vector / geometry.r[..., None]
+            unit = direction * ((geometry.h * direction).sum(-1, keepdim=True) / _TINY).clamp(max=1)
+            gate = unit @ unit.mT
+        for layer in self.attention:
+            edge = layer(edge, rows.live, switch, gate)
+        return edge

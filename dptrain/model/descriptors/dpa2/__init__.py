@@ -1,0 +1,1 @@
+"""DPA2: initial features as in DPA1, refined by layers that pass messages between atoms."""

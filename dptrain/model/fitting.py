@@ -1,0 +1,76 @@
+"""The fitting net: from an atom's descriptor to its energy."""
+
+import torch
+from torch import Tensor, nn
+
+from dptrain.config.model import FittingConfig
+from dptrain.graph.graph import Graph
+from dptrain.graph.spec import Extra
+from dptrain.model.layers import Groups, Linear, Net, take
+
+
+class Standardize(nn.Module):
+    """Centres and scales `fparam` or `aparam` by the statistics of the training data."""
+
+    mean: Tensor
+    inv_std: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
+        self.register_buffer("inv_std", torch.ones(width, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) * self.inv_std).to(self.mean.dtype)
+
+
+class Fitting(nn.Module):
+    """One net for all types or, if `per_type`, one for each."""
+
+    case_embd: Tensor | None
+    zeroed: Tensor | None
+
+    def __init__(self, config: FittingConfig, channels: int, n_types: int, *, per_type: bool) -> None:
+        super().__init__()
+        self.per_type = per_type
+        self.fparam = Standardize(config.numb_fparam) if config.numb_fparam else None
+        self.aparam = Standardize(config.numb_aparam) if config.numb_aparam else None
+        self.extras: dict[str, Extra] = {}
+        if config.numb_fparam:
+            default = None if config.default_fparam is None else tuple(config.default_fparam)
+            self.extras["fparam"] = Extra(config.numb_fparam, default)
+        if config.numb_aparam and not config.use_aparam_as_mask:
+            self.extras["aparam"] = Extra(config.numb_aparam)
+        case = torch.zeros(config.dim_case_embd, dtype=torch.float64) if config.dim_case_embd else None
+        self.register_buffer("case_embd", case)
+
+        # The types whose energy is measured from that of a zero descriptor.
+        given = [value is not None for value in config.atom_ener]
+        zeroed = [not per_type or t >= len(given) or given[t] for t in range(n_types)]
+        self.register_buffer("zeroed", torch.tensor(zeroed) if any(given) else None, persistent=False)
+
+        n_in = channels + sum(extra.width for extra in self.extras.values()) + config.dim_case_embd
+        stack = n_types if per_type else None
+        self.net = Net(
+            n_in, config.neuron, config.activation_function, resnet_dt=config.resnet_dt, stack=stack
+        )
+        self.head = Linear(self.net.widths[-1], 1, stack=stack)
+        layers = [*self.net.layers, self.head]
+        flags = [config.trainable] * len(layers) if isinstance(config.trainable, bool) else config.trainable
+        for layer, trainable in zip(layers, flags, strict=True):
+            layer.requires_grad_(trainable)
+
+    def forward(self, descriptor: Tensor, graph: Graph) -> Tensor:
+        """Return (atoms,) energies in eV, without the bias of each type."""
+        descriptor = descriptor.to(self.head.w.dtype)
+        rest = [getattr(self, name)(getattr(graph, name)) for name in self.extras]
+        if self.case_embd is not None:
+            rest.append(self.case_embd.expand(descriptor.shape[0], -1))
+        groups = Groups(graph.atype, graph.group_sizes) if self.per_type else None
+
+        def energy(x: Tensor) -> Tensor:
+            return self.head(self.net(torch.cat([x, *rest], -1) if rest else x, groups), groups).squeeze(-1)
+
+        if self.zeroed is None:
+            return energy(descriptor)
+        return energy(descriptor) - take(self.zeroed, graph.atype) * energy(torch.zeros_like(descriptor))

@@ -1,0 +1,132 @@
+"""Forces and virials from the gradient of the energy with respect to edge vectors."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dptrain.graph.graph import Batch, Graph, Rows
+from dptrain.model.environment import at_centers, sum_rows
+from dptrain.model.layers import take
+from dptrain.model.potential import Potential
+
+
+class AtomTerms(NamedTuple):
+    """Results in the order of the graph's atoms.
+
+    Attributes:
+        energy: (atoms,) in eV.
+        force: (atoms, 3) in eV/Å.
+        virial: (atoms, 3, 3) in eV, each edge's share given to its centre. Only sums over frames count.
+    """
+
+    energy: Tensor
+    force: Tensor
+    virial: Tensor
+
+
+ForceField = Callable[[Graph], AtomTerms]
+
+
+class Prediction(NamedTuple):
+    """Results in float64, in the order of the structures and their atoms.
+
+    Attributes:
+        energy: (frames,) in eV.
+        atom_energy: (atoms,) in eV.
+        force: (atoms, 3) in eV/Å.
+        virial: (frames, 3, 3) in eV; the stress is −virial / volume.
+    """
+
+    energy: Tensor
+    atom_energy: Tensor
+    force: Tensor
+    virial: Tensor
+
+
+def differentiate(
+    model: Callable[[Graph], tuple[Tensor, Tensor]], graph: Graph, *, training: bool
+) -> AtomTerms:
+    """Run a model and its gradient. With `training`, the results can be differentiated again."""
+    with torch.enable_grad():
+        graph = _with_leaves(graph)
+        energy, _ = model(graph)
+        grads = _edge_gradients(energy.sum(), graph, create_graph=training)
+    with torch.set_grad_enabled(training):
+        return _atom_terms(energy if training else energy.detach(), grads, graph)
+
+
+def eager(model: Potential, *, training: bool) -> ForceField:
+    return lambda graph: differentiate(model, graph, training=training)
+
+
+def collect(terms: AtomTerms, batch: Batch) -> Prediction:
+    """Return to the structures' order, and sum over each frame."""
+    energy, force, virial = (take(term, batch.position).double() for term in terms)
+    return Prediction(sum_frames(energy, batch), energy, force, sum_frames(virial, batch))
+
+
+def sum_frames(values: Tensor, batch: Batch) -> Tensor:
+    """Add up (atoms, ...) over each frame."""
+    return values.new_zeros(batch.n_frames, *values.shape[1:]).index_add(0, batch.frame, values)
+
+
+def differentiate_in_detail(
+    model: Potential, graph: Graph, positions: Tensor | None
+) -> tuple[AtomTerms, Tensor, Tensor | None]:
+    """Return the usual terms, the descriptors and, given `positions`, the atomic virials.
+
+    The atomic virials, (atoms, 3, 3) in eV, are DeePMD-kit's: an edge's share goes to its neighbour, and a
+    model that passes messages has a further term that depends on `positions` (atoms, 3), wrapped into the
+    cell, and cancels in the sum.
+    """
+    with torch.enable_grad():
+        graph = _with_leaves(graph)
+        energy, descriptor = model(graph)
+        moments = []
+        if positions is not None and model.descriptor.passes_messages:
+            moments = [_edge_gradients(energy @ axis, graph, retain_graph=True) for axis in positions.T]
+        grads = _edge_gradients(energy.sum(), graph)
+    with torch.no_grad():
+        terms = _atom_terms(energy.detach(), grads, graph)
+        if positions is None:
+            return terms, descriptor.detach(), None
+        virial = positions.new_zeros(len(positions), 3, 3)
+        for index, (rows, grad) in enumerate(zip(graph.lists, grads, strict=True)):
+            share = (grad[..., None] * rows.vector[..., None, :]).double()
+            if moments:
+                at_center = at_centers(rows, positions)[:, None, None]
+                extra = grad[..., None] * at_center - torch.stack([each[index] for each in moments], -1)
+                virial += sum_rows(extra.sum(1), rows, len(positions))
+                share += extra
+            virial -= _sum_at_neighbors(share, rows, len(positions))
+        return terms, descriptor.detach(), virial
+
+
+def _with_leaves(graph: Graph) -> Graph:
+    return graph.with_vectors([rows.vector.detach().requires_grad_() for rows in graph.lists])
+
+
+def _edge_gradients(
+    total: Tensor, graph: Graph, *, create_graph: bool = False, retain_graph: bool | None = None
+) -> Sequence[Tensor]:
+    vectors = [rows.vector for rows in graph.lists]
+    return torch.autograd.grad(
+        total, vectors, create_graph=create_graph, retain_graph=retain_graph, materialize_grads=True
+    )
+
+
+def _atom_terms(energy: Tensor, grads: Sequence[Tensor], graph: Graph) -> AtomTerms:
+    n_atoms = graph.atype.shape[0]
+    forces, virials = [], []
+    for rows, grad in zip(graph.lists, grads, strict=True):
+        forces.append(sum_rows(grad.sum(1), rows, n_atoms) - _sum_at_neighbors(grad, rows, n_atoms))
+        virials.append(-sum_rows(grad.mT @ rows.vector, rows, n_atoms))
+    return AtomTerms(energy, sum(forces[1:], forces[0]), sum(virials[1:], virials[0]))
+
+
+def _sum_at_neighbors(values: Tensor, rows: Rows, n_atoms: int) -> Tensor:
+    """Add up (rows, width, ...) over the edges that end at each atom. Dead slots must hold zeros."""
+    flat = values.flatten(0, 1)
+    return flat.new_zeros(n_atoms, *flat.shape[1:]).index_add(0, rows.neighbor.flatten(), flat)

@@ -1,0 +1,85 @@
+"""A descriptor, a fitting net and an energy for each type: the whole model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dptrain.config.model import ModelConfig
+from dptrain.graph.graph import Graph
+from dptrain.graph.spec import GraphSpec, TypePairs
+from dptrain.model.descriptors import DESCRIPTORS
+from dptrain.model.fitting import Fitting
+from dptrain.model.layers import take
+
+
+class Potential(nn.Module):
+    """The model that `config` describes, with fresh weights and neutral statistics.
+
+    Attributes:
+        bias: (types,) in eV, always in float64: it can be a million times the errors that matter.
+        counted: (types,) false for the types whose atoms have no energy.
+    """
+
+    bias: Tensor
+    counted: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        n_types = len(config.type_map)
+        with _seeded(config.descriptor.seed, stream=0):
+            self.descriptor = DESCRIPTORS[config.descriptor.type](config.descriptor, n_types)
+        with _seeded(config.fitting_net.seed, stream=1):
+            self.fitting = Fitting(
+                config.fitting_net,
+                self.descriptor.channels,
+                n_types,
+                per_type=not self.descriptor.knows_types,
+            )
+        dtype = getattr(torch, config.descriptor.precision)
+        self.descriptor.to(dtype)
+        self.fitting.to(getattr(torch, config.fitting_net.precision))
+        if not config.descriptor.trainable:
+            self.descriptor.requires_grad_(False)
+
+        self.register_buffer("bias", torch.zeros(n_types, dtype=torch.float64))
+        counted = [t not in config.atom_exclude_types for t in range(n_types)]
+        self.register_buffer("counted", torch.tensor(counted), persistent=False)
+        self.graph_spec = GraphSpec(
+            n_types=n_types,
+            lists=self.descriptor.lists,
+            truncate=config.truncate_neighbors,
+            removed_pairs=_pairs(config.pair_exclude_types),
+            silent_pairs=_pairs(config.descriptor.exclude_types),
+            extras=self.descriptor.extras | self.fitting.extras,
+            dtype=dtype,
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.bias.device
+
+    def forward(self, graph: Graph) -> tuple[Tensor, Tensor]:
+        """Return the energies, (atoms,) in eV and float64, and the descriptors, (atoms, channels)."""
+        descriptor = self.descriptor(graph)
+        energy = self.fitting(descriptor, graph).double() + take(self.bias, graph.atype)
+        return energy * take(self.counted, graph.atype), descriptor
+
+
+@contextmanager
+def _seeded(seed: int | None, stream: int) -> Iterator[None]:
+    """Draw weights from `seed`, or afresh if it is None, and leave the process's generator as it was.
+
+    Inputs often give every part the same seed; `stream` keeps their draws apart.
+    """
+    with torch.random.fork_rng(devices=[]):
+        state = np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(1)
+        torch.default_generator.manual_seed(int(state[0]))
+        yield
+
+
+def _pairs(pairs: Sequence[Sequence[int]]) -> TypePairs:
+    return tuple((first, second) for first, second in pairs)

@@ -1,0 +1,73 @@
+"""The data of a run: opening it, and learning what the model has to be ready for."""
+
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+
+from dptrain.config.data import DataConfig
+from dptrain.config.input import Input
+from dptrain.config.model import ModelConfig
+from dptrain.data.find import find_systems
+from dptrain.data.sampling import Sampler
+from dptrain.data.summary import describe
+from dptrain.data.system import Needs, System
+from dptrain.errors import UserError
+from dptrain.graph.survey import Survey
+from dptrain.train.loss import Loss
+
+log = logging.getLogger(__name__)
+
+_FRAMES_IN_MEMORY = 256
+
+
+def open_data(config: Input) -> tuple[Sampler, Sampler | None]:
+    """Return the samplers of the training and validation data, and log what they hold."""
+    training, needs = config.training, Needs.of(config.model)
+    seed = secrets.randbits(32) if training.seed is None else training.seed
+
+    def sampler(title: str, data: DataConfig, seed: int) -> Sampler:
+        systems = find_systems(data.systems, needs, data.rglob_patterns)
+        opened = Sampler(systems, data.batch_size, data.auto_prob, data.sys_probs, seed=seed)
+        for line in describe(title, opened):
+            log.info(line)
+        return opened
+
+    validation = training.validation_data
+    return (
+        sampler("Training data", training.training_data, seed),
+        None if validation is None else sampler("Validation data", validation, seed + 1),
+    )
+
+
+def check_labels(loss: Loss, sampler: Sampler) -> None:
+    """Report the loss terms that no frame can feed, and refuse a run that has no other."""
+    drawn = [system for system, p in zip(sampler.systems, sampler.probabilities, strict=True) if p > 0]
+    starved = {
+        term: " and ".join(sorted(loss.labels_of(term)))
+        for term in loss.terms
+        if not any(loss.labels_of(term) <= system.label_counts.keys() for system in drawn)
+    }
+    if len(starved) == len(loss.terms):
+        raise UserError(
+            f"There is nothing to learn from: no training frame has {' or '.join(starved.values())}."
+        )
+    for term, labels in starved.items():
+        log.warning(f"loss.start_pref_{term} has no effect: no training frame has {labels}.")
+    if loss.config.enable_atom_ener_coeff and not any(
+        "atom_ener_coeff" in each.label_counts for each in drawn
+    ):
+        log.warning("loss.enable_atom_ener_coeff has no effect: no training frame has atom_ener_coeff.")
+
+
+def survey_systems(survey: Survey, systems: Sequence[System], model: ModelConfig) -> None:
+    """Add every frame to the survey."""
+    start, lists = time.perf_counter(), model.descriptor.neighbor_lists()
+    log.info("Counting neighbours (--skip-neighbor-stat skips this).")
+    for system in systems:
+        for first in range(0, system.n_frames, _FRAMES_IN_MEMORY):
+            for frame in system.frames(range(first, min(first + _FRAMES_IN_MEMORY, system.n_frames))):
+                survey.add(frame.structure, lists, len(model.type_map))
+    counts = ", ".join(f"{most} for {key}" for key, most in survey.largest.items())
+    shortest = "" if survey.shortest is None else f"; shortest distance {survey.shortest:.3f} Å"
+    log.info(f"Most neighbours: {counts}{shortest} ({time.perf_counter() - start:.1f} s).")

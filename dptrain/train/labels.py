@@ -1,0 +1,53 @@
+"""A batch's labels as tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dptrain.data.frame import Frame
+
+_PER_FRAME = ("energy", "virial")
+
+
+class Label(NamedTuple):
+    """`value` has a row for each frame or atom. `weight` is 1 for the rows that count, and else 0."""
+
+    value: Tensor
+    weight: Tensor
+
+
+class Labels(NamedTuple):
+    """The labels that any frame of a batch has.
+
+    Attributes:
+        sizes: (frames,) the atoms that count in each frame.
+    """
+
+    named: dict[str, Label]
+    sizes: Tensor
+
+
+def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int], device: torch.device) -> Labels:
+    """A frame counts only in the labels that it has, and atoms of the excluded types in none."""
+    counted = [~np.isin(frame.structure.atype, excluded_types) for frame in frames]
+    sizes = np.array([each.sum() for each in counted], np.float64)
+    named = {}
+    for name, sample in {name: value for frame in frames for name, value in frame.labels.items()}.items():
+        values, weights = [], []
+        for frame, atoms in zip(frames, counted, strict=True):
+            rows, shape = (
+                (atoms.any(keepdims=True), sample.shape) if name in _PER_FRAME else (atoms, sample.shape[1:])
+            )
+            value = frame.labels.get(name)
+            values.append(
+                np.zeros((len(rows), *shape)) if value is None else np.reshape(value, (len(rows), *shape))
+            )
+            weights.append(rows * float(value is not None))
+        if (weight := np.concatenate(weights)).any():
+            named[name] = Label(
+                torch.from_numpy(np.concatenate(values)).to(device), torch.from_numpy(weight).to(device)
+            )
+    return Labels(named, torch.from_numpy(np.maximum(sizes, 1)).to(device))

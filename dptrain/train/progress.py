@@ -1,0 +1,57 @@
+"""Telling the user how a run is going: a bar on a terminal, plain lines in a batch log."""
+
+import logging
+import sys
+import time
+from datetime import timedelta
+from types import TracebackType
+
+from tqdm import tqdm
+
+from dptrain.train.curve import Errors
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    def __init__(self, first_step: int, n_steps: int, *, timed: bool) -> None:
+        self._first, self._step, self._n_steps, self._timed = first_step, first_step, n_steps, timed
+        shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self._bar = tqdm(
+            initial=first_step, total=n_steps, unit="step", dynamic_ncols=True, disable=not shown
+        )
+        self._start = time.perf_counter()
+        self._last_report = first_step, self._start
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._bar.close()
+        steps, seconds = self._step - self._first, time.perf_counter() - self._start
+        if self._timed and steps:
+            log.info(
+                f"{steps} steps took {seconds:.1f} s, {1000 * seconds / steps:.1f} ms each, without compilation."
+            )
+
+    def advance(self) -> None:
+        self._step += 1
+        self._bar.update()
+
+    def report(self, training: Errors, validation: Errors | None, rate: float) -> None:
+        parts = [f"step {self._step}/{self._n_steps}", f"lr {rate:.1e}", f"trn {_listed(training)}"]
+        if validation is not None:
+            parts.append(f"val {_listed(validation)}")
+        (step, then), now = self._last_report, time.perf_counter()
+        self._last_report = self._step, now
+        if self._timed and self._step > self._first + 1:  # one step says little about the rest
+            each = (now - then) / (self._step - step)
+            left = timedelta(seconds=round(each * (self._n_steps - self._step)))
+            parts.append(f"{1000 * each:.1f} ms/step, {left} left")
+        # Where the bar shows them, the lines go to the log file alone.
+        log.info(" | ".join(parts), extra={"in_bar": not self._bar.disable})
+        self._bar.set_postfix_str(parts[2 if validation is None else 3])
+
+
+def _listed(errors: Errors) -> str:
+    return " ".join(f"{name} {value:.2e}" for name, value in errors.items() if name != "rmse") or "no labels"

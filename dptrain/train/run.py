@@ -1,0 +1,111 @@
+"""A training run: its state, and the loop that advances it."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dptrain.config.input import Input
+from dptrain.data.sampling import Sampler
+from dptrain.errors import UserError
+from dptrain.formats.checkpoint import Checkpoint
+from dptrain.formats.stored import THIS_PROGRAM, StoredModel
+from dptrain.graph.survey import Survey
+from dptrain.train.averages import Averages
+from dptrain.train.curve import Curve
+from dptrain.train.learner import Learner, NotFiniteError
+from dptrain.train.progress import Progress
+from dptrain.train.schedule import Schedule
+from dptrain.train.store import CheckpointStore
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    """Everything that a run holds between steps.
+
+    Attributes:
+        config: The input, with the model's capacities resolved.
+        surveyed: Whether `survey` covers all the training data. If not, batches are added as they come.
+        step: How many steps are done.
+        recent: The training errors for the next row of the learning curve.
+    """
+
+    config: Input
+    learner: Learner
+    schedule: Schedule
+    training: Sampler
+    validation: Sampler | None
+    store: CheckpointStore
+    survey: Survey
+    surveyed: bool
+    step: int = 0
+    recent: Averages = field(default_factory=Averages)
+
+    def finish(self) -> None:
+        """Do the steps that are left."""
+        options, n_steps = self.config.training, self.schedule.n_steps
+        columns, validated = self.learner.loss.columns, self.validation is not None
+        curve = Curve(Path(options.disp_file), columns, validated=validated, step=self.step)
+        with Progress(self.step, n_steps, timed=options.time_training) as progress:
+            while self.step < n_steps:
+                rate = self.schedule(self.step)
+                self.advance(rate)
+                progress.advance()
+                if options.disp_training and (self.step == 1 or self.step % options.disp_freq == 0):
+                    errors = self.recent.means(), self._validate(rate)
+                    self.recent = Averages()
+                    curve.add(self.step, *errors, rate)
+                    progress.report(*errors, rate)
+                if self.step % options.save_freq == 0 and self.step < n_steps:
+                    self._save()
+        log.info(f"Saved {self._save()}.")
+
+    def advance(self, rate: float) -> None:
+        """Do one step."""
+        frames, model = self.training.next_batch(), self.config.model
+        for frame in [] if self.surveyed else frames:
+            self.survey.add(frame.structure, model.descriptor.neighbor_lists(), len(model.type_map))
+        try:
+            errors = self.learner.step(frames, rate)
+        except NotFiniteError:
+            origins = ", ".join(frame.structure.origin for frame in frames[:8]) + ", ..." * (len(frames) > 8)
+            raise UserError(
+                f"Step {self.step + 1} gave a loss or gradient that is not finite, on {origins}. The weights "
+                "and checkpoints are untouched. Look for atoms that almost touch or for wrong labels there, "
+                "or lower learning_rate.start_lr."
+            ) from None
+        if not self.config.training.disp_avg:
+            self.recent = Averages()
+        self.recent.add(errors)
+        self.step += 1
+
+    def restore(self, step: int, state: dict[str, Any]) -> None:
+        self.step, self.recent = step, Averages(state["recent_errors"])
+        self.learner.restore(state["optimizer"])
+        if not self.training.restore(state["training_order"]):
+            log.info("The training data or its batch sizes have changed, so its order starts afresh.")
+        if self.validation is not None:
+            self.validation.restore(state["validation_order"])
+
+    def _save(self) -> Path:
+        state = {
+            "input": self.config.model_dump(mode="json", exclude={"model"}),
+            "optimizer": self.learner.state(),
+            "training_order": self.training.state(),
+            "validation_order": {} if self.validation is None else self.validation.state(),
+            "recent_errors": self.recent.state(),
+        }
+        stored = StoredModel(self.learner.model, self.survey, THIS_PROGRAM, self.step)
+        return self.store.save(Checkpoint(stored, state), self.schedule.n_steps)
+
+    def _validate(self, rate: float) -> dict[str, float] | None:
+        data = self.config.training.validation_data
+        if self.validation is None or data is None:
+            return None
+        errors = Averages()
+        for _ in range(data.numb_btch):
+            frames = self.validation.next_batch()
+            errors.add(self.learner.measure(frames, rate)[1], weight=len(frames[0].structure.atype))
+        return errors.means()

@@ -1,0 +1,58 @@
+"""A run's checkpoints on disk, under DeePMD-kit's names."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+from dptrain.config.training import TrainingConfig
+from dptrain.errors import UserError
+from dptrain.files import replacing
+from dptrain.formats.any_model import POINTER
+from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
+
+
+class CheckpointStore:
+    """`NAME-STEP.pt` for each step kept, a link `NAME.pt` to the newest, and the file `checkpoint`."""
+
+    def __init__(self, config: TrainingConfig) -> None:
+        self._config = config
+        self._link = Path(f"{config.save_ckpt}.pt")
+        self._name = Path(config.save_ckpt).name
+        self._folder = self._link.parent if config.save_dir is None else Path(config.save_dir)
+
+    def saved(self) -> dict[int, Path]:
+        """The numbered checkpoints, by rising step."""
+        pattern = re.compile(re.escape(self._name) + r"-([0-9]+)\.pt")
+        matches = ((pattern.fullmatch(path.name), path) for path in self._folder.glob("*.pt"))
+        return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+    def refuse_to_overwrite(self, restart: Path | None, step: int) -> None:
+        """Stop a run that starts at `step` if it would replace or prune the work of another."""
+        saved = self.saved()
+        if restart is None and (saved or self._link.exists()):
+            found = saved[max(saved)] if saved else self._link
+            raise UserError(
+                f"{found} belongs to an earlier run, which this one would overwrite. Continue that run with "
+                f"--restart {self._config.save_ckpt}, or train in another folder."
+            )
+        if later := [str(path) for number, path in saved.items() if number > step]:
+            raise UserError(
+                f"Restarting from {restart} at step {step} would overwrite {', '.join(later)}. "
+                "Restart from the newest checkpoint, move the later ones away, or train in another folder."
+            )
+
+    def save(self, checkpoint: Checkpoint, n_steps: int) -> Path:
+        path = self._folder / f"{self._name}-{checkpoint.stored.steps}.pt"
+        write_checkpoint(path, checkpoint)
+        with replacing(self._link) as scratch:
+            scratch.symlink_to(os.path.relpath(path.resolve(), self._link.parent.resolve()))
+        with replacing(Path(POINTER)) as scratch:
+            scratch.write_text(str(path), encoding="utf-8")
+
+        keep, ratio = self._config.max_ckpt_keep, self._config.ckpt_keep_ratio
+        if ratio is not None:
+            keep = max(1, math.ceil(ratio * math.ceil(n_steps / self._config.save_freq)))
+        for old in list(self.saved().values())[:-keep] if keep > 0 else []:
+            old.unlink()
+        return path

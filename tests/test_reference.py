@@ -1,0 +1,48 @@
+"""Agreement with outputs of DeePMD-kit 3.2.0; see reference/README.md."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dptrain
+from dptrain.config.load import parse_model
+from dptrain.deploy.freeze import freeze
+
+CASES = sorted(path.parent for path in Path(__file__).with_name("reference").glob("*/model.dp"))
+INPUTS = ("coord", "atype", "box", "fparam", "aparam", "charge_spin")
+OUTPUTS = ("energy", "atom_energy", "force", "virial", "atom_virial", "descriptor")
+
+pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda path: path.name)
+
+
+def assert_reproduces(model_path, case):
+    model, arrays = dptrain.load(model_path), np.load(case / "expected.npz")
+    structures = {key.partition(".")[0] for key in arrays}
+    assert len(structures) == 4
+    for name in structures:
+        inputs = {key: arrays.get(f"{name}.{key}") for key in INPUTS}
+        detailed, plain = model.predict(**inputs, atom_virial=True, descriptor=True), model.predict(**inputs)
+        for output, keys in ((detailed, OUTPUTS), (plain, OUTPUTS[:4])):
+            for key in keys:
+                actual, expected = getattr(output, key), arrays[f"{name}.{key}"]
+                np.testing.assert_allclose(
+                    actual, expected, rtol=0, atol=1e-10, err_msg=f"{name}.{key}", strict=True
+                )
+
+
+def test_outputs_match_deepmd(case):
+    assert_reproduces(case / "model.dp", case)
+
+
+def test_outputs_survive_writing_and_reading(case, tmp_path):
+    freeze(case / "model.dp", tmp_path / "copy.dp")
+    assert_reproduces(tmp_path / "copy.dp", case)
+
+
+def test_the_input_builds_the_same_model_as_the_file(case):
+    """Our defaults are DeePMD-kit's: it wrote the file from this input."""
+    section = json.loads((case / "input.json").read_text())["model"]
+    from_input = parse_model(section | {"truncate_neighbors": True}, "input.json")
+    assert dptrain.load(case / "model.dp").model.config == from_input
