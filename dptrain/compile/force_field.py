@@ -34,6 +34,7 @@ class CompiledForceField:
         if not internals.has_cpp_compiler():
             raise CompileError("no C++ compiler was found (install g++, or set CXX to one)")
         if model.device.type == "cpu":
+            settings.setdefault("cpp_wrapper", True)
             settings["post_grad_custom_pre_pass"] = internals.GraphPass(send_scatters_to_aten)
         example = example_graph(model)
         try:

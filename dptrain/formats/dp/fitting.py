@@ -14,9 +14,10 @@ _OPTIONS = (
 def read_options(node: Tree) -> Tree:
     if node["type"] != "ener":
         raise FormatError(f'its fitting net is of type "{node["type"]}"; dptrain reads energy models only')
-    return {
-        key: value for key, value in blocks.known_options(node, FittingConfig).items() if value is not None
-    }
+    options = blocks.known_options(node, FittingConfig)
+    if isinstance(flags := options.get("trainable"), list) and len(set(flags)) == 1:
+        options["trainable"] = flags[0]
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def describe(model: Potential) -> Tree:

@@ -1,0 +1,93 @@
+"""Tiny models with random weights, and structures to try them on.
+
+A descriptor joins the common tests by a line in `DESCRIPTORS`.
+"""
+
+import numpy as np
+import torch
+
+from dptrain.config.load import parse_model
+from dptrain.graph.structure import Structure
+from dptrain.model.environment import Environment
+from dptrain.model.potential import Potential
+
+RCUT = 4.0
+TYPE_MAP = ["O", "H", "C"]
+
+_LOCAL = {"rcut": RCUT, "rcut_smth": 1.0, "neuron": [3, 6], "axis_neuron": 2}
+_REPINIT = _LOCAL | {"nsel": 40, "tebd_dim": 2}
+_THREE_BODY = {"use_three_body": True, "three_body_neuron": [2, 4], "three_body_sel": 16, "three_body_rcut": 2.6}
+_REPFORMER = {"rcut": 3.0, "rcut_smth": 1.0, "nsel": 20, "nlayers": 2, "g1_dim": 7, "g2_dim": 4, "axis_neuron": 2}
+_REPFORMER |= {"attn1_hidden": 3, "attn1_nhead": 2, "attn2_hidden": 3, "attn2_nhead": 2}
+_REPFLOW = {"e_rcut": RCUT, "e_rcut_smth": 1.0, "e_sel": 40, "a_rcut": 3.0, "a_rcut_smth": 1.0, "a_sel": 20}
+_REPFLOW |= {"n_dim": 6, "e_dim": 5, "a_dim": 4, "nlayers": 3, "axis_neuron": 2, "smooth_edge_update": True}
+
+# All of these are smooth at their cutoffs.
+DESCRIPTORS = {
+    "se_e2_a": {"type": "se_e2_a", "sel": [14, 14, 12], **_LOCAL},
+    "se_e2_a_one_side": {"type": "se_e2_a", "sel": [14, 14, 12], "type_one_side": True, "resnet_dt": True, **_LOCAL},
+    "dpa1_plain": {"type": "se_atten_v2", "sel": 40, "attn_layer": 0, "lmax": 3, **_LOCAL},
+    "dpa1_concat": {"type": "dpa1", "sel": 40, "attn_layer": 0, **_LOCAL},
+    "dpa1_attention": {"type": "se_atten_v2", "sel": 40, "attn_layer": 1, "attn": 5, **_LOCAL},
+    "dpa2": {"type": "dpa2", "repinit": _REPINIT | _THREE_BODY, "repformer": _REPFORMER | {"update_h2": True}},
+    "dpa3": {"type": "dpa3", "repflow": _REPFLOW | {"sequential_update": True, "nlayers": 2}},
+    "dpa3_dynamic": {"type": "dpa3", "repflow": _REPFLOW | {"use_dynamic_sel": True, "a_compress_rate": 1}},
+}
+
+
+def model_section(name, activation="tanh", precision="float64", fitting=None, descriptor=None, **keys):
+    shared = {"precision": precision, "seed": 1}
+    act = {"activation_function": activation}
+    section = DESCRIPTORS[name] | shared
+    if section["type"] == "dpa2":
+        section |= {part: section[part] | act for part in ("repinit", "repformer")}
+    else:
+        section |= act
+    fitting_net = {"neuron": [8, 8], **shared, **act, **(fitting or {})}
+    return {"type_map": TYPE_MAP, "descriptor": section | (descriptor or {}), "fitting_net": fitting_net, **keys}
+
+
+def random_model(name, **options):
+    """Weights are far from zero, where second-order terms would vanish and a broken graph would pass."""
+    model = Potential(parse_model(model_section(name, **options), name))
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(tensor):
+        return torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
+
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.2 * draw(weight)
+        model.bias += draw(model.bias)
+        for module in model.modules():
+            if isinstance(module, Environment):
+                module.std.copy_(0.1 + 0.02 * draw(module.std).abs())
+                if not module.zero_mean:
+                    module.mean.copy_(0.05 * draw(module.mean).abs())
+    return model
+
+
+def random_structure(n_atoms, *, periodic, seed=0, spacing=2.0):
+    """Atoms on rattled sites of a skewed lattice, so that none come very close."""
+    rng = np.random.default_rng(seed)
+    side = int(np.ceil(n_atoms ** (1 / 3)))
+    box = side * spacing * (np.eye(3) + rng.uniform(-0.1, 0.1, (3, 3)))
+    sites = rng.permutation(np.indices((side,) * 3).reshape(3, -1).T)[:n_atoms]
+    coord = (sites + rng.uniform(-0.2, 0.2, sites.shape)) / side @ box
+    return Structure(coord, rng.integers(len(TYPE_MAP), size=n_atoms), box if periodic else None)
+
+
+def awkward_batches():
+    """Batches that differ in frames, atoms, edges and angles, down to the sizes that tracing treats apart."""
+    lone = Structure(np.zeros((1, 3)), np.array([1]))
+    apart = Structure(np.array([[0.0, 0, 0], [9, 0, 0], [0, 9, 0]]), np.array([0, 1, 1]))
+    pair = Structure(np.array([[0.0, 0, 0], [0.3, 1.1, 0]]), np.array([0, 2]))
+    return [
+        [random_structure(20, periodic=True)],
+        [random_structure(n, periodic=n % 2 == 0, seed=n) for n in (5, 8, 11)] + [lone, apart],
+        [lone],
+        [apart],
+        [pair],
+        [random_structure(1, periodic=True, spacing=2.7)],
+        [random_structure(90, periodic=True, seed=3)],
+    ]
