@@ -16,8 +16,21 @@ TYPE_MAP = ["O", "H", "C"]
 
 _LOCAL = {"rcut": RCUT, "rcut_smth": 1.0, "neuron": [3, 6], "axis_neuron": 2}
 _REPINIT = _LOCAL | {"nsel": 40, "tebd_dim": 2}
-_THREE_BODY = {"use_three_body": True, "three_body_neuron": [2, 4], "three_body_sel": 16, "three_body_rcut": 2.6}
-_REPFORMER = {"rcut": 3.0, "rcut_smth": 1.0, "nsel": 20, "nlayers": 2, "g1_dim": 7, "g2_dim": 4, "axis_neuron": 2}
+_THREE_BODY = {
+    "use_three_body": True,
+    "three_body_neuron": [2, 4],
+    "three_body_sel": 16,
+    "three_body_rcut": 2.6,
+}
+_REPFORMER = {
+    "rcut": 3.0,
+    "rcut_smth": 1.0,
+    "nsel": 20,
+    "nlayers": 2,
+    "g1_dim": 7,
+    "g2_dim": 4,
+    "axis_neuron": 2,
+}
 _REPFORMER |= {"attn1_hidden": 3, "attn1_nhead": 2, "attn2_hidden": 3, "attn2_nhead": 2}
 _REPFLOW = {"e_rcut": RCUT, "e_rcut_smth": 1.0, "e_sel": 40, "a_rcut": 3.0, "a_rcut_smth": 1.0, "a_sel": 20}
 _REPFLOW |= {"n_dim": 6, "e_dim": 5, "a_dim": 4, "nlayers": 3, "axis_neuron": 2, "smooth_edge_update": True}
@@ -25,11 +38,21 @@ _REPFLOW |= {"n_dim": 6, "e_dim": 5, "a_dim": 4, "nlayers": 3, "axis_neuron": 2,
 # All of these are smooth at their cutoffs.
 DESCRIPTORS = {
     "se_e2_a": {"type": "se_e2_a", "sel": [14, 14, 12], **_LOCAL},
-    "se_e2_a_one_side": {"type": "se_e2_a", "sel": [14, 14, 12], "type_one_side": True, "resnet_dt": True, **_LOCAL},
+    "se_e2_a_one_side": {
+        "type": "se_e2_a",
+        "sel": [14, 14, 12],
+        "type_one_side": True,
+        "resnet_dt": True,
+        **_LOCAL,
+    },
     "dpa1_plain": {"type": "se_atten_v2", "sel": 40, "attn_layer": 0, "lmax": 3, **_LOCAL},
     "dpa1_concat": {"type": "dpa1", "sel": 40, "attn_layer": 0, **_LOCAL},
     "dpa1_attention": {"type": "se_atten_v2", "sel": 40, "attn_layer": 1, "attn": 5, **_LOCAL},
-    "dpa2": {"type": "dpa2", "repinit": _REPINIT | _THREE_BODY, "repformer": _REPFORMER | {"update_h2": True}},
+    "dpa2": {
+        "type": "dpa2",
+        "repinit": _REPINIT | _THREE_BODY,
+        "repformer": _REPFORMER | {"update_h2": True},
+    },
     "dpa3": {"type": "dpa3", "repflow": _REPFLOW | {"sequential_update": True, "nlayers": 2}},
     "dpa3_dynamic": {"type": "dpa3", "repflow": _REPFLOW | {"use_dynamic_sel": True, "a_compress_rate": 1}},
 }
@@ -44,7 +67,12 @@ def model_section(name, activation="tanh", precision="float64", fitting=None, de
     else:
         section |= act
     fitting_net = {"neuron": [8, 8], **shared, **act, **(fitting or {})}
-    return {"type_map": TYPE_MAP, "descriptor": section | (descriptor or {}), "fitting_net": fitting_net, **keys}
+    return {
+        "type_map": TYPE_MAP,
+        "descriptor": section | (descriptor or {}),
+        "fitting_net": fitting_net,
+        **keys,
+    }
 
 
 def random_model(name, **options):

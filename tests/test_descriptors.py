@@ -64,7 +64,9 @@ def test_results_follow_a_permutation(model):
 
 def test_forces_are_the_slope_of_the_energy(model):
     steps = 1e-5 * np.eye(CELL.coord.size).reshape(-1, *CELL.coord.shape)
-    ahead, behind = (model.predict(CELL.coord + sign * steps, CELL.atype, CELL.box).energy for sign in (1, -1))
+    ahead, behind = (
+        model.predict(CELL.coord + sign * steps, CELL.atype, CELL.box).energy for sign in (1, -1)
+    )
     assert_close(run(model, CELL).force.ravel(), (behind - ahead) / 2e-5, 1e-7)
 
 
@@ -123,7 +125,8 @@ def test_frozen_equals_trained(name, precision, tmp_path):
     freeze(tmp_path / "model.ckpt", tmp_path / "frozen.dp")
     dense = random_structure(27, periodic=True, spacing=1.6)  # beyond sel, where a cut would show
     trained, frozen = (
-        run(each, dense, atom_virial=True, descriptor=True) for each in (Predictor(model), dptrain.load(tmp_path / "frozen.dp"))
+        run(each, dense, atom_virial=True, descriptor=True)
+        for each in (Predictor(model), dptrain.load(tmp_path / "frozen.dp"))
     )
     for field in FIELDS:
         np.testing.assert_array_equal(getattr(frozen, field), getattr(trained, field))

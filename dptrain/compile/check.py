@@ -19,8 +19,7 @@ def check_against_eager(compiled: CompiledForceField, graph: Graph) -> float:
     Returns the largest error of any kind of result, relative to its size.
     """
     model, training = compiled.model, compiled.training
-    precisions = {model.config.descriptor.precision, model.config.fitting_net.precision}
-    relative, floor = _TOLERANCE[min(precisions)]
+    relative, floor = _TOLERANCE[model.config.precision]
     expected = _results(eager(model, training=training), model, graph, training)
     actual = _results(compiled, model, graph, training)
 

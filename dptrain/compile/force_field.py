@@ -22,14 +22,23 @@ class CompileError(Exception):
 class CompiledForceField:
     """Compiles when it is made, the backward pass too if `training`.
 
+    If `tabulated`, it takes graphs that ask for a table, of any size; otherwise graphs that do not.
+
     It is not a module and owns no weights: each call reads the model's present parameters and buffers.
 
     Attributes:
         compilations: How many graphs have been compiled for it. More than 1 is a fault worth reporting.
     """
 
-    def __init__(self, model: Potential, *, training: bool, options: Mapping[str, Any] | None = None) -> None:
-        self.model, self.training, self.compilations = model, training, 0
+    def __init__(
+        self,
+        model: Potential,
+        *,
+        training: bool,
+        tabulated: bool = False,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model, self.training, self.tabulated, self.compilations = model, training, tabulated, 0
         settings = with_defaults(options or {}, internals.inductor_options())
         if not internals.has_cpp_compiler():
             raise CompileError("no C++ compiler was found (install g++, or set CXX to one)")
@@ -37,6 +46,8 @@ class CompiledForceField:
             settings.setdefault("cpp_wrapper", True)
             settings["post_grad_custom_pre_pass"] = internals.GraphPass(send_scatters_to_aten)
         example = example_graph(model)
+        if tabulated:
+            example = example.with_table(points=48, reach=0.1)
         try:
             traced = trace(model, example, training=training)
             self._run = torch.compile(traced.forward, dynamic=True, fullgraph=True, options=settings)
@@ -56,7 +67,7 @@ class CompiledForceField:
         inputs = graph_inputs(self.model, example)
         for tensor, varying in zip(inputs, varying_inputs(self.model, example), strict=True):
             if not isinstance(tensor, torch.nn.Parameter):
-                internals.fix_trailing_axes(tensor, varying)
+                internals.fix_other_axes(tensor, varying)
         with internals.separate_sizes():
             terms = self(example)
             if self.training:  # the backward pass is compiled when it first runs

@@ -21,15 +21,17 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 def trace_symbolically(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
-    varying: Sequence[int],
+    varying: Sequence[tuple[int, ...]],
     decompositions: dict[Any, Callable[..., Any]],
 ) -> fx.GraphModule:
-    """Record `function`; the first `varying[k]` axes of input k are symbolic, and all others fixed."""
+    """Record `function`; the axes `varying[k]` of input k are symbolic, and all others fixed."""
     with separate_sizes():
         mode = FakeTensorMode(shape_env=ShapeEnv())
         fakes = []
-        for index, (tensor, n) in enumerate(zip(inputs, varying, strict=True)):
-            sizes = [DimDynamic.DYNAMIC] * n + [DimDynamic.STATIC] * (tensor.dim() - n)
+        for index, (tensor, axes) in enumerate(zip(inputs, varying, strict=True)):
+            sizes = [
+                DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(tensor.dim())
+            ]
             context: Any = StatelessSymbolicContext(dynamic_sizes=sizes)
             source = torch._dynamo.source.ConstantSource(f"input{index}")
             fakes.append(mode.from_tensor(tensor.detach(), source=source, symbolic_context=context))
@@ -37,15 +39,15 @@ def trace_symbolically(
 
     # The trace keeps no guards, so a size that it took for granted would go unnoticed from here on.
     assert mode.shape_env is not None
-    for fake, n in zip(fakes, varying, strict=True):
-        if any(not mode.shape_env.replace(size.node.expr).free_symbols for size in fake.shape[:n]):  # type: ignore[attr-defined]
+    for fake, axes in zip(fakes, varying, strict=True):
+        if any(not mode.shape_env.replace(fake.shape[axis].node.expr).free_symbols for axis in axes):  # type: ignore[attr-defined]
             raise RuntimeError(f"tracing fixed a size that varies, in an input of shape {fake.shape}")
     return traced
 
 
-def fix_trailing_axes(tensor: Tensor, varying: int) -> None:
-    """Tell Dynamo that only the first `varying` axes change size."""
-    for axis in range(varying, tensor.dim()):
+def fix_other_axes(tensor: Tensor, varying: tuple[int, ...]) -> None:
+    """Tell Dynamo that only the `varying` axes change size."""
+    for axis in set(range(tensor.dim())) - set(varying):
         torch._dynamo.mark_static(tensor, axis)
 
 

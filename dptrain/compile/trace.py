@@ -31,9 +31,9 @@ def graph_inputs(model: Potential, graph: Graph) -> list[Tensor]:
     return [*model.parameters(), *model.buffers(), *graph.flatten().values()]
 
 
-def varying_inputs(model: Potential, graph: Graph) -> list[int]:
-    """For each of `graph_inputs`, how many leading axes change size."""
-    return [0] * len(model_state(model)) + [varying_axes(name) for name in graph.flatten()]
+def varying_inputs(model: Potential, graph: Graph) -> list[tuple[int, ...]]:
+    """For each of `graph_inputs`, the axes that change size."""
+    return [()] * len(model_state(model)) + [varying_axes(name) for name in graph.flatten()]
 
 
 def trace(model: Potential, example: Graph, *, training: bool) -> fx.GraphModule:

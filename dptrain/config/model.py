@@ -72,6 +72,11 @@ class ModelConfig(Section):
         description="dptrain only. Keep sel as given and drop neighbours beyond it, as DeePMD-kit does.",
     )
 
+    @property
+    def precision(self) -> str:
+        """The lower of the descriptor's and the fitting net's."""
+        return min(self.descriptor.precision, self.fitting_net.precision)
+
     def problems(self) -> Problems:
         types = len(self.type_map)
         if repeated := [name for name, count in Counter(self.type_map).items() if count > 1]:

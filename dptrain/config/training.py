@@ -90,6 +90,10 @@ class TrainingConfig(Section):
         "False does not compile.",
     )
     compile_options: CompileOptions = Field({}, description="dptrain only. Options for Inductor.")
+    enable_tabulation: bool = Field(
+        True,
+        description="dptrain only. Train through a table of the embedding net while its error is negligible.",
+    )
 
     def problems(self) -> Problems:
         if (self.numb_steps is None) == (self.numb_epoch is None):

@@ -45,8 +45,13 @@ def build_batch(structures: Sequence[Structure], spec: GraphSpec, device: torch.
         torch.from_numpy(np.bincount(atype, minlength=spec.n_types)),
         **extras,
     )
-    back = (torch.from_numpy(index).to(device) for index in (position, frame))
-    return Batch(graph.to(device), next(back), next(back), len(sizes))
+    return Batch(
+        graph.to(device),
+        torch.from_numpy(position).to(device),
+        torch.from_numpy(frame).to(device),
+        n_frames=len(sizes),
+        shortest=float(edges.distance.min(initial=np.inf)),
+    )
 
 
 def _per_atom(structure: Structure, name: str, extra: Extra) -> Floats:
@@ -127,7 +132,7 @@ def _lay_out(edges: Edges, empty: Ints, atype: Ints, each: ListSpec, spec: Graph
         layout = one_row_each(edges.center, n_atoms)
     rows = Rows(
         # A zero vector in a dead slot would give NaN gradients, however the result is masked.
-        vector=_fill(layout, edges.vector, (each.rcut + 1, 0, 0)).to(spec.dtype),
+        vector=_fill(layout, edges.vector, (each.rcut + 1, 0, 0)).mT.to(spec.dtype).contiguous(),
         neighbor=_fill(layout, edges.neighbor, 0),
         live=_fill(layout, np.ones(len(layout.slot), bool), False),
         empty=torch.from_numpy(empty),

@@ -18,7 +18,8 @@ class Rows(NamedTuple):
     and then by centre.
 
     Attributes:
-        vector: (rows, width, 3) from centre to neighbour in Å; beyond the cutoff in dead slots.
+        vector: (rows, 3, width) from centre to neighbour in Å; beyond the cutoff in dead slots. With the
+            components last, the compiler could not vectorise the geometry.
         neighbor: (rows, width) index of the neighbour in the home cell.
         live: (rows, width) false in dead slots.
         empty: (atoms, 1), or (atoms, types) with a capacity per type: how many slots DeePMD-kit would
@@ -47,6 +48,9 @@ class Graph(NamedTuple):
         first_type: (atoms,) the type of the first atom of each atom's frame.
         group_sizes: (types,) atoms per type.
         fparam, aparam, charge_spin: (atoms, width), where the model reads them.
+        table_orders: (points,) the numbers from 0, in float64. If present, a model that can tabulate its
+            embedding does so, on that many points.
+        table_reach: (1,) the shortest distance that such a table has to cover, in Å.
     """
 
     lists: tuple[Rows, ...]
@@ -56,6 +60,8 @@ class Graph(NamedTuple):
     fparam: Tensor | None = None
     aparam: Tensor | None = None
     charge_spin: Tensor | None = None
+    table_orders: Tensor | None = None
+    table_reach: Tensor | None = None
 
     def flatten(self) -> dict[str, Tensor]:
         """Name every tensor. For one model, the names and their order never change."""
@@ -77,6 +83,10 @@ class Graph(NamedTuple):
         lists = (rows._replace(vector=vector) for rows, vector in zip(self.lists, vectors, strict=True))
         return self._replace(lists=tuple(lists))
 
+    def with_table(self, points: int, reach: float) -> "Graph":
+        orders = torch.arange(points, dtype=torch.float64, device=self.atype.device)
+        return self._replace(table_orders=orders, table_reach=orders.new_full((1,), reach))
+
     def to(self, device: torch.device) -> "Graph":
         # Group sizes steer a loop on the host; on a device, reading them would stall it.
         return Graph.unflatten(
@@ -87,11 +97,10 @@ class Graph(NamedTuple):
         )
 
 
-def varying_axes(name: str) -> int:
-    """How many leading axes of this tensor of `Graph.flatten` change size from batch to batch."""
-    return {"vector": 2, "neighbor": 2, "live": 2, "link": 2, "group_sizes": 0}.get(
-        name.rpartition(".")[2], 1
-    )
+def varying_axes(name: str) -> tuple[int, ...]:
+    """Which axes of this tensor of `Graph.flatten` change size from batch to batch."""
+    special = {"vector": (0, 2), "group_sizes": (), "table_reach": ()}
+    return (special | dict.fromkeys(("neighbor", "live", "link"), (0, 1))).get(name.rpartition(".")[2], (0,))
 
 
 class Batch(NamedTuple):
@@ -100,9 +109,11 @@ class Batch(NamedTuple):
     Attributes:
         position: (real atoms,) where the graph holds each atom of the structures, taken in order.
         frame: (real atoms,) the structure of each.
+        shortest: The shortest edge in Å, or infinity.
     """
 
     graph: Graph
     position: Tensor
     frame: Tensor
     n_frames: int
+    shortest: float

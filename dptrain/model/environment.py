@@ -10,7 +10,7 @@ from dptrain.model.layers import take
 
 
 def length(vector: Tensor) -> Tensor:
-    return (vector * vector).sum(-1).sqrt()
+    return (vector * vector).sum(1).sqrt()
 
 
 def polynomial_switch(r: Tensor, start: float, end: float) -> Tensor:
@@ -44,7 +44,7 @@ class Geometry(NamedTuple):
         r: Distance in Å.
         w: The switch.
         s: The radial part of the environment matrix.
-        h: (rows, width, 3) its angular part.
+        h: (rows, 3, width) its angular part.
     """
 
     r: Tensor
@@ -53,7 +53,7 @@ class Geometry(NamedTuple):
     h: Tensor
 
     def matrix(self) -> Tensor:
-        return torch.cat([self.s[..., None], self.h], -1)
+        return torch.cat([self.s[:, None], self.h], 1)
 
 
 class Environment(nn.Module):
@@ -100,7 +100,7 @@ class Environment(nn.Module):
         else:
             w = polynomial_switch(r, self.rcut_smth, self.rcut) * rows.live
         inverse = 1 / (r + self.protection)
-        return Geometry(r, w, w * inverse, (w * inverse * inverse)[..., None] * rows.vector)
+        return Geometry(r, w, w * inverse, (w * inverse * inverse)[:, None] * rows.vector)
 
     def forward(self, rows: Rows, atype: Tensor) -> Geometry:
         raw = self.raw(rows, exponential=self.exponential)

@@ -94,10 +94,10 @@ def differentiate_in_detail(
             return terms, descriptor.detach(), None
         virial = positions.new_zeros(len(positions), 3, 3)
         for index, (rows, grad) in enumerate(zip(graph.lists, grads, strict=True)):
-            share = (grad[..., None] * rows.vector[..., None, :]).double()
+            share = (grad.mT[..., None] * rows.vector.mT[..., None, :]).double()
             if moments:
                 at_center = at_centers(rows, positions)[:, None, None]
-                extra = grad[..., None] * at_center - torch.stack([each[index] for each in moments], -1)
+                extra = grad.mT[..., None] * at_center - torch.stack([each[index].mT for each in moments], -1)
                 virial += sum_rows(extra.sum(1), rows, len(positions))
                 share += extra
             virial -= _sum_at_neighbors(share, rows, len(positions))
@@ -121,8 +121,8 @@ def _atom_terms(energy: Tensor, grads: Sequence[Tensor], graph: Graph) -> AtomTe
     n_atoms = graph.atype.shape[0]
     forces, virials = [], []
     for rows, grad in zip(graph.lists, grads, strict=True):
-        forces.append(sum_rows(grad.sum(1), rows, n_atoms) - _sum_at_neighbors(grad, rows, n_atoms))
-        virials.append(-sum_rows(grad.mT @ rows.vector, rows, n_atoms))
+        forces.append(sum_rows(grad.sum(2), rows, n_atoms) - _sum_at_neighbors(grad.mT, rows, n_atoms))
+        virials.append(-sum_rows(grad @ rows.vector.mT, rows, n_atoms))
     return AtomTerms(energy, sum(forces[1:], forces[0]), sum(virials[1:], virials[0]))
 
 

@@ -1,54 +1,76 @@
-"""Choosing how energies and forces are computed in training: compiled if that proves right, else eagerly."""
+"""How energies and forces are computed in training: compiled if that proves right, and else eagerly."""
 
 import logging
 import time
-from collections.abc import Sequence
 
 from dptrain.compile.check import check_against_eager
 from dptrain.compile.force_field import CompiledForceField, CompileError
 from dptrain.config.training import TrainingConfig
 from dptrain.errors import UserError
-from dptrain.graph.build import build_batch
-from dptrain.graph.structure import Structure
-from dptrain.model.forces import ForceField, eager
+from dptrain.graph.graph import Graph
+from dptrain.model.forces import AtomTerms, differentiate
 from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
 
 
-def choose_force_field(model: Potential, config: TrainingConfig, real: Sequence[Structure]) -> ForceField:
-    """`real` is a batch of the training data, on which the compiled graph has to match eager mode."""
-    if config.enable_compile is False:
-        unused = " training.compile_options has no effect." if config.compile_options else ""
-        log.info(f"Training eagerly, since training.enable_compile is false.{unused}")
-        return eager(model, training=True)
+class Engine:
+    """Runs a model in the form that it is trained in, tabulated or exact, through the compiled graph.
 
-    log.info("Compiling. The first time, this can take minutes.")
-    start = time.perf_counter()
-    try:
-        compiled = CompiledForceField(model, training=True, options=config.compile_options)
-        built = time.perf_counter()
-        error = check_against_eager(compiled, build_batch(real, model.graph_spec, model.device).graph)
-    except CompileError as failure:
-        if config.enable_compile:
-            raise UserError(
-                f"The model cannot be trained compiled: {failure}.\n"
-                "Remove training.enable_compile from the input to train eagerly instead."
-            ) from failure
-        log.warning(f"Training eagerly, which is slower. The compiled model cannot be used: {failure}.")
-        return eager(model, training=True)
-    log.info(
-        f"Compiled in {built - start:.1f} s. On a real batch, outputs and gradients match eager mode to "
-        f"{error:.0e} (checked in {time.perf_counter() - built:.1f} s)."
-    )
-    return compiled
+    While training is tabulated, the exact form is needed only now and then, and runs eagerly.
 
+    Attributes:
+        seconds: The time spent on compiling and checking.
+    """
 
-def report_compilations(force_field: ForceField) -> None:
-    if isinstance(force_field, CompiledForceField):
-        if force_field.compilations == 1:
-            log.info("One compiled graph served every batch.")
+    def __init__(self, model: Potential, config: TrainingConfig) -> None:
+        self._model, self._config, self.seconds = model, config, 0.0
+        self._compiled: CompiledForceField | None = None
+
+    def __call__(self, graph: Graph, *, training: bool) -> AtomTerms:
+        if self._compiled is not None and self._compiled.tabulated == (graph.table_orders is not None):
+            return self._compiled(graph)
+        return differentiate(self._model, graph, training=training)
+
+    def compile(self, real: Graph) -> None:
+        """Compile the form that `real`, a batch of the training data, asks for, and check it on that batch."""
+        if self._config.enable_compile is False:
+            unused = " training.compile_options has no effect." if self._config.compile_options else ""
+            log.info(f"Training eagerly, since training.enable_compile is false.{unused}")
+            return
+
+        log.info("Compiling. The first time, this can take minutes.")
+        start, self._compiled = time.perf_counter(), None
+        try:
+            compiled = CompiledForceField(
+                self._model,
+                training=True,
+                tabulated=real.table_orders is not None,
+                options=self._config.compile_options,
+            )
+            built = time.perf_counter()
+            error = check_against_eager(compiled, real)
+        except CompileError as failure:
+            if self._config.enable_compile:
+                raise UserError(
+                    f"The model cannot be trained compiled: {failure}.\n"
+                    "Remove training.enable_compile from the input to train eagerly instead."
+                ) from failure
+            log.warning(f"Training eagerly, which is slower. The compiled model cannot be used: {failure}.")
+        else:
+            self._compiled = compiled
+            log.info(
+                f"Compiled in {built - start:.1f} s. On a real batch, outputs and gradients match eager mode to "
+                f"{error:.0e} (checked in {time.perf_counter() - built:.1f} s)."
+            )
+        self.seconds += time.perf_counter() - start
+
+    def report(self) -> None:
+        if self._compiled is None:
+            return
+        if self._compiled.compilations == 1:
+            log.info("The compiled graph served batches of every size, with no recompilation.")
         else:
             log.warning(
-                f"The model was compiled {force_field.compilations} times, not once. Please report this."
+                f"The model was compiled {self._compiled.compilations} times, not once. Please report this."
             )

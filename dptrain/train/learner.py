@@ -1,7 +1,8 @@
 """One step of learning."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,26 +11,38 @@ from dptrain.config.input import Input
 from dptrain.data.frame import Frame
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
-from dptrain.model.forces import ForceField, collect, eager
+from dptrain.graph.graph import Batch, Graph
+from dptrain.model.forces import collect
 from dptrain.model.potential import Potential
-from dptrain.train.labels import collate_labels
+from dptrain.train.engine import Engine
+from dptrain.train.labels import Labels, collate_labels
 from dptrain.train.loss import Loss
+from dptrain.train.tabulation import Tabulation, flatten
 
 
-class NotFiniteError(Exception):
-    """The loss or its gradient is NaN or infinite. The weights have not been touched."""
+class NotFiniteError(UserError):
+    def __init__(self, origins: Sequence[str]) -> None:
+        super().__init__(
+            f"The loss or its gradient is not finite on {', '.join(origins[:8])}{', ...' * (len(origins) > 8)}. "
+            "The weights and checkpoints are untouched. Look for atoms that almost touch or for wrong labels "
+            "there, or lower learning_rate.start_lr."
+        )
+
+
+class Lesson(NamedTuple):
+    """A batch as tensors, with its labels."""
+
+    batch: Batch
+    labels: Labels
+    origins: list[str]
 
 
 class Learner:
-    """A model with its loss and optimiser.
-
-    Attributes:
-        force_field: The model's energies and forces. Eager at first; a compiled one can take its place.
-    """
+    """A model with its loss and optimiser. It is exact and eager until told otherwise."""
 
     def __init__(self, model: Potential, config: Input) -> None:
         self.model, self.loss = model, Loss(config.loss)
-        self.force_field: ForceField = eager(model, training=True)
+        self.engine, self.table = Engine(model, config.training), Tabulation()
         self._start_rate, self._max_norm = config.learning_rate.start_lr, config.training.gradient_max_norm
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if not self._weights:
@@ -45,38 +58,65 @@ class Learner:
             fused=True,
         )
 
-    def measure(self, frames: Sequence[Frame], rate: float) -> tuple[Tensor | None, dict[str, Tensor]]:
-        """Return a batch's loss, None if it has no labels to learn from, and its errors."""
+    def lesson(self, frames: Sequence[Frame]) -> Lesson:
         model = self.model
         batch = build_batch([frame.structure for frame in frames], model.graph_spec, model.device)
         labels = collate_labels(frames, model.config.atom_exclude_types, model.device)
-        return self.loss(
-            collect(self.force_field(batch.graph), batch), labels, batch, rate / self._start_rate
-        )
+        return Lesson(batch, labels, [frame.structure.origin for frame in frames])
 
-    def step(self, frames: Sequence[Frame], rate: float) -> dict[str, Tensor]:
+    def errors(self, lesson: Lesson, rate: float) -> dict[str, Tensor]:
+        """Measure the exact model, and learn nothing."""
+        if not self.loss.can_learn_from(lesson.labels.named):
+            return {}
+        return self._measure(lesson.batch.graph, lesson, rate, training=False)[1]
+
+    def step(self, lesson: Lesson, rate: float, number: int) -> dict[str, Tensor]:
         """Update the weights; return the batch's errors from before the update."""
-        loss, errors = self.measure(frames, rate)
-        if loss is None:
-            return errors
+        if not self.loss.can_learn_from(lesson.labels.named):
+            return {}
+        if self.table.is_due(number, lesson.batch):
+            self.tune_table(lesson, rate)
+            if not self.table.points:
+                self.engine.compile(lesson.batch.graph)
+
         weights = list(self._weights.values())
         self._optimizer.zero_grad()
+        loss, errors = self._measure(self.table.apply(lesson.batch.graph), lesson, rate, training=True)
         loss.backward(inputs=weights)
         norm = torch.nn.utils.get_total_norm([each.grad for each in weights if each.grad is not None])
         if not torch.isfinite(norm + loss):
-            raise NotFiniteError
+            raise NotFiniteError(lesson.origins)
         if self._max_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
         return errors
 
+    def tune_table(self, lesson: Lesson, rate: float) -> None:
+        def gradient(graph: Graph) -> Tensor:
+            loss = self._measure(graph, lesson, rate, training=True)[0]
+            grads = flatten(torch.autograd.grad(loss, list(self._weights.values()), materialize_grads=True))
+            if graph.table_orders is None and not grads.isfinite().all():
+                raise NotFiniteError(lesson.origins)
+            return grads
+
+        self.table.tune(lesson.batch, gradient, self.model.config.precision)
+
     def state(self) -> dict[str, Any]:
-        """The optimiser's memory of each weight, by the weight's name."""
+        """The optimiser's memory of each weight, by the weight's name, and the table."""
         known = self._optimizer.state
-        return {name: dict(known[weight]) for name, weight in self._weights.items() if weight in known}
+        moments = {name: dict(known[weight]) for name, weight in self._weights.items() if weight in known}
+        return {"optimizer": moments, "table": asdict(self.table)}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Take up a saved `state`. The optimiser's options stay those of the input."""
-        numbered = {index: state[name] for index, name in enumerate(self._weights) if name in state}
+        moments = state["optimizer"]
+        numbered = {index: moments[name] for index, name in enumerate(self._weights) if name in moments}
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": numbered})
+        self.table = Tabulation(**state["table"])
+
+    def _measure(
+        self, graph: Graph, lesson: Lesson, rate: float, *, training: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        prediction = collect(self.engine(graph, training=training), lesson.batch)
+        return self.loss(prediction, lesson.labels, lesson.batch, rate / self._start_rate)

@@ -1,5 +1,7 @@
 """The loss, and the errors that the learning curve reports."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -28,10 +30,13 @@ class Loss:
         """The labels that a frame needs in order to count in a term."""
         return {_LABEL[term]} | ({"atom_pref"} if term == "pf" and not self.config.use_default_pf else set())
 
+    def can_learn_from(self, labels: Collection[str]) -> bool:
+        return any(self.labels_of(term).issubset(labels) for term in self.terms)
+
     def __call__(
         self, prediction: Prediction, labels: Labels, batch: Batch, decay: float
-    ) -> tuple[Tensor | None, dict[str, Tensor]]:
-        """Return the loss, or None if the batch has no label for any term, and the errors that it has.
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the loss and the errors of a batch that it can learn from.
 
         Args:
             decay: The learning rate over `start_lr`.
@@ -42,8 +47,6 @@ class Loss:
                 start, limit = self.config.prefactors(term)
                 value, errors[f"{self._prefix}_{term}"] = self._term(term, prediction, labels, batch)
                 parts.append((limit + (start - limit) * decay) * value)
-        if not parts:
-            return None, errors
         loss = sum(parts[1:], parts[0])
         return loss, errors | {"rmse": loss.detach().sqrt()}
 

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-import time
+from collections.abc import Callable
 from datetime import timedelta
 from types import TracebackType
 
@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, first_step: int, n_steps: int, *, timed: bool) -> None:
+    def __init__(self, first_step: int, n_steps: int, clock: Callable[[], float], *, timed: bool) -> None:
         self._first, self._step, self._n_steps, self._timed = first_step, first_step, n_steps, timed
         shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         self._bar = tqdm(
             initial=first_step, total=n_steps, unit="step", dynamic_ncols=True, disable=not shown
         )
-        self._start = time.perf_counter()
+        self._clock, self._start = clock, clock()
         self._last_report = first_step, self._start
 
     def __enter__(self) -> "Progress":
@@ -28,7 +28,7 @@ class Progress:
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._bar.close()
-        steps, seconds = self._step - self._first, time.perf_counter() - self._start
+        steps, seconds = self._step - self._first, self._clock() - self._start
         if self._timed and steps:
             log.info(
                 f"{steps} steps took {seconds:.1f} s, {1000 * seconds / steps:.1f} ms each, without compilation."
@@ -42,7 +42,7 @@ class Progress:
         parts = [f"step {self._step}/{self._n_steps}", f"lr {rate:.1e}", f"trn {_listed(training)}"]
         if validation is not None:
             parts.append(f"val {_listed(validation)}")
-        (step, then), now = self._last_report, time.perf_counter()
+        (step, then), now = self._last_report, self._clock()
         self._last_report = self._step, now
         if self._timed and self._step > self._first + 1:  # one step says little about the rest
             each = (now - then) / (self._step - step)

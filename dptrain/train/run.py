@@ -1,19 +1,19 @@
 """A training run: its state, and the loop that advances it."""
 
 import logging
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dptrain.config.input import Input
 from dptrain.data.sampling import Sampler
-from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.survey import Survey
 from dptrain.train.averages import Averages
 from dptrain.train.curve import Curve
-from dptrain.train.learner import Learner, NotFiniteError
+from dptrain.train.learner import Learner
 from dptrain.train.progress import Progress
 from dptrain.train.schedule import Schedule
 from dptrain.train.store import CheckpointStore
@@ -48,7 +48,7 @@ class Run:
         options, n_steps = self.config.training, self.schedule.n_steps
         columns, validated = self.learner.loss.columns, self.validation is not None
         curve = Curve(Path(options.disp_file), columns, validated=validated, step=self.step)
-        with Progress(self.step, n_steps, timed=options.time_training) as progress:
+        with Progress(self.step, n_steps, self._clock, timed=options.time_training) as progress:
             while self.step < n_steps:
                 rate = self.schedule(self.step)
                 self.advance(rate)
@@ -67,15 +67,7 @@ class Run:
         frames, model = self.training.next_batch(), self.config.model
         for frame in [] if self.surveyed else frames:
             self.survey.add(frame.structure, model.descriptor.neighbor_lists(), len(model.type_map))
-        try:
-            errors = self.learner.step(frames, rate)
-        except NotFiniteError:
-            origins = ", ".join(frame.structure.origin for frame in frames[:8]) + ", ..." * (len(frames) > 8)
-            raise UserError(
-                f"Step {self.step + 1} gave a loss or gradient that is not finite, on {origins}. The weights "
-                "and checkpoints are untouched. Look for atoms that almost touch or for wrong labels there, "
-                "or lower learning_rate.start_lr."
-            ) from None
+        errors = self.learner.step(self.learner.lesson(frames), rate, self.step)
         if not self.config.training.disp_avg:
             self.recent = Averages()
         self.recent.add(errors)
@@ -83,16 +75,20 @@ class Run:
 
     def restore(self, step: int, state: dict[str, Any]) -> None:
         self.step, self.recent = step, Averages(state["recent_errors"])
-        self.learner.restore(state["optimizer"])
+        self.learner.restore(state)
         if not self.training.restore(state["training_order"]):
             log.info("The training data or its batch sizes have changed, so its order starts afresh.")
         if self.validation is not None:
             self.validation.restore(state["validation_order"])
 
+    def _clock(self) -> float:
+        """Seconds that leave out compilation."""
+        return time.perf_counter() - self.learner.engine.seconds
+
     def _save(self) -> Path:
         state = {
             "input": self.config.model_dump(mode="json", exclude={"model"}),
-            "optimizer": self.learner.state(),
+            **self.learner.state(),
             "training_order": self.training.state(),
             "validation_order": {} if self.validation is None else self.validation.state(),
             "recent_errors": self.recent.state(),
@@ -107,5 +103,7 @@ class Run:
         errors = Averages()
         for _ in range(data.numb_btch):
             frames = self.validation.next_batch()
-            errors.add(self.learner.measure(frames, rate)[1], weight=len(frames[0].structure.atype))
+            errors.add(
+                self.learner.errors(self.learner.lesson(frames), rate), weight=len(frames[0].structure.atype)
+            )
         return errors.means()

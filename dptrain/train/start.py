@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from dptrain.config.input import Input
@@ -16,16 +17,19 @@ from dptrain.graph.survey import Survey
 from dptrain.model.device import choose_device, describe_device
 from dptrain.model.potential import Potential
 from dptrain.train.data import check_labels, open_data, survey_systems
-from dptrain.train.engine import choose_force_field, report_compilations
 from dptrain.train.inherit import inherit_model
 from dptrain.train.learner import Learner
 from dptrain.train.loss import Loss
+from dptrain.train.memory import keep_freed_memory
 from dptrain.train.run import Run
 from dptrain.train.schedule import Schedule
 from dptrain.train.statistics import set_statistics
 from dptrain.train.store import CheckpointStore
+from dptrain.train.tabulation import Tabulation
 
 log = logging.getLogger(__name__)
+
+_PROBED_SYSTEMS = 50
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,18 @@ class Start:
 
 
 def train(config: Input, start: Start) -> None:
+    keep_freed_memory()
     run = prepare(config, start)
     if start.restart is not None and run.step >= run.schedule.n_steps:
         log.info(f"The run is finished: {run.step} of {run.schedule.n_steps} steps are done.")
         return
     if run.step < run.schedule.n_steps:
-        compile_run(run)
+        warm_up(run)
     with replacing(start.output) as scratch:
         scratch.write_text(json.dumps(run.config.model_dump(mode="json"), indent=2) + "\n", encoding="utf-8")
     run.finish()
-    report_compilations(run.learner.force_field)
+    run.learner.engine.report()
+    run.learner.table.report()
 
 
 def prepare(config: Input, start: Start) -> Run:
@@ -92,9 +98,29 @@ def prepare(config: Input, start: Start) -> Run:
     return run
 
 
-def compile_run(run: Run) -> None:
-    real = [frame.structure for frame in next(run.training.statistics_sample(1))]
-    run.learner.force_field = choose_force_field(run.learner.model, run.config.training, real)
+def warm_up(run: Run) -> None:
+    """Settle on the form in which the model is trained, and compile it."""
+    learner, probe, edges, share = run.learner, None, 0.0, 0.0
+    for frames, chance in islice(
+        zip(run.training.statistics_sample(1), run.training.probabilities, strict=True), _PROBED_SYSTEMS
+    ):
+        lesson = learner.lesson(frames)
+        size = int(lesson.batch.graph.lists[0].live.sum())
+        edges, share = edges + chance * size, share + chance
+        # Checks are made on the batch that tells most: one with labels, and with many edges.
+        merit = learner.loss.can_learn_from(lesson.labels.named), size
+        if probe is None or merit > probe[0]:
+            probe = merit, lesson
+    assert probe is not None
+    (labelled, _), lesson = probe
+
+    if not run.config.training.enable_tabulation:
+        learner.table = Tabulation()
+    elif run.step == 0 and labelled and share:
+        learner.table = Tabulation.suited_to(learner.model, edges / share)
+        if learner.table.points:
+            learner.tune_table(lesson, run.config.learning_rate.start_lr)
+    learner.engine.compile(learner.table.apply(lesson.batch.graph))
 
 
 def _fresh_model(config: Input, training: Sampler, survey: Survey | None) -> Potential:

@@ -57,7 +57,7 @@ class _EnvironmentSums:
     def add(self, batch: Batch) -> None:
         rows, atype = batch.graph.lists[self.environment.list_index], batch.graph.atype
         raw = self.environment.raw(rows)
-        powers = [torch.stack([(raw.s**n).sum(1), (raw.h**n).mean(2).sum(1)], 1) for n in (1, 2)]
+        powers = [torch.stack([(raw.s**n).sum(1), (raw.h**n).mean(1).sum(1)], 1) for n in (1, 2)]
         self.sums.index_add_(0, at_centers(rows, atype), torch.stack(powers, 1))
         self.atoms += torch.bincount(atype[batch.position], minlength=len(self.atoms))
 

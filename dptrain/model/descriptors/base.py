@@ -14,12 +14,14 @@ class Descriptor(nn.Module):
         channels: Width of the output.
         knows_types: Whether the output tells the centre's type, so that one fitting net serves all.
         passes_messages: Whether an atom's output depends on edges of other atoms.
+        tabulated_nets: How many functions a graph's table would stand in for; 0 if it would be ignored.
     """
 
     lists: tuple[ListSpec, ...]
     channels: int
     knows_types = True
     passes_messages = False
+    tabulated_nets = 0
 
     def __init__(self) -> None:
         super().__init__()

@@ -71,6 +71,7 @@ class DPA1(Descriptor):
             smooth=config.smooth_type_embedding,
         )
         self.attention = nn.ModuleList(Attention(config) for _ in range(config.attn_layer))
+        self.tabulated_nets = 0 if self.attention else self.embedding.n_functions(n_types)
         self.degree_gain = normal(config.lmax - 1, std=0.1) if config.lmax > 1 else None
 
     def forward(self, graph: Graph) -> Tensor:
@@ -79,9 +80,9 @@ class DPA1(Descriptor):
         geometry = self.environment(rows, graph.atype)
         basis = self._basis(geometry, rows, graph.atype)
         if self.attention:
-            moment = basis.mT @ self._attended(geometry, types, rows, graph.atype)
+            moment = basis @ self._attended(geometry, types, rows, graph.atype)
         else:
-            moment = self.embedding.moment(basis, geometry, types, rows, graph.atype)
+            moment = self.embedding.moment(basis, geometry, self.environment, types, graph)
 
         s = take(self.environment.empty_slot(), graph.atype)
         empty = self.embedding.of_empty_slot(s, types, graph)
@@ -94,14 +95,14 @@ class DPA1(Descriptor):
         return torch.cat([out, take(types, graph.atype)], -1) if self.config.concat_output_tebd else out
 
     def _basis(self, geometry: Geometry, rows: Rows, atype: Tensor) -> Tensor:
-        """(rows, width, components): the environment matrix, and the degrees from 2 to `lmax`."""
+        """(rows, components, width): the environment matrix, and the degrees from 2 to `lmax`."""
         if self.degree_gain is None:
             return geometry.matrix()
-        inverse = (1 / (geometry.r + self.config.env_protection))[..., None]
+        inverse = (1 / (geometry.r + self.config.env_protection))[:, None]
         std = take(self.environment.std[:, 0], at_centers(rows, atype))
-        radial = geometry.w[..., None] * inverse / std[:, None, None]
+        radial = geometry.w[:, None] * inverse / std[:, None, None]
         degrees = zip(self.degree_gain, solid_harmonics(rows.vector * inverse, self.config.lmax), strict=True)
-        return torch.cat([geometry.matrix(), *(gain * radial * each for gain, each in degrees)], -1)
+        return torch.cat([geometry.matrix(), *(gain * radial * each for gain, each in degrees)], 1)
 
     def _attended(self, geometry: Geometry, types: Tensor, rows: Rows, atype: Tensor) -> Tensor:
         w = geometry.w
@@ -110,9 +111,9 @@ class DPA1(Descriptor):
         gate = None
         if self.config.attn_dotr:
             # h / max(|h|, _TINY), without dividing by a length that vanishes at the cutoff.
-            direction = rows.vector / geometry.r[..., None]
-            unit = direction * ((geometry.h * direction).sum(-1, keepdim=True) / _TINY).clamp(max=1)
-            gate = unit @ unit.mT
+            direction = rows.vector / geometry.r[:, None]
+            unit = direction * ((geometry.h * direction).sum(1, keepdim=True) / _TINY).clamp(max=1)
+            gate = unit.mT @ unit
         for layer in self.attention:
             edge = layer(edge, rows.live, switch, gate)
         return edge

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from dptrain.graph.graph import Graph, Rows
-from dptrain.model.environment import Geometry, at_centers, sum_rows
+from dptrain.graph.graph import Graph
+from dptrain.model.environment import Environment, Geometry, at_centers, sum_rows
+from dptrain.model.grouped import grouped_matmul
 from dptrain.model.layers import Net, take
+from dptrain.model.table import Table
 
 
 class TypedEmbedding(nn.Module):
@@ -44,31 +46,55 @@ class TypedEmbedding(nn.Module):
         """
         typed = self._look_up(types, first, second)
         if self.strip is None:
-            return self.net(torch.cat([x[..., None], typed.expand(*x.shape, -1)], -1))
+            return self._concat(x, typed)
         return self.net(x[..., None]) * (1 + (typed * switch[..., None] if self.smooth else typed))
 
-    def moment(self, basis: Tensor, geometry: Geometry, types: Tensor, rows: Rows, atype: Tensor) -> Tensor:
-        """Sum `basis` (rows, width, components) ⊗ the embedding of `s` over each atom's rows by type."""
-        assert rows.neighbor_type is not None
-        pair = rows.neighbor_type[:, None], at_centers(rows, atype)[:, None]
-        if self.strip is None:
-            per_row = basis.mT @ self(geometry.s, geometry.w, types, *pair)
-        else:
+    def n_functions(self, n_types: int) -> int:
+        """How many different functions of the number the net is."""
+        return 1 if self.strip is not None else n_types if self.one_side else n_types**2
+
+    def moment(
+        self, basis: Tensor, geometry: Geometry, environment: Environment, types: Tensor, graph: Graph
+    ) -> Tensor:
+        """Sum `basis` (rows, components, width) ⊗ the embedding of `s` over the main list, which is by type."""
+        rows, n = graph.lists[0], basis.shape[1]
+        assert rows.neighbor_type is not None and rows.group_sizes is not None
+        pair = rows.neighbor_type[:, None], at_centers(rows, graph.atype)[:, None]
+        table = None if graph.table_orders is None else Table(environment, graph)
+        if self.strip is not None:
             # The type factor is the same along a row, so it can wait until the row has been summed.
-            n = basis.shape[-1]
             if self.smooth:
-                basis = torch.cat([basis, basis * geometry.w[..., None]], -1)
-            sums = basis.mT @ self.net(geometry.s[..., None])
+                basis = torch.cat([basis, basis * geometry.w[:, None]], 1)
+            if table is None:
+                sums = basis @ self.net(geometry.s[..., None])
+            else:
+                sums = table.project(basis, geometry.s) @ table.coefficients(
+                    self.net(table.points()[:, None])
+                )
             per_row = sums[:, :n] + sums[:, -n:] * self._look_up(types, *pair)
-        return sum_rows(per_row, rows, atype.shape[0])
+        elif table is None:
+            per_row = basis @ self(geometry.s, geometry.w, types, *pair)
+        else:
+            typed = self._by_pair(types)[:, None]
+            series = table.coefficients(self._concat(table.points().expand(typed.shape[0], -1), typed))
+            per_row = grouped_matmul(table.project(basis, geometry.s), series, rows.group_sizes, False)
+        return sum_rows(per_row, rows, graph.atype.shape[0])
 
     def of_empty_slot(self, s: Tensor, types: Tensor, graph: Graph) -> Tensor:
         """(atoms, channels). DeePMD-kit gives an empty slot the type of the frame's first atom."""
         return self(s, torch.zeros_like(s), types, graph.first_type, graph.atype)
 
-    def _look_up(self, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    def _concat(self, x: Tensor, typed: Tensor) -> Tensor:
+        return self.net(torch.cat([x[..., None], typed.expand(*x.shape, -1)], -1))
+
+    def _by_pair(self, types: Tensor) -> Tensor:
+        """The joined vectors of each first type and, within that, each second type."""
+        if self.one_side:
+            return types
         n = types.shape[0]
-        if not self.one_side:
-            types = torch.cat([types[:, None].expand(n, n, -1), types.expand(n, n, -1)], -1).flatten(0, 1)
-            first = first * n + second
-        return take(types if self.strip is None else self.strip(types), first)
+        return torch.cat([types[:, None].expand(n, n, -1), types.expand(n, n, -1)], -1).flatten(0, 1)
+
+    def _look_up(self, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        typed = self._by_pair(types)
+        index = first if self.one_side else first * types.shape[0] + second
+        return take(typed if self.strip is None else self.strip(typed), index)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 
 def solid_harmonics(vector: Tensor, lmax: int) -> list[Tensor]:
-    """Return (..., 2l + 1) for each degree l from 2 to `lmax`, by the standard recurrences."""
-    x, y, z = vector.unbind(-1)
+    """From (rows, 3, width), return (rows, 2l + 1, width) for each degree l from 2 to `lmax`."""
+    x, y, z = vector.unbind(1)
     r2 = x * x + y * y + z * z
     # Orders m ≥ 0 are the cosine terms and m < 0 the sine terms.
     degrees = [{0: torch.ones_like(x)}, {0: z, 1: x, -1: y}]
@@ -22,4 +22,4 @@ def solid_harmonics(vector: Tensor, lmax: int) -> list[Tensor]:
                 raised = raised - sqrt((n + m) * (n - m)) * r2 * before[m]
             new[m] = raised / sqrt((n + m + 1) * (n - m + 1))
         degrees.append(new)
-    return [torch.stack(list(degree.values()), -1) for degree in degrees[2:]]
+    return [torch.stack(list(degree.values()), 1) for degree in degrees[2:]]

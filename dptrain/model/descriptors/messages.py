@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from dptrain.model.layers import normal
@@ -37,9 +36,9 @@ class Merge(nn.Module):
 def symmetrize(feature: Tensor, directions: Tensor, axis_neuron: int) -> Tensor:
     """Make (atoms, axis_neuron · channels) invariants from (atoms, width, channels) edge features.
 
-    `directions` is (atoms, width, 3): each edge's `h` times its weight, zero in dead slots.
+    `directions` is (atoms, 3, width): each edge's `h` times its weight, zero in dead slots.
     """
-    moment = directions.mT @ feature
+    moment = directions @ feature
     return (moment[..., :axis_neuron].mT @ moment).flatten(1) / 3
 
 
@@ -49,5 +48,5 @@ def outer(x: Tensor) -> Tensor:
 
 
 def dots(x: Tensor) -> Tensor:
-    """(atoms, width, 3) to the scalar products over pairs of edges, (atoms, width, width)."""
-    return torch.matmul(x, x.mT)
+    """(atoms, 3, width) to the scalar products over pairs of edges, (atoms, width, width)."""
+    return x.mT @ x

@@ -7,7 +7,9 @@ from dptrain.graph.graph import Graph
 from dptrain.graph.spec import ListSpec
 from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
 from dptrain.model.environment import Environment, at_centers, sum_rows
+from dptrain.model.grouped import grouped_matmul
 from dptrain.model.layers import Groups, Net, take
+from dptrain.model.table import Table
 
 
 class SeE2A(Descriptor):
@@ -23,7 +25,7 @@ class SeE2A(Descriptor):
             n_types, config.rcut, config.rcut_smth, config.env_protection, zero_mean=config.set_davg_zero
         )
         # Stacked by neighbour type and, within that, by centre type.
-        stack = n_types if config.type_one_side else n_types**2
+        self.tabulated_nets = stack = n_types if config.type_one_side else n_types**2
         self.nets = Net(1, config.neuron, config.activation_function, resnet_dt=config.resnet_dt, stack=stack)
 
     def forward(self, graph: Graph) -> Tensor:
@@ -33,8 +35,15 @@ class SeE2A(Descriptor):
         if not self.config.type_one_side:
             net = net * self.n_types + at_centers(rows, graph.atype)
         geometry = self.environment(rows, graph.atype)
-        embedding = self.nets(geometry.s[..., None], Groups(net, rows.group_sizes))
-        moment = sum_rows(geometry.matrix().mT @ embedding, rows, graph.atype.shape[0])
+        if graph.table_orders is None:
+            per_row = geometry.matrix() @ self.nets(geometry.s[..., None], Groups(net, rows.group_sizes))
+        else:
+            table = Table(self.environment, graph)
+            series = table.coefficients(self.nets(table.points()[:, None].expand(self.tabulated_nets, -1, 1)))
+            per_row = grouped_matmul(
+                table.project(geometry.matrix(), geometry.s), series, rows.group_sizes, False
+            )
+        moment = sum_rows(per_row, rows, graph.atype.shape[0])
 
         per_slot = take(self._empty_slot_terms(), graph.atype)
         moment = add_to_radial(moment, (rows.empty[..., None] * per_slot).sum(1))

@@ -59,6 +59,7 @@ class DPA2(Descriptor):
             )
 
         self.two_body = embedding(init.neuron, init.type_one_side)
+        self.tabulated_nets = self.two_body.n_functions(n_types)
         self.three_body = embedding(init.three_body_neuron, False) if init.use_three_body else None
         n_in = init.neuron[-1] * init.axis_neuron + init.use_three_body * init.three_body_neuron[-1]
         self.g1_embd = None if n_in == former.g1_dim else Linear(n_in, former.g1_dim, bias=False)
@@ -97,7 +98,7 @@ class DPA2(Descriptor):
         rows, environment = graph.lists[REPINIT], self.environments[REPINIT]
         assert isinstance(environment, Environment)
         geometry = environment(rows, graph.atype)
-        moment = self.two_body.moment(geometry.matrix(), geometry, types, rows, graph.atype)
+        moment = self.two_body.moment(geometry.matrix(), geometry, environment, types, graph)
         s = take(environment.empty_slot(), graph.atype)
         moment = add_to_radial(moment, rows.empty * s[:, None] * self.two_body.of_empty_slot(s, types, graph))
         return invariants(moment / self.lists[REPINIT].capacity, self.config.repinit.axis_neuron)

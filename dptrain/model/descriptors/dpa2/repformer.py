@@ -46,7 +46,7 @@ class RepformerLayer(nn.Module):
         self.h_merge = Merge(1, int(h2), *style)
 
     def forward(self, g1: Tensor, g2: Tensor, h: Tensor, near: Neighborhood) -> tuple[Tensor, Tensor, Tensor]:
-        """Update g1 (atoms, channels), g2 (atoms, width, channels) and h (atoms, width, 3)."""
+        """Update g1 (atoms, channels), g2 (atoms, width, channels) and h (atoms, 3, width)."""
         neighbors = take(g1, near.neighbor)
         g2_updates, h_updates = [], []
         if self.linear2 is not None:
@@ -58,7 +58,7 @@ class RepformerLayer(nn.Module):
             if self.pair_values is not None and self.pair_norm is not None:
                 g2_updates.append(self.pair_norm(self.pair_values(weights, g2)))
             if self.h_heads is not None:
-                h_updates.append((weights * self.h_heads.w[..., None]).sum(1) @ h)
+                h_updates.append(h @ (weights * self.h_heads.w[..., None]).sum(1).mT)
         g1 = self.g1_merge(g1, self._g1_updates(g1, neighbors, g2, h, near))
         return g1, self.g2_merge(g2, g2_updates), self.h_merge(h, h_updates)
 
@@ -76,7 +76,7 @@ class RepformerLayer(nn.Module):
                 updates.append((self.proj_g1g2(averaged) * neighbors).sum(1))
             else:
                 joined.append((averaged * take(self.proj_g1g2(g1), near.neighbor)).sum(1))
-        directions = h * near.symmetric[..., None]
+        directions = h * near.symmetric[:, None]
         if config.update_g1_has_grrg:
             joined.append(symmetrize(g2, directions, config.axis_neuron))
         if config.update_g1_has_drrd:

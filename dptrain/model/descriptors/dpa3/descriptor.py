@@ -75,7 +75,7 @@ class DPA3(Descriptor):
         else:
             edge = self.act(self.edge_embd(geometry.s[..., None]))
         r = length(near.vector)
-        cosine = dots(near.vector / (r[..., None] + 1e-6)) * ((1 - 1e-6) / math.sqrt(math.pi))
+        cosine = dots(near.vector / (r[:, None] + 1e-6)) * ((1 - 1e-6) / math.sqrt(math.pi))
 
         features = Features(self.act(own_type), edge, self.angle_embd(cosine[..., None]))
         around = self._surroundings(rows, geometry, near, r)
@@ -97,7 +97,7 @@ class DPA3(Descriptor):
         return Surroundings(
             neighbor=rows.neighbor,
             average=w / n_edges,
-            directions=geometry.h * w / math.sqrt(n_edges),
+            directions=geometry.h * w.mT / math.sqrt(n_edges),
             link=near.link,
             near_live=near_live,
             is_near=spread(near_live, near.link, w) > 0,

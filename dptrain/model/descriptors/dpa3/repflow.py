@@ -29,7 +29,7 @@ class Surroundings(NamedTuple):
     Attributes:
         neighbor: (atoms, width)
         average: (atoms, width, 1) each edge's weight in its centre's messages.
-        directions: (atoms, width, 3) for symmetrisation.
+        directions: (atoms, 3, width) for symmetrisation.
         link: (atoms, near) the places of those edges in the flattened main list.
         near_live: (atoms, near, 1)
         is_near: (atoms, width, 1) whether an edge forms angles.
