@@ -39,11 +39,10 @@ class CompiledForceField:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         self.model, self.training, self.tabulated, self.compilations = model, training, tabulated, 0
-        settings = with_defaults(options or {}, internals.inductor_options())
+        settings = with_defaults(options or {}, internals.inductor_options(), model.device)
         if not internals.has_cpp_compiler():
             raise CompileError("no C++ compiler was found (install g++, or set CXX to one)")
         if model.device.type == "cpu":
-            settings.setdefault("cpp_wrapper", True)
             settings["post_grad_custom_pre_pass"] = internals.GraphPass(send_scatters_to_aten)
         example = example_graph(model)
         if tabulated:

@@ -20,6 +20,17 @@ DEFAULT_OPTIONS: Mapping[str, Any] = {
     "max_fusion_size": 8,
 }
 
+# Measured on se_e2_a and DPA3; docs/performance.md has the figures.
+CPU_OPTIONS: Mapping[str, Any] = {
+    # One C++ file for a whole graph: each file costs the compiler a second or two of headers.
+    "cpp_wrapper": True,
+    # The part that only calls the kernels is one huge function, which takes minutes to optimise.
+    "cpp_wrapper_build_separate": True,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    # Its patterns take seconds to set up, and the one that applies moves biases out of fused kernels.
+    "pattern_matcher": False,
+}
+
 
 def use_lasting_cache() -> Path:
     """Move Inductor's cache out of the temporary folder, unless the user has placed it, and return it.
@@ -37,7 +48,7 @@ def _cpu_name() -> str:
     return f"{platform.machine()}-{hashlib.sha256(repr(features).encode()).hexdigest()[:8]}"
 
 
-def with_defaults(options: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(options: Mapping[str, Any], known: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """Check the user's options against those that Inductor knows, and return them over our defaults."""
     for name, value in options.items():
         if name not in known:
@@ -50,4 +61,4 @@ def with_defaults(options: Mapping[str, Any], known: Mapping[str, Any]) -> dict[
         usual = known[name]
         if isinstance(usual, bool | int | str) and type(value) is not type(usual):
             raise UserError(f"training.compile_options.{name}: got {value!r}; give a value like {usual!r}.")
-    return {**DEFAULT_OPTIONS, **options}
+    return {**DEFAULT_OPTIONS, **(CPU_OPTIONS if device.type == "cpu" else {}), **options}

@@ -22,6 +22,19 @@ aten = torch.ops.aten
 KEEP_SECOND_DERIVATIVE: dict[Any, Callable[..., Any]] = {aten.detach.default: aten.alias.default}
 
 
+def _thin_product(a: Tensor, b: Tensor) -> Any:
+    """Write a matrix product over an axis of 1, or with one column, as elementwise operations.
+
+    Given such a product, here or in the backward pass, Inductor 2.13 chooses its code by the number of
+    rows on a CPU. That adds a guard, and a batch of few atoms would be compiled again.
+    """
+    if isinstance(a.shape[1], int) and a.shape[1] == 1:
+        return a * b
+    if isinstance(b.shape[1], int) and b.shape[1] == 1:
+        return (a * b.T).sum(1, keepdim=True)
+    return NotImplemented
+
+
 def model_state(model: Potential) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
@@ -47,8 +60,9 @@ def trace(model: Potential, example: Graph, *, training: bool) -> fx.GraphModule
             differentiate(lambda g: torch.func.functional_call(model, state, (g,)), graph, training=training)
         )
 
+    decompositions = KEEP_SECOND_DERIVATIVE | {aten.mm.default: _thin_product}
     traced = trace_symbolically(
-        run, graph_inputs(model, example), varying_inputs(model, example), KEEP_SECOND_DERIVATIVE
+        run, graph_inputs(model, example), varying_inputs(model, example), decompositions
     )
     for node in traced.graph.nodes:
         # A view that suited the strides seen here may not suit those that the compiler chooses.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from dptrain.graph.graph import Graph
 from dptrain.model.environment import Environment, Geometry, at_centers, sum_rows
 from dptrain.model.grouped import grouped_matmul
-from dptrain.model.layers import Net, take
+from dptrain.model.layers import Layer, Net, take
 from dptrain.model.table import Table
 
 
@@ -44,10 +44,10 @@ class TypedEmbedding(nn.Module):
             types: (types, tebd_dim) the type embedding.
             first, second: Types that broadcast against `x`. `second` is unused if `one_side`.
         """
-        typed = self._look_up(types, first, second)
         if self.strip is None:
-            return self._concat(x, typed)
-        return self.net(x[..., None]) * (1 + (typed * switch[..., None] if self.smooth else typed))
+            return self._concat(x, types, first, second)
+        factor = self._type_factor(self.strip, types, first, second)
+        return self.net(x[..., None]) * (1 + (factor * switch[..., None] if self.smooth else factor))
 
     def n_functions(self, n_types: int) -> int:
         """How many different functions of the number the net is."""
@@ -71,12 +71,14 @@ class TypedEmbedding(nn.Module):
                 sums = table.project(basis, geometry.s) @ table.coefficients(
                     self.net(table.points()[:, None])
                 )
-            per_row = sums[:, :n] + sums[:, -n:] * self._look_up(types, *pair)
+            per_row = sums[:, :n] + sums[:, -n:] * self._type_factor(self.strip, types, *pair)
         elif table is None:
             per_row = basis @ self(geometry.s, geometry.w, types, *pair)
         else:
-            typed = self._by_pair(types)[:, None]
-            series = table.coefficients(self._concat(table.points().expand(typed.shape[0], -1), typed))
+            n_types = types.shape[0]
+            nets = torch.arange(self.n_functions(n_types), device=types.device)[:, None]
+            pair = (nets, nets) if self.one_side else (nets // n_types, nets % n_types)
+            series = table.coefficients(self._concat(table.points().expand(nets.shape[0], -1), types, *pair))
             per_row = grouped_matmul(table.project(basis, geometry.s), series, rows.group_sizes, False)
         return sum_rows(per_row, rows, graph.atype.shape[0])
 
@@ -84,17 +86,22 @@ class TypedEmbedding(nn.Module):
         """(atoms, channels). DeePMD-kit gives an empty slot the type of the frame's first atom."""
         return self(s, torch.zeros_like(s), types, graph.first_type, graph.atype)
 
-    def _concat(self, x: Tensor, typed: Tensor) -> Tensor:
-        return self.net(torch.cat([x[..., None], typed.expand(*x.shape, -1)], -1))
+    def _concat(self, x: Tensor, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        indices = [first] if self.one_side else [first, second]
+        layer, *rest = self.net.layers
+        assert isinstance(layer, Layer)
+        if layer.copies:  # a skip connection needs the input as a whole
+            return self.net(torch.cat([x[..., None], *(take(types, t).expand(*x.shape, -1) for t in indices)], -1))
+        # The types' shares of the first layer are tables, so the input is never built.
+        shares = (take(types @ w, t) for w, t in zip(layer.w[1:].chunk(len(indices)), indices, strict=True))
+        y = layer.act(sum(shares, x[..., None] * layer.w[0] + layer.b))
+        for later in rest:
+            y = later(y)
+        return y
 
-    def _by_pair(self, types: Tensor) -> Tensor:
-        """The joined vectors of each first type and, within that, each second type."""
+    def _type_factor(self, net: Net, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
         if self.one_side:
-            return types
+            return take(net(types), first)
         n = types.shape[0]
-        return torch.cat([types[:, None].expand(n, n, -1), types.expand(n, n, -1)], -1).flatten(0, 1)
-
-    def _look_up(self, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        typed = self._by_pair(types)
-        index = first if self.one_side else first * types.shape[0] + second
-        return take(typed if self.strip is None else self.strip(typed), index)
+        pairs = torch.cat([types[:, None].expand(n, n, -1), types.expand(n, n, -1)], -1).flatten(0, 1)
+        return take(net(pairs), first * n + second)

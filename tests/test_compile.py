@@ -1,0 +1,170 @@
+"""The compiled graph against eager mode. Each model is compiled once and shared by its tests."""
+
+from functools import cache
+
+import pytest
+import torch
+from models import awkward_batches, model_section, random_model, random_structure
+
+from dptrain.compile import internals, trace
+from dptrain.compile.check import check_against_eager
+from dptrain.compile.example import example_graph
+from dptrain.compile.force_field import CompiledForceField, CompileError
+from dptrain.compile.options import DEFAULT_OPTIONS
+from dptrain.config.load import parse_model
+from dptrain.errors import UserError
+from dptrain.graph.build import build_batch
+from dptrain.model import activations
+from dptrain.model.forces import collect, eager
+from dptrain.model.potential import Potential
+
+THRESHOLD = 0.4
+SILUT = f"silut:{THRESHOLD}"
+
+# Model, activation, threads, and whether the embedding is tabulated. Inductor writes other code for one
+# thread than for several.
+CASES = [
+    ("se_e2_a", "tanh", 2, False),
+    ("se_e2_a_one_side", "silu", 1, True),
+    ("dpa1_attention", SILUT, 2, False),
+    ("dpa1_plain", "silu", 1, False),
+    ("dpa2", "tanh", 2, True),
+    ("dpa2_plain", "silu", 1, False),
+    ("dpa3_dynamic", SILUT, 2, False),
+    ("dpa3", "silu", 1, False),
+]
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+@cache
+def _compile(name, activation, threads, tabulated):
+    return CompiledForceField(random_model(name, activation=activation), training=True, tabulated=tabulated)
+
+
+def compiled_case(case):
+    torch.set_num_threads(case[2])
+    return _compile(*case)
+
+
+def results(run, model, batch):
+    """Outputs, and the gradient of a force and virial loss for each weight; None where there is none."""
+    out = collect(run(batch.graph), batch)
+    generator = torch.Generator().manual_seed(0)
+    loss = sum(
+        (value - torch.randn(value.shape, generator=generator).to(value)).square().sum() for value in (out.force, out.virial)
+    )
+    names, weights = zip(*model.named_parameters(), strict=True)
+    grads = torch.autograd.grad(loss + out.energy.sum(), weights, allow_unused=True)
+    return out._asdict() | dict(zip(names, grads, strict=True))
+
+
+def assert_same_results(compiled, batch):
+    model = compiled.model
+    expected = results(eager(model, training=True), model, batch)
+    torch.testing.assert_close(results(compiled, model, batch), expected, rtol=1e-9, atol=1e-10)
+    return expected
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
+    compiled = compiled_case(case)
+    batches = [build_batch(structures, compiled.model.graph_spec) for structures in awkward_batches()]
+    if compiled.tabulated:
+        batches = [each._replace(graph=each.graph.with_table(20 + 3 * n, 0.8)) for n, each in enumerate(batches)]
+    for index in range(len(compiled.model.graph_spec.lists)):
+        rows, widths = zip(*(each.graph.lists[index].live.shape for each in batches), strict=True)
+        assert len(set(rows)) > 3 and len(set(widths)) > 2
+
+    with torch.compiler.set_stance("fail_on_recompile"):
+        expected = [assert_same_results(compiled, batch) for batch in batches]
+    assert compiled.compilations == 1
+    assert expected[0]["force"].abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case[1] == SILUT], ids=lambda case: case[0])
+def test_silut_is_tried_on_both_sides_of_its_threshold(case, monkeypatch):
+    seen, original = [], activations._silut
+    monkeypatch.setattr(activations, "_silut", lambda x, threshold: seen.append(x.flatten()) or original(x, threshold))
+    model = random_model(case[0], activation=SILUT)
+    model.descriptor(build_batch(awkward_batches()[0], model.graph_spec).graph)
+    assert 0.1 < (torch.cat(seen) > THRESHOLD).double().mean() < 0.9
+
+
+def test_the_same_batch_gives_the_same_bits():
+    compiled = compiled_case(CASES[0])
+    batch = build_batch([random_structure(400, periodic=True)], compiled.model.graph_spec)
+    first, *others = (results(compiled, compiled.model, batch) for _ in range(4))
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_the_graph_follows_the_models_own_tensors():
+    compiled = compiled_case(CASES[0])
+    model = compiled.model
+    batch = build_batch(awkward_batches()[0], model.graph_spec)
+    original = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    energies = [assert_same_results(compiled, batch)["energy"].item()]
+
+    compiled(batch.graph).force.square().sum().backward()
+    torch.optim.Adam(model.parameters(), lr=0.01).step()
+    model.zero_grad()
+    energies.append(assert_same_results(compiled, batch)["energy"].item())
+    model.load_state_dict({name: 1.1 * tensor for name, tensor in original.items()})
+    energies.append(assert_same_results(compiled, batch)["energy"].item())
+    model.to(torch.float32).to(torch.float64)  # rounds everything, and replaces the buffers
+    energies.append(assert_same_results(compiled, batch)["energy"].item())
+
+    model.load_state_dict(original)
+    assert len(set(energies)) == 4
+    assert compiled.compilations == 1
+
+
+def test_compiled_evaluation_agrees():
+    model = random_model("dpa1_attention", activation="silu").requires_grad_(False)
+    compiled = CompiledForceField(model, training=False)
+    for structures in awkward_batches():
+        graph = build_batch(structures, model.graph_spec).graph
+        torch.testing.assert_close(compiled(graph), eager(model, training=False)(graph), rtol=1e-9, atol=1e-11)
+    assert compiled.compilations == 1
+
+
+def test_the_check_fails_when_the_second_derivative_is_cut(monkeypatch):
+    compiled = compiled_case(CASES[0])
+    graph = build_batch(awkward_batches()[0], compiled.model.graph_spec).graph
+    assert check_against_eager(compiled, graph) < 1e-12
+
+    monkeypatch.setattr(trace, "KEEP_SECOND_DERIVATIVE", {})
+    cut = CompiledForceField(compiled.model, training=True)
+    torch.testing.assert_close(cut(graph), compiled(graph))  # the fault does not show in the outputs
+    with pytest.raises(CompileError, match="disagrees with eager mode in the gradient of"):
+        check_against_eager(cut, graph)
+
+
+def test_the_trace_does_not_depend_on_the_examples_sizes():
+    model = random_model("dpa1_plain")
+    graphs = example_graph(model), build_batch(awkward_batches()[1], model.graph_spec).graph
+    assert all(a != b for a, b in zip(*(graph.lists[0].live.shape for graph in graphs), strict=True))
+    first, second = (trace.trace(model, graph, training=True).code for graph in graphs)
+    assert first == second
+
+
+def test_a_trace_that_fixes_a_size_is_refused():
+    with pytest.raises(RuntimeError, match="fixed a size"):
+        internals.trace_symbolically(lambda x: x / int(x.shape[0]), [torch.ones(5)], [(0,)], {})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"max_fusion_sise": 4}, 'Did you mean "max_fusion_size"'), ({"max_fusion_size": "big"}, "a value like")],
+)
+def test_wrong_options_are_refused_and_none_are_changed(options, message):
+    given, defaults = dict(options), dict(DEFAULT_OPTIONS)
+    with pytest.raises(UserError, match=message):
+        CompiledForceField(Potential(parse_model(model_section("se_e2_a"), "")), training=True, options=options)
+    assert (options, DEFAULT_OPTIONS) == (given, defaults)
