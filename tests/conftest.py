@@ -1,3 +1,9 @@
+import os
+
+# Test processes run side by side. Threads that spin while they wait would take the others' cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 from dptrain.compile.options import use_lasting_cache
 
 use_lasting_cache()

@@ -56,7 +56,8 @@ DESCRIPTORS = {
     "dpa2_plain": {
         "type": "dpa2",
         "repinit": _REPINIT | {"tebd_input_mode": "strip"},
-        "repformer": _REPFORMER | dict.fromkeys(("update_g1_has_attn", "update_g2_has_attn", "g1_out_conv"), False),
+        "repformer": _REPFORMER
+        | dict.fromkeys(("update_g1_has_attn", "update_g2_has_attn", "g1_out_conv"), False),
     },
     "dpa3": {"type": "dpa3", "repflow": _REPFLOW | {"sequential_update": True, "nlayers": 1}},
     "dpa3_dynamic": {"type": "dpa3", "repflow": _REPFLOW | {"use_dynamic_sel": True, "a_compress_rate": 1}},

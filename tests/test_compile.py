@@ -57,7 +57,8 @@ def results(run, model, batch):
     out = collect(run(batch.graph), batch)
     generator = torch.Generator().manual_seed(0)
     loss = sum(
-        (value - torch.randn(value.shape, generator=generator).to(value)).square().sum() for value in (out.force, out.virial)
+        (value - torch.randn(value.shape, generator=generator).to(value)).square().sum()
+        for value in (out.force, out.virial)
     )
     names, weights = zip(*model.named_parameters(), strict=True)
     grads = torch.autograd.grad(loss + out.energy.sum(), weights, allow_unused=True)
@@ -76,7 +77,9 @@ def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
     compiled = compiled_case(case)
     batches = [build_batch(structures, compiled.model.graph_spec) for structures in awkward_batches()]
     if compiled.tabulated:
-        batches = [each._replace(graph=each.graph.with_table(20 + 3 * n, 0.8)) for n, each in enumerate(batches)]
+        batches = [
+            each._replace(graph=each.graph.with_table(16 + 8 * n, 0.8)) for n, each in enumerate(batches)
+        ]
     for index in range(len(compiled.model.graph_spec.lists)):
         rows, widths = zip(*(each.graph.lists[index].live.shape for each in batches), strict=True)
         assert len(set(rows)) > 3 and len(set(widths)) > 2
@@ -90,7 +93,9 @@ def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
 @pytest.mark.parametrize("case", [case for case in CASES if case[1] == SILUT], ids=lambda case: case[0])
 def test_silut_is_tried_on_both_sides_of_its_threshold(case, monkeypatch):
     seen, original = [], activations._silut
-    monkeypatch.setattr(activations, "_silut", lambda x, threshold: seen.append(x.flatten()) or original(x, threshold))
+    monkeypatch.setattr(
+        activations, "_silut", lambda x, threshold: seen.append(x.flatten()) or original(x, threshold)
+    )
     model = random_model(case[0], activation=SILUT)
     model.descriptor(build_batch(awkward_batches()[0], model.graph_spec).graph)
     assert 0.1 < (torch.cat(seen) > THRESHOLD).double().mean() < 0.9
@@ -130,7 +135,9 @@ def test_compiled_evaluation_agrees():
     compiled = CompiledForceField(model, training=False)
     for structures in awkward_batches():
         graph = build_batch(structures, model.graph_spec).graph
-        torch.testing.assert_close(compiled(graph), eager(model, training=False)(graph), rtol=1e-9, atol=1e-11)
+        torch.testing.assert_close(
+            compiled(graph), eager(model, training=False)(graph), rtol=1e-9, atol=1e-11
+        )
     assert compiled.compilations == 1
 
 
@@ -161,10 +168,15 @@ def test_a_trace_that_fixes_a_size_is_refused():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"max_fusion_sise": 4}, 'Did you mean "max_fusion_size"'), ({"max_fusion_size": "big"}, "a value like")],
+    [
+        ({"max_fusion_sise": 4}, 'Did you mean "max_fusion_size"'),
+        ({"max_fusion_size": "big"}, "a value like"),
+    ],
 )
 def test_wrong_options_are_refused_and_none_are_changed(options, message):
     given, defaults = dict(options), dict(DEFAULT_OPTIONS)
     with pytest.raises(UserError, match=message):
-        CompiledForceField(Potential(parse_model(model_section("se_e2_a"), "")), training=True, options=options)
+        CompiledForceField(
+            Potential(parse_model(model_section("se_e2_a"), "")), training=True, options=options
+        )
     assert (options, DEFAULT_OPTIONS) == (given, defaults)

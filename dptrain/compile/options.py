@@ -48,7 +48,9 @@ def _cpu_name() -> str:
     return f"{platform.machine()}-{hashlib.sha256(repr(features).encode()).hexdigest()[:8]}"
 
 
-def with_defaults(options: Mapping[str, Any], known: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def with_defaults(
+    options: Mapping[str, Any], known: Mapping[str, Any], device: torch.device
+) -> dict[str, Any]:
     """Check the user's options against those that Inductor knows, and return them over our defaults."""
     for name, value in options.items():
         if name not in known:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dptrain.graph.grid import Grid, make_grid
+
 # Tracing takes a size of 0 or 1 for a constant, so every axis that varies is padded to this.
 MIN_SIZE = 2
 
@@ -48,9 +50,7 @@ class Graph(NamedTuple):
         first_type: (atoms,) the type of the first atom of each atom's frame.
         group_sizes: (types,) atoms per type.
         fparam, aparam, charge_spin: (atoms, width), where the model reads them.
-        table_orders: (points,) the numbers from 0, in float64. If present, a model that can tabulate its
-            embedding does so, on that many points.
-        table_reach: (1,) the shortest distance that such a table has to cover, in Å.
+        grid: If present, a model that can tabulate its embedding does so, on this grid.
     """
 
     lists: tuple[Rows, ...]
@@ -60,14 +60,16 @@ class Graph(NamedTuple):
     fparam: Tensor | None = None
     aparam: Tensor | None = None
     charge_spin: Tensor | None = None
-    table_orders: Tensor | None = None
-    table_reach: Tensor | None = None
+    grid: Grid | None = None
 
     def flatten(self) -> dict[str, Tensor]:
         """Name every tensor. For one model, the names and their order never change."""
         named = {name: value for name, value in self._asdict().items() if isinstance(value, Tensor)}
-        for index, rows in enumerate(self.lists):
-            named |= {f"{index}.{name}": value for name, value in rows._asdict().items() if value is not None}
+        for group, part in (*enumerate(self.lists), ("grid", self.grid)):
+            if part is not None:
+                named |= {
+                    f"{group}.{name}": value for name, value in part._asdict().items() if value is not None
+                }
         return named
 
     @classmethod
@@ -76,16 +78,16 @@ class Graph(NamedTuple):
         for path, tensor in named.items():
             group, _, name = path.rpartition(".")
             groups.setdefault(group, {})[name] = tensor
-        own = groups.pop("")
-        return cls(tuple(Rows(**fields) for fields in groups.values()), **own)
+        own, grid = groups.pop(""), groups.pop("grid", None)
+        lists = tuple(Rows(**fields) for fields in groups.values())
+        return cls(lists, grid=Grid(**grid) if grid else None, **own)
 
     def with_vectors(self, vectors: Sequence[Tensor]) -> "Graph":
         lists = (rows._replace(vector=vector) for rows, vector in zip(self.lists, vectors, strict=True))
         return self._replace(lists=tuple(lists))
 
     def with_table(self, points: int, reach: float) -> "Graph":
-        orders = torch.arange(points, dtype=torch.float64, device=self.atype.device)
-        return self._replace(table_orders=orders, table_reach=orders.new_full((1,), reach))
+        return self._replace(grid=make_grid(points, reach, self.atype.device))
 
     def to(self, device: torch.device) -> "Graph":
         # Group sizes steer a loop on the host; on a device, reading them would stall it.
@@ -99,8 +101,8 @@ class Graph(NamedTuple):
 
 def varying_axes(name: str) -> tuple[int, ...]:
     """Which axes of this tensor of `Graph.flatten` change size from batch to batch."""
-    special = {"vector": (0, 2), "group_sizes": (), "table_reach": ()}
-    return (special | dict.fromkeys(("neighbor", "live", "link"), (0, 1))).get(name.rpartition(".")[2], (0,))
+    both = dict.fromkeys(("neighbor", "live", "link", "fit", "slope"), (0, 1))
+    return {"vector": (0, 2), "group_sizes": (), "reach": (), **both}.get(name.rpartition(".")[2], (0,))
 
 
 class Batch(NamedTuple):

@@ -1,56 +1,53 @@
 """An embedding net as a polynomial, so that training need not run the net on every edge.
 
-Given the types, the net is a smooth function N of one number. With its Chebyshev series N ≈ Σ_k T_k c_k,
+Given the types, the net is a smooth function N of one number. With its series N ≈ Σ_k φ_k c_k,
 
-    Σ_e R_e ⊗ N(s_e)  ≈  Σ_k ( Σ_e T_k(s_e) R_e ) ⊗ c_k
+    Σ_e R_e ⊗ N(s_e)  ≈  Σ_k ( Σ_e φ_k(s_e) R_e ) ⊗ c_k
 
 The coefficients come from the net's values at a few dozen points. They are computed afresh, with gradients,
 in every pass: the weights stay those of the ordinary model.
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dptrain.graph.graph import Graph
+from dptrain.graph.grid import BLOCK, Grid
 from dptrain.model.environment import Environment
+
+_KNEE = 1.0
 
 
 class Table:
-    """Chebyshev series in asinh(s), over all `s` that an environment gives down to the graph's reach.
+    """Series in asinh(s), over all `s` that an environment gives down to the grid's reach.
 
     Most edges have a small `s`, and that is also where a net bends most sharply. On this scale a close
     contact, whose `s` is large, takes only a few more points.
     """
 
-    def __init__(self, environment: Environment, graph: Graph) -> None:
-        assert graph.table_orders is not None and graph.table_reach is not None
-        self._orders, self._dtype = graph.table_orders, environment.mean.dtype
+    def __init__(self, environment: Environment, grid: Grid) -> None:
+        self._grid, self._dtype = grid, environment.mean.dtype
         mean, std = environment.mean.double(), environment.std[:, 0].double()
-        low = torch.asinh((-mean / std).amin().clamp(max=0))  # dead slots have s = 0
-        high = torch.asinh(
-            ((1 / (graph.table_reach + environment.protection) - mean) / std).amax().clamp(min=0.1)
-        )
+        low = (-mean / std).amin().clamp(max=0)  # dead slots have s = 0
+        high = ((1 / (grid.reach + environment.protection) - mean) / std).amax().clamp(min=0.1)
+        low, high = torch.asinh(low / _KNEE), torch.asinh(high / _KNEE)
         self._middle, self._half = (high + low) / 2, (high - low) / 2
-        self._count = self._orders[-1] + 1
-        self._angles = (self._orders + 0.5) * math.pi / self._count
 
     def points(self) -> Tensor:
         """(points,) the values of `s` at which the net is needed."""
-        return torch.sinh(self._middle + self._half * torch.cos(self._angles)).to(self._dtype)
+        return (_KNEE * torch.sinh(self._middle + self._half * self._grid.nodes)).to(self._dtype)
 
     def coefficients(self, values: Tensor) -> Tensor:
         """From the net's values, (..., points, channels), to its series, of the same shape."""
-        scale = torch.where(self._orders == 0, 1, 2) / self._count
-        transform = torch.cos(self._orders[:, None] * self._angles) * scale[:, None]
-        return (transform @ values.double()).to(self._dtype)
+        return (self._grid.fit @ values.double()).to(self._dtype)
 
     def project(self, basis: Tensor, s: Tensor) -> Tensor:
-        """Sum `basis` (rows, components, width) times each T_k(s) along the rows: (rows, components, points)."""
-        u = (torch.asinh(s) - self._middle.to(s.dtype)) / self._half.to(s.dtype)
-        return _Project.apply(basis, u, self._orders.to(s.dtype))
+        """Sum `basis` (rows, components, width) times each φ_k(s) along the rows: (rows, components, points)."""
+        middle, half, orders, slope = (
+            each.to(s.dtype) for each in (self._middle, self._half, self._grid.orders, self._grid.slope)
+        )
+        return _Project.apply(basis, (torch.asinh(s / _KNEE) - middle) / half, orders, slope)
 
 
 class _Project(torch.autograd.Function):
@@ -61,16 +58,24 @@ class _Project(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, basis: Tensor, u: Tensor, orders: Tensor) -> Tensor:
-        polynomials = torch.cos(torch.acos(u.clamp(-1, 1))[..., None] * orders)
-        ctx.save_for_backward(basis, polynomials, orders)
-        return basis @ polynomials
+    def forward(ctx: Any, basis: Tensor, u: Tensor, orders: Tensor, slope: Tensor) -> Tensor:
+        polynomials = _polynomials(u, orders)
+        ctx.save_for_backward(basis, polynomials, slope)
+        return basis @ polynomials.mT
 
     @staticmethod
-    def backward(ctx: Any, series: Tensor) -> tuple[Tensor, Tensor, None]:
-        basis, polynomials, orders = ctx.saved_tensors
-        # T_k' = 2k (T_{k−1} + T_{k−3} + …), with T_0 counted half.
-        gap = orders[:, None] - orders
-        derivative = ((gap > 0) & (gap % 2 == 1)) * orders[:, None] * torch.where(orders == 0, 1, 2)
-        values, slopes = (torch.cat([series, series @ derivative], 1) @ polynomials.mT).chunk(2, 1)
-        return values, (slopes * basis).sum(1), None
+    def backward(ctx: Any, series: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        basis, polynomials, slope = ctx.saved_tensors
+        values, slopes = (torch.cat([series, series @ slope.T], 1) @ polynomials).chunk(2, 1)
+        return values, (slopes * basis).sum(1), None, None
+
+
+def _polynomials(u: Tensor, orders: Tensor) -> Tensor:
+    """(rows, points, width) for `u` (rows, width)."""
+    low = [torch.ones_like(u), u]
+    while len(low) < BLOCK:
+        low.append(2 * u * low[-1] - low[-2])
+    # Inductor stores what is joined. It would otherwise repeat the arc cosine and cosines for every product.
+    first = torch.stack([torch.acos(u.clamp(-1, 1)), *low], 1)
+    factors = torch.cat([first[:, 1:], torch.cos(first[:, :1] * orders[:, None])], 1)
+    return (factors[:, BLOCK:, None] * factors[:, None, :BLOCK]).flatten(1, 2)

@@ -28,7 +28,7 @@ class Engine:
         self._compiled: CompiledForceField | None = None
 
     def __call__(self, graph: Graph, *, training: bool) -> AtomTerms:
-        if self._compiled is not None and self._compiled.tabulated == (graph.table_orders is not None):
+        if self._compiled is not None and self._compiled.tabulated == (graph.grid is not None):
             return self._compiled(graph)
         return differentiate(self._model, graph, training=training)
 
@@ -45,7 +45,7 @@ class Engine:
             compiled = CompiledForceField(
                 self._model,
                 training=True,
-                tabulated=real.table_orders is not None,
+                tabulated=real.grid is not None,
                 options=self._config.compile_options,
             )
             built = time.perf_counter()

@@ -96,7 +96,7 @@ class Learner:
         def gradient(graph: Graph) -> Tensor:
             loss = self._measure(graph, lesson, rate, training=True)[0]
             grads = flatten(torch.autograd.grad(loss, list(self._weights.values()), materialize_grads=True))
-            if graph.table_orders is None and not grads.isfinite().all():
+            if graph.grid is None and not grads.isfinite().all():
                 raise NotFiniteError(lesson.origins)
             return grads
 

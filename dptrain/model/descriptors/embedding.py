@@ -60,7 +60,7 @@ class TypedEmbedding(nn.Module):
         rows, n = graph.lists[0], basis.shape[1]
         assert rows.neighbor_type is not None and rows.group_sizes is not None
         pair = rows.neighbor_type[:, None], at_centers(rows, graph.atype)[:, None]
-        table = None if graph.table_orders is None else Table(environment, graph)
+        table = None if graph.grid is None else Table(environment, graph.grid)
         if self.strip is not None:
             # The type factor is the same along a row, so it can wait until the row has been summed.
             if self.smooth:
@@ -91,7 +91,9 @@ class TypedEmbedding(nn.Module):
         layer, *rest = self.net.layers
         assert isinstance(layer, Layer)
         if layer.copies:  # a skip connection needs the input as a whole
-            return self.net(torch.cat([x[..., None], *(take(types, t).expand(*x.shape, -1) for t in indices)], -1))
+            return self.net(
+                torch.cat([x[..., None], *(take(types, t).expand(*x.shape, -1) for t in indices)], -1)
+            )
         # The types' shares of the first layer are tables, so the input is never built.
         shares = (take(types @ w, t) for w, t in zip(layer.w[1:].chunk(len(indices)), indices, strict=True))
         y = layer.act(sum(shares, x[..., None] * layer.w[0] + layer.b))

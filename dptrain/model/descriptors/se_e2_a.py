@@ -35,10 +35,10 @@ class SeE2A(Descriptor):
         if not self.config.type_one_side:
             net = net * self.n_types + at_centers(rows, graph.atype)
         geometry = self.environment(rows, graph.atype)
-        if graph.table_orders is None:
+        if graph.grid is None:
             per_row = geometry.matrix() @ self.nets(geometry.s[..., None], Groups(net, rows.group_sizes))
         else:
-            table = Table(self.environment, graph)
+            table = Table(self.environment, graph.grid)
             series = table.coefficients(self.nets(table.points()[:, None].expand(self.tabulated_nets, -1, 1)))
             per_row = grouped_matmul(
                 table.project(geometry.matrix(), geometry.s), series, rows.group_sizes, False
