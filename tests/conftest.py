@@ -4,6 +4,15 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+import pytest
+
 from dptrain.compile.options import use_lasting_cache
 
 use_lasting_cache()
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty current folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

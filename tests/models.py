@@ -82,8 +82,11 @@ def model_section(name, activation="tanh", precision="float64", fitting=None, de
 
 
 def random_model(name, **options):
-    """Weights are far from zero, where second-order terms would vanish and a broken graph would pass."""
-    model = Potential(parse_model(model_section(name, **options), name))
+    return randomized(Potential(parse_model(model_section(name, **options), name)))
+
+
+def randomized(model):
+    """Move weights well away from zero, where second-order terms vanish and a broken graph would pass."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(tensor):

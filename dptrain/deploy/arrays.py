@@ -48,7 +48,10 @@ def to_structures(
 
 
 def _for_each_frame(name: str, value: ArrayLike, n_frames: int, shape: tuple[int, ...]) -> Floats:
-    array = np.asarray(value, np.float64)
+    try:
+        array = np.asarray(value, np.float64)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{name} must hold numbers ({error}).") from error
     if array.shape not in (shape, (n_frames, *shape)):
         raise UserError(f"{name} has shape {array.shape}; give {shape} or {(n_frames, *shape)}.")
     if not np.isfinite(array).all():

@@ -1,0 +1,57 @@
+"""Runs in DeePMD-kit's own environment: `python other_side.py TASK ARGUMENT...`. It only calls and records."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from deepmd.dpmodel.utils.serialization import load_dp_model, save_dp_model
+from deepmd.infer import DeepPot
+from deepmd.main import main
+from deepmd.pt.loss import EnergyStdLoss
+from deepmd.pt.model.model import BaseModel, get_model
+from deepmd.pt.train.training import Trainer
+
+
+def train():
+    """Train input.json and freeze it. Keep the fresh model, and each step's frames, loss and errors."""
+    steps, run, forward = [], Trainer.run, EnergyStdLoss.forward
+
+    def recorded_run(self):
+        save_dp_model("fresh.dp", {"model": self.model.serialize(), "model_def_script": {}})
+        run(self)
+
+    def recorded_forward(self, inputs, model, label, natoms, learning_rate, **options):
+        result = forward(self, inputs, model, label, natoms, learning_rate, **options)
+        errors = {name: float(value) for name, value in result[2].items()}
+        steps.append({"x": inputs["coord"].flatten(1)[:, 0].tolist(), "loss": result[1].item(), **errors})
+        return result
+
+    Trainer.run, EnergyStdLoss.forward = recorded_run, recorded_forward
+    main(["--pt", "train", "input.json"])
+    main(["--pt", "freeze", "-o", "theirs.pth"])
+    Path("steps.json").write_text(json.dumps(steps))
+
+
+def evaluate(structure, *paths):
+    """Evaluate frozen models as a user of DeePMD-kit would."""
+    given = np.load(structure)
+    for path in paths:
+        results = DeepPot(path).eval(given["coord"][None], given["box"][None], given["atype"])
+        np.savez(f"{path}.npz", **dict(zip(("energy", "force", "virial"), results, strict=True)))
+
+
+def evaluate_portable(structure, *paths):
+    """Load `.dp` files straight into the PyTorch backend, and check that their scripts build them."""
+    given = {name: torch.from_numpy(value)[None] for name, value in np.load(structure).items()}
+    for path in paths:
+        content = load_dp_model(path)
+        model = BaseModel.deserialize(content["model"])
+        get_model(content["model_def_script"]).load_state_dict(model.state_dict())
+        out = model(**{name: value.clone() for name, value in given.items()}, do_atomic_virial=True)
+        np.savez(f"{path}.npz", **{name: value.detach().numpy() for name, value in out.items()})
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

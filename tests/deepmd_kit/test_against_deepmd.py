@@ -1,0 +1,161 @@
+"""Both programs on the same models and data. These tests run where DeePMD-kit's `dp` is on the PATH."""
+
+import json
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from inputs import dptrain_command, mixed_systems, whole_input
+from models import model_section, random_structure, randomized
+from random_options import DRAW, random_section
+
+import dptrain
+from dptrain.config.load import parse_input, parse_model
+from dptrain.deploy.predictor import Predictor
+from dptrain.formats.any_model import read_model
+from dptrain.formats.dp.model import write_dp
+from dptrain.formats.stored import StoredModel
+from dptrain.graph.survey import Survey
+from dptrain.model.potential import Potential
+from dptrain.train import start
+from dptrain.train.learner import Learner
+
+DP = shutil.which("dp")
+pytestmark = [
+    pytest.mark.skipif(DP is None, reason="needs DeePMD-kit's dp"),
+    pytest.mark.usefixtures("scratch"),
+]
+
+CELL = random_structure(8, periodic=True, seed=5, spacing=2.1)
+ALL_LABELS = ("energy", "force", "virial", "atom_ener", "atom_pref", "fparam", "aparam")
+ALL_TERMS = {f"{when}_pref_{term}": 0.5 for when in ("start", "limit") for term in ("v", "ae")}
+WEIGHTED = {"start_pref_pf": 3.0, "limit_pref_pf": 1.0}
+
+# Each descriptor comes with another loss, schedule and optimiser.
+RECIPES = {
+    "se_e2_a": {},
+    "dpa1_attention": {
+        "loss": ALL_TERMS | {"use_huber": True, "huber_delta": [0.1, 1.0, 0.1], "f_use_norm": True},
+        "learning_rate": {
+            "type": "cosine",
+            "start_lr": 1e-2,
+            "stop_lr_ratio": 0.01,
+            "warmup_steps": 4,
+            "warmup_start_factor": 0.1,
+        },
+        "optimizer": {"type": "AdamW", "weight_decay": 0.1, "adam_beta1": 0.8},
+    },
+    "dpa2": {
+        "loss": ALL_TERMS | WEIGHTED | {"loss_func": "mae"},
+        "learning_rate": {"type": "wsd", "start_lr": 1e-2, "stop_lr": 1e-4, "decay_phase_ratio": 0.5},
+        "optimizer": {"type": "Adam", "weight_decay": 0.01},
+    },
+    "dpa3_dynamic": {
+        "loss": ALL_TERMS | WEIGHTED | {"relative_f": 0.5, "intensive_ener_virial": True},
+        "learning_rate": {"start_lr": 1e-2, "stop_lr": 1e-4, "decay_steps": 4, "smooth": True},
+    },
+}
+
+
+def other_side(*arguments):
+    python = Path(DP).resolve().with_name("python")
+    done = subprocess.run(
+        [python, Path(__file__).with_name("other_side.py"), *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def evaluate_there(task, *paths):
+    np.savez("cell.npz", coord=CELL.coord, box=CELL.box, atype=CELL.atype)
+    other_side(task, "cell.npz", *paths)
+    return [np.load(f"{path}.npz") for path in paths]
+
+
+def assert_same_outputs(model, theirs, note=""):
+    ours = model.predict(CELL.coord, CELL.atype, CELL.box, atom_virial=True)
+    for name in theirs.keys() & vars(ours).keys():
+        np.testing.assert_allclose(
+            np.ravel(getattr(ours, name)),
+            theirs[name].ravel(),
+            rtol=1e-11,
+            atol=1e-9,
+            err_msg=f"{name} {note}",
+        )
+
+
+def train_in_both(raw):
+    """Train there; then here, from the same weights on the same batches. Return our run."""
+    raw["training"] |= {"numb_steps": 20, "disp_freq": 100, "save_freq": 100, "gradient_max_norm": 30.0}
+    del raw["training"]["validation_data"], raw["training"]["enable_compile"]
+    raw["model"]["data_stat_nbatch"] = 100  # all the data, so that the samples are the same
+    Path("there").mkdir()
+    Path("there/input.json").write_text(json.dumps(raw))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir("there")
+        other_side("train")
+
+    raw["model"]["truncate_neighbors"] = True
+    config = parse_input(raw, "input")[0]
+    run, fresh = start.prepare(config, start.Start()), read_model(Path("there/fresh.dp")).model
+    statistics = (dict(model.named_buffers()) for model in (run.learner.model, fresh))
+    torch.testing.assert_close(*statistics, rtol=1e-9, atol=1e-11)
+
+    run.learner = Learner(fresh, config)
+    frames = [frame for system in run.training.systems for frame in system.frames(range(system.n_frames))]
+    by_x = {frame.structure.coord[0, 0]: frame for frame in frames}
+    steps = json.loads(Path("there/steps.json").read_text())
+    assert len(steps) == 20
+    for number, theirs in enumerate(steps):
+        errors = run.learner.step(
+            run.learner.lesson([by_x[x] for x in theirs["x"]]), run.schedule(number), number
+        )
+        assert errors["rmse"].item() ** 2 == pytest.approx(theirs["loss"], rel=1e-8), f"step {number}"
+        assert {name: error.item() for name, error in errors.items()} == pytest.approx(
+            {name: theirs[name] for name in errors}, rel=1e-8
+        )
+    run.step = len(steps)
+    return run
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_training_takes_the_same_steps_and_models_move_both_ways(name, scratch):
+    raw = whole_input(mixed_systems(scratch, labels=ALL_LABELS), model_section(name)) | RECIPES[name]
+    train_in_both(raw).finish()
+    dptrain_command("freeze", "-o", "ours.pth")
+    dptrain_command("convert", "there/theirs.pth", "theirs.dp")
+
+    ours, theirs = evaluate_there("evaluate", "ours.pth", "there/theirs.pth")
+    assert_same_outputs(dptrain.load("model.ckpt.pt"), ours)
+    assert_same_outputs(dptrain.load("theirs.dp"), theirs)
+
+
+def test_statistics_and_steps_agree_with_parameters_and_exclusions(scratch):
+    model = model_section(
+        "dpa1_plain",
+        descriptor={"exclude_types": [[0, 1]], "sel": 12, "env_protection": 0.1},
+        fitting={"numb_fparam": 2, "numb_aparam": 1},
+        pair_exclude_types=[[1, 2]],
+        atom_exclude_types=[2],
+        preset_out_bias={"energy": [-4.0, None, None]},
+    )
+    run = train_in_both(whole_input(mixed_systems(scratch, labels=ALL_LABELS), model))
+    theirs = read_model(Path("there/model.ckpt.pt")).model
+    torch.testing.assert_close(run.learner.model.state_dict(), theirs.state_dict(), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", DRAW)
+def test_random_combinations_of_options_agree(kind):
+    rng = random.Random(0)
+    sections = [random_section(kind, rng) for _ in range(60)]
+    models = [randomized(Potential(parse_model(section, kind))) for section in sections]
+    paths = [Path(f"{index}.dp") for index in range(len(models))]
+    for path, model in zip(paths, models, strict=True):
+        write_dp(path, StoredModel(model, Survey(), "a test", 0))
+    for section, model, theirs in zip(
+        sections, models, evaluate_there("evaluate_portable", *paths), strict=True
+    ):
+        assert_same_outputs(Predictor(model), theirs, str(section))

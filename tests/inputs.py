@@ -1,0 +1,70 @@
+"""Whole inputs for tests, with data that they write themselves."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from click.testing import CliRunner
+from models import TYPE_MAP, model_section, random_structure
+from systems import write_system
+
+from dptrain.cli.main import main
+
+
+def write_labelled(path, n_atoms, n_frames, *, periodic, labels=("energy", "force", "virial"), **keys):
+    """A system of rattled copies of one structure. Its labels are random numbers."""
+    rng, structure = (
+        np.random.default_rng(n_atoms),
+        random_structure(n_atoms, periodic=periodic, seed=n_atoms),
+    )
+    shapes = {"energy": (), "force": (n_atoms, 3), "virial": (9,), "fparam": (2,), "aparam": (n_atoms, 1)}
+    arrays = {name: rng.normal(size=(n_frames, *shapes.get(name, (n_atoms,)))) for name in labels}
+    if "atom_pref" in arrays:
+        arrays["atom_pref"] = np.abs(arrays["atom_pref"])
+    if "energy" in arrays:
+        arrays["energy"] -= 5.0 * (structure.atype + 1).sum()
+    coord = structure.coord + rng.normal(0, 0.1, (n_frames, n_atoms, 3))
+    return str(
+        write_system(
+            path, atype=structure.atype, coord=coord, box=structure.box, type_map=TYPE_MAP, **arrays, **keys
+        )
+    )
+
+
+def mixed_systems(folder, **keys):
+    """Cells and clusters of different sizes."""
+    shapes = [(20, 5, True), (5, 9, False), (8, 6, True), (11, 4, False)]
+    return [
+        write_labelled(Path(folder, f"s{n}"), n, frames, periodic=cell, **keys) for n, frames, cell in shapes
+    ]
+
+
+def whole_input(systems, model=None, **training):
+    return {
+        "model": model or model_section("se_e2_a"),
+        "learning_rate": {"start_lr": 1e-2, "stop_lr": 1e-4, "decay_steps": 3},
+        "loss": {"start_pref_v": 0.1, "limit_pref_v": 1},
+        "training": {
+            "training_data": {"systems": systems, "batch_size": "auto:16"},
+            "validation_data": {"systems": systems[:2], "batch_size": 2, "numb_btch": 2},
+            "numb_steps": 12,
+            "disp_freq": 2,
+            "save_freq": 4,
+            "seed": 3,
+            "enable_compile": False,
+            **training,
+        },
+    }
+
+
+def dptrain_command(*arguments, status=0):
+    """Run the command in this process, and return all that it printed."""
+    result = CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def train(config, *arguments, status=0):
+    """Train in the current folder."""
+    Path("input.json").write_text(json.dumps(config))
+    return dptrain_command("train", "input.json", *arguments, status=status)

@@ -1,0 +1,28 @@
+"""The inputs that we ship."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from inputs import dptrain_command
+
+from dptrain.config.load import load_input
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples/water"
+
+
+@pytest.mark.parametrize("path", [*sorted(ROOT.glob("configs/*")), EXAMPLE / "input.yaml"], ids=lambda path: path.name)
+def test_a_shipped_input_trains_and_freezes(path, scratch):
+    assert load_input(path)[1] == []
+    config = yaml.safe_load(path.read_text())
+    config["learning_rate"]["warmup_steps"] = 0
+    config["training"] |= {"numb_steps": 2, "disp_freq": 1, "enable_compile": False}
+    for key, part in (("training_data", "train"), ("validation_data", "valid")):
+        config["training"][key] = {"systems": str(EXAMPLE / "data" / part / "cluster_04"), "batch_size": 1}
+    Path("input.yaml").write_text(yaml.safe_dump(config))
+
+    dptrain_command("train", "input.yaml")
+    assert np.isfinite(np.loadtxt("lcurve.out")[:, :7]).all()
+    assert "Warning" not in dptrain_command("freeze")

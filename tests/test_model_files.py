@@ -1,0 +1,159 @@
+"""Model files that are damaged, foreign, old or hostile."""
+
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from inputs import dptrain_command
+from models import DESCRIPTORS, random_model
+
+from dptrain.deploy import freeze
+from dptrain.errors import UserError
+from dptrain.formats.any_model import read_model
+from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
+from dptrain.formats.stored import StoredModel
+from dptrain.graph.survey import Survey
+
+pytestmark = pytest.mark.usefixtures("scratch")
+REFERENCE = Path(__file__).with_name("reference")
+
+
+def edited(case, place, value):
+    """A copy of a reference model with one entry of its JSON replaced, or removed if `value` is `...`."""
+    shutil.copy(REFERENCE / case / "model.dp", "edited.dp")
+    with h5py.File("edited.dp", "a") as file:
+        node = tree = json.loads(file.attrs["json"])
+        *parents, last = (int(key) if key.isdigit() else key for key in place.split("."))
+        for key in parents:
+            node = node[key]
+        if isinstance(value, np.ndarray):
+            file[node[last]][...] = value
+        elif value is ...:
+            del node[last]
+        else:
+            node[last] = value
+        file.attrs["json"] = json.dumps(tree)
+    return Path("edited.dp")
+
+
+def save(model, path="model.ckpt.pt"):
+    write_checkpoint(
+        Path(path), Checkpoint(StoredModel(model, Survey({"sel": [9, 9, 9]}, 0.9), "a test", 1), {})
+    )
+    return Path(path)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        ("model.type", "spin_ener", "spin_ener"),
+        ("model.descriptor.type", "hybrid", "hybrid"),
+        ("model.descriptor.@version", 9, "version 9"),
+        ("model.fitting.@version", 9, "version 9"),
+        ("model.descriptor.use_econf_tebd", True, "use_econf_tebd"),
+        ("model.fitting.type", "dipole", "dipole"),
+        ("model.fitting.exclude_types", [1], "exclude_types"),
+        ("model.descriptor.@variables.davg", np.arange(4.0), "davg differs"),
+        ("model.@variables.out_bias", np.array(np.nan), "out_bias holds NaN"),
+        ("model.descriptor.attn", 11, "in_proj.w has shape"),
+        (
+            "model.descriptor.attention_layers.attention_layers.1.attention_layer.smooth",
+            True,
+            "smooth is True",
+        ),
+        ("model.descriptor.embeddings", ..., "embeddings is missing"),
+        ("model.descriptor", ..., "damaged"),
+        ("model.@variables.out_bias", "/elsewhere", "not stored in the file"),
+        ("dptrain", {"format": 99}, "newer dptrain"),
+    ],
+)
+def test_what_we_cannot_reproduce_is_refused_by_name(place, value, message):
+    with pytest.raises(UserError, match=f"edited.dp: .*{message}"):
+        read_model(edited("dpa1_water", place, value))
+
+
+def test_older_files_are_read():
+    def bias(path):
+        return read_model(path).model.bias
+
+    both = bias(REFERENCE / "se_e2_a_water/model.dp")
+    fitting_only = bias(edited("se_e2_a_water", "model.@variables", ...))
+    out_only = bias(edited("se_e2_a_water", "model.fitting.@variables.bias_atom_e", np.array(0.0)))
+    assert out_only.all() and fitting_only.all()
+    torch.testing.assert_close(fitting_only + out_only, both)
+    assert read_model(
+        edited("dpa1_concat_davg", "model.descriptor.use_tebd_bias", ...)
+    ).model.config.descriptor.use_tebd_bias
+
+
+@pytest.mark.parametrize("name", ["model.ckpt.pt", "frozen_model.dp"])
+@pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.99])
+def test_a_file_that_is_cut_short_gets_a_clear_error(name, kept):
+    save(random_model("se_e2_a"))
+    dptrain_command("freeze", "-c", "model.ckpt")
+    content = Path(name).read_bytes()
+    Path(name).write_bytes(content[: int(kept * len(content))])
+    assert "cut short" in dptrain_command("show", name, status=1)
+
+
+def test_a_flipped_bit_in_a_checkpoint_is_noticed():
+    model = random_model("se_e2_a")
+    content = bytearray(save(model).read_bytes())
+    content[content.index(model.bias.numpy().tobytes())] ^= 1
+    Path("model.ckpt.pt").write_bytes(content)
+    assert "damaged" in dptrain_command("show", "model.ckpt.pt", status=1)
+
+
+def test_our_files_are_recognised_under_any_name():
+    model = random_model("se_e2_a")
+    freeze.freeze(save(model, "graph.000.pth"), Path("frozen.dp"))
+    stored = read_model(Path("frozen.dp").rename("graph.001.pb"))
+    assert (stored.model.config.descriptor.sel, stored.survey.shortest) == (model.config.descriptor.sel, 0.9)
+
+
+class RunsCode:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+@pytest.mark.parametrize("name", ["model.ckpt.pt", "model.dp"])
+def test_loading_runs_no_code(name):
+    torch.save({"dptrain_format": 1, "model": RunsCode()}, name)
+    assert "holds Python objects" in dptrain_command("show", name, status=1)
+    assert not Path("ran").exists()
+
+
+def test_deepmds_formats_say_how_to_get_dp(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    save(random_model("se_e2_a"))
+    assert "pip install 'deepmd-kit[torch]" in dptrain_command(
+        "convert", "model.ckpt.pt", "out.pth", status=1
+    )
+    assert "must be .dp, .pth or .pb" in dptrain_command("convert", "model.ckpt.pt", "out.h5", status=1)
+
+
+def test_a_file_that_reads_back_wrongly_does_not_replace_the_old_one(monkeypatch):
+    write = freeze.write_dp
+    monkeypatch.setattr(freeze, "write_dp", lambda path, _: write(path, StoredModel(other, Survey(), "", 0)))
+    other = random_model("se_e2_a", activation="silu")  # the same weights
+    save(random_model("se_e2_a"))
+    Path("frozen_model.dp").write_text("earlier")
+    assert "differs from model.ckpt.pt in its energy" in dptrain_command(
+        "freeze", "-c", "model.ckpt", status=1
+    )
+    assert sorted(path.name for path in Path().iterdir()) == ["frozen_model.dp", "model.ckpt.pt"]
+    assert Path("frozen_model.dp").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("g1_dim", [12, 16])
+def test_a_model_that_deepmd_would_misread_is_marked_as_ours(g1_dim):
+    save(
+        random_model("dpa2", descriptor={"repformer": DESCRIPTORS["dpa2"]["repformer"] | {"g1_dim": g1_dim}})
+    )
+    assert "Only dptrain will load" in dptrain_command("freeze", "-c", "model.ckpt")
+    with h5py.File("frozen_model.dp") as file:
+        assert json.loads(file.attrs["json"])["model"]["descriptor"]["@version"] > 4

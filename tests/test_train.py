@@ -1,0 +1,228 @@
+"""`dptrain train`, as a user runs it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from inputs import dptrain_command, mixed_systems, train, whole_input, write_labelled
+from models import model_section
+
+from dptrain.compile import internals
+from dptrain.compile.force_field import CompileError
+from dptrain.formats.any_model import read_model
+from dptrain.formats.checkpoint import read_checkpoint
+from dptrain.train import engine, learner
+
+
+@pytest.fixture
+def systems(scratch):
+    return mixed_systems(scratch / "data")
+
+
+def weights(path="model.ckpt.pt"):
+    return read_model(Path(path)).model.state_dict()
+
+
+def enter(folder):
+    Path(folder).mkdir()
+    os.chdir(folder)
+
+
+def test_a_run_leaves_deepmds_files(systems):
+    output = train(whole_input(systems, max_ckpt_keep=2))
+    names = {"lcurve.out", "out.json", "checkpoint", "model.ckpt.pt", "model.ckpt-8.pt", "model.ckpt-12.pt"}
+    assert {path.name for path in Path().iterdir()} == names | {"data", "input.json"}
+    assert (
+        Path("model.ckpt.pt").readlink() == Path(Path("checkpoint").read_text()) == Path("model.ckpt-12.pt")
+    )
+    assert "Device: C" in output and "step 12/12" in output and "\r" not in output
+
+    header, _, first, *_ = Path("lcurve.out").read_text().splitlines()
+    assert header == (
+        "# step       rmse_val    rmse_trn    rmse_e_val  rmse_e_trn    rmse_f_val  rmse_f_trn    "
+        "rmse_v_val  rmse_v_trn   lr      "
+    )
+    step, *errors, rate = map(float, first.split())
+    assert first == ("%7d" + "   %11.2e %11.2e" * 4 + "   %8.1e") % (step, *errors, rate)
+    assert np.loadtxt("lcurve.out")[:, 0].tolist() == [1, 2, 4, 6, 8, 10, 12]
+
+
+def test_out_json_repeats_the_run(systems):
+    train(whole_input(systems, model_section("dpa1_concat", descriptor={"sel": "auto"})))
+    resolved = json.loads(Path("out.json").read_text())
+    assert isinstance(resolved["model"]["descriptor"]["sel"], int)
+    enter("again")
+    train(resolved)
+    torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
+
+
+def test_systems_of_different_sizes_train_compiled_as_they_do_eagerly(systems, monkeypatch):
+    shapes, build = set(), learner.build_batch
+
+    def recorded(*arguments):
+        batch = build(*arguments)
+        shapes.add((batch.n_frames, len(batch.position), int(batch.graph.lists[0].live.sum())))
+        return batch
+
+    config = whole_input(systems, numb_steps=30)
+    config["training"]["training_data"]["batch_size"] = "auto"
+    config["training"]["training_data"]["systems"].append(
+        write_labelled(Path("lone").absolute(), 1, 33, periodic=False)
+    )
+    config["training"]["training_data"]["auto_prob"] = "prob_uniform"
+    train(config)
+    enter("compiled")
+    monkeypatch.setattr(learner, "build_batch", recorded)
+    before = internals.graphs_compiled()
+    output = train(config | {"training": config["training"] | {"enable_compile": True}})
+
+    assert internals.graphs_compiled() == before + 1
+    assert "Compiled in" in output and "no recompilation" in output
+    frames, atoms, edges = map(set, zip(*shapes, strict=True))
+    assert 1 in frames and 1 in atoms and 0 in edges
+    assert min(len(frames), len(atoms), len(edges)) > 3
+    assert Path("lcurve.out").read_text() == Path("../lcurve.out").read_text()
+    torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=1e-7, atol=1e-8)
+
+
+def test_without_a_compiler_training_is_eager_unless_compilation_was_asked_for(systems):
+    for asked, status, message in [(True, 1, "cannot be trained compiled"), (None, 0, "Training eagerly")]:
+        Path("input.json").write_text(json.dumps(whole_input(systems, enable_compile=asked)))
+        command = [sys.executable, "-m", "dptrain", "train", "input.json"]
+        done = subprocess.run(
+            command, env=os.environ | {"CXX": "/no/such/compiler"}, capture_output=True, text=True
+        )
+        assert done.returncode == status
+        assert message in done.stderr and "no C++ compiler" in done.stderr and "Traceback" not in done.stderr
+        assert Path("model.ckpt.pt").exists() == (status == 0)
+
+
+def test_a_graph_that_fails_its_check_is_never_trained_on(systems, monkeypatch):
+    def fail(*_):
+        raise CompileError("it disagrees")
+
+    monkeypatch.setattr(engine, "CompiledForceField", lambda *_, **__: "would crash if it were used")
+    monkeypatch.setattr(engine, "check_against_eager", fail)
+    assert "it disagrees" in train(whole_input(systems, enable_compile=True), status=1)
+    assert not Path("lcurve.out").exists()
+    assert "Training eagerly, which is slower" in train(whole_input(systems, enable_compile=None))
+
+
+@pytest.mark.parametrize("tabulated", [False, True])
+def test_a_restart_gives_the_unbroken_run(scratch, tabulated):
+    systems = [write_labelled("big", 64, 7, periodic=True)] if tabulated else mixed_systems(scratch)
+    config = whole_input(
+        systems, model_section("se_e2_a_one_side"), disp_avg=True, disp_freq=3, numb_steps=22
+    )
+    assert ("is tabulated" in train(config)) == tabulated
+    curve, final = Path("lcurve.out").read_text(), weights()
+
+    for step in (12, 16, 20, 22):
+        Path(f"model.ckpt-{step}.pt").unlink()
+    train(config, "--restart", "model.ckpt-8")
+    assert Path("lcurve.out").read_text() == curve
+    torch.testing.assert_close(weights(), final, rtol=0, atol=0)
+    assert "is finished" in train(config, "--restart", "model.ckpt")
+
+
+def test_a_table_that_cannot_keep_its_bound_gives_way_to_the_exact_form(scratch):
+    systems = [write_labelled(scratch / "big", 64, 7, periodic=True)]
+    config = whole_input(systems, model_section("se_e2_a_one_side", activation="relu"))
+    assert "computed exactly from here on" in train(config)
+    enter("exact")
+    train(config | {"training": config["training"] | {"enable_tabulation": False}})
+    torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
+
+
+def test_an_earlier_run_is_never_overwritten(systems):
+    config = whole_input(systems)
+    train(config)
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    assert "--restart model.ckpt" in train(config, status=1)
+    assert "--restart model.ckpt" in train(config, "--init-model", "model.ckpt", status=1)
+    assert "model.ckpt-12.pt" in train(config, "--restart", "model.ckpt-4", status=1)
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+
+
+def test_init_model_takes_weights_and_capacities_but_not_the_step(systems):
+    config = whole_input(systems, model_section("se_e2_a", descriptor={"sel": "auto"}))
+    train(config)
+    enter("next")
+    train(whole_input(systems[1:], config["model"], numb_steps=0), "--init-model", "../model.ckpt")
+    torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
+    first, second = (read_checkpoint(Path(folder, "model.ckpt.pt")) for folder in ("..", "."))
+    assert second.stored.model.config == first.stored.model.config
+    assert (second.stored.steps, second.run["optimizer"]) == (0, {})
+
+    enter("other")
+    config["model"]["descriptor"]["rcut"] = 3.5
+    assert "model.descriptor.rcut is 3.5, but was 4.0" in train(config, "-i", "../model.ckpt", status=1)
+
+
+def test_a_small_sel_is_raised_unless_the_cut_is_asked_for(systems):
+    def run(folder, *flags, **keys):
+        os.chdir(Path(systems[0]).parent)
+        enter(folder)
+        output = train(
+            whole_input(systems, model_section("dpa1_concat", descriptor={"sel": 6}, **keys)), *flags
+        )
+        return json.loads(Path("out.json").read_text())["model"]["descriptor"][
+            "sel"
+        ], output + dptrain_command("freeze")
+
+    sel, output = run("raised")
+    assert sel > 20 and "is raised from 6" in output and "Warning" not in output
+    assert run("cut", truncate_neighbors=True)[0] == 6
+    sel, output = run("skipped", "--skip-neighbor-stat")
+    assert sel == 6 and "Warning: sel is 6" in output
+
+
+def test_frozen_parts_stay_as_they_are(systems):
+    model = model_section(
+        "dpa1_attention", descriptor={"trainable": False}, fitting={"trainable": [False, True, True]}
+    )
+    train(whole_input(systems, model))
+    early, late = weights("model.ckpt-4.pt"), weights()
+    changed = {name.rpartition(".")[0] for name in late if not torch.equal(early[name], late[name])}
+    assert changed == {"fitting.net.layers.1", "fitting.head"}
+
+
+def test_a_loss_that_is_not_finite_reaches_no_checkpoint(scratch):
+    systems = [write_labelled("huge", 8, 9, periodic=True)]
+    force = np.load("huge/set.000/force.npy")
+    force[4, 0] = 1e200
+    np.save("huge/set.000/force.npy", force)
+    output = train(whole_input(systems, save_freq=1), status=1)
+    assert "not finite on" in output and "huge/set.000 frame 4" in output
+    assert all(tensor.isfinite().all() for tensor in weights().values())
+
+
+def test_terms_without_labels_are_reported(scratch):
+    assert "no training frame has virial" in train(whole_input(mixed_systems("a", labels=["force"])))
+    assert np.isnan(np.loadtxt("lcurve.out")[:, [3, 4, 7, 8]]).all()
+    enter("none")
+    assert "nothing to learn from" in train(whole_input(mixed_systems("b", labels=[])), status=1)
+
+
+def test_save_dir_epochs_and_the_keep_ratio(systems):
+    config = whole_input(systems, save_dir="kept", save_freq=2, ckpt_keep_ratio=0.25, numb_epoch=1)
+    del config["training"]["numb_steps"]
+    train(config)  # 5 + 3 + 3 + 2 batches
+    assert sorted(path.name for path in Path("kept").iterdir()) == ["model.ckpt-12.pt", "model.ckpt-13.pt"]
+    assert Path("model.ckpt.pt").readlink() == Path("kept/model.ckpt-13.pt")
+    assert "kept/model.ckpt-13.pt" in dptrain_command("freeze")
+
+
+def test_a_wrong_input_is_refused_before_torch_is_imported(systems):
+    Path("input.json").write_text(json.dumps(whole_input(systems, disp_frq=5)))
+    command = [sys.executable, "-X", "importtime", "-m", "dptrain", "train", "input.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "training.disp_frq" in done.stderr and "disp_freq" in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pydantic" in imported and "torch" not in imported
