@@ -33,6 +33,7 @@ CASES = [
     ("dpa3_dynamic", SILUT, 2, False),
     ("dpa3", "silu", 1, False),
 ]
+SHARES_FIRST = pytest.mark.xdist_group("first case")  # in one process, so that it is compiled once
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +73,11 @@ def assert_same_results(compiled, batch):
     return expected
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(CASES[0], marks=SHARES_FIRST), *CASES[1:]],
+    ids=lambda case: "-".join(map(str, case)),
+)
 def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
     compiled = compiled_case(case)
     batches = [build_batch(structures, compiled.model.graph_spec) for structures in awkward_batches()]
@@ -101,6 +106,7 @@ def test_silut_is_tried_on_both_sides_of_its_threshold(case, monkeypatch):
     assert 0.1 < (torch.cat(seen) > THRESHOLD).double().mean() < 0.9
 
 
+@SHARES_FIRST
 def test_the_same_batch_gives_the_same_bits():
     compiled = compiled_case(CASES[0])
     batch = build_batch([random_structure(400, periodic=True)], compiled.model.graph_spec)
@@ -109,6 +115,7 @@ def test_the_same_batch_gives_the_same_bits():
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 
 
+@SHARES_FIRST
 def test_the_graph_follows_the_models_own_tensors():
     compiled = compiled_case(CASES[0])
     model = compiled.model
@@ -141,6 +148,7 @@ def test_compiled_evaluation_agrees():
     assert compiled.compilations == 1
 
 
+@SHARES_FIRST
 def test_the_check_fails_when_the_second_derivative_is_cut(monkeypatch):
     compiled = compiled_case(CASES[0])
     graph = build_batch(awkward_batches()[0], compiled.model.graph_spec).graph

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples/water"
 
 
-@pytest.mark.parametrize("path", [*sorted(ROOT.glob("configs/*")), EXAMPLE / "input.yaml"], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [*sorted(ROOT.glob("configs/*")), EXAMPLE / "input.yaml"], ids=lambda path: path.name
+)
 def test_a_shipped_input_trains_and_freezes(path, scratch):
     assert load_input(path)[1] == []
     config = yaml.safe_load(path.read_text())

@@ -40,7 +40,10 @@ def assert_close(actual, expected, tolerance=1e-10):
 
 def test_translation_changes_nothing(model):
     jumps = np.random.default_rng(0).integers(-3, 4, CELL.coord.shape) @ CELL.box
-    before, after = run(model, CELL), run(model, replace(CELL, coord=CELL.coord + [0.3, -7.1, 2.2] + jumps))
+    before, after = (
+        run(model, CELL),
+        run(model, replace(CELL, coord=CELL.coord + np.array([0.3, -7.1, 2.2]) + jumps)),
+    )
     for field in FIELDS[:4]:
         assert_close(getattr(after, field), getattr(before, field))
 

@@ -133,7 +133,7 @@ def test_a_restart_gives_the_unbroken_run(scratch, tabulated):
 def test_a_table_that_cannot_keep_its_bound_gives_way_to_the_exact_form(scratch):
     systems = [write_labelled(scratch / "big", 64, 7, periodic=True)]
     config = whole_input(systems, model_section("se_e2_a_one_side", activation="relu"))
-    assert "computed exactly from here on" in train(config)
+    assert "nets are computed exactly" in train(config)
     enter("exact")
     train(config | {"training": config["training"] | {"enable_tabulation": False}})
     torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
@@ -226,3 +226,10 @@ def test_a_wrong_input_is_refused_before_torch_is_imported(systems):
     assert "training.disp_frq" in done.stderr and "disp_freq" in done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported and "torch" not in imported
+
+
+def test_bench_reports_on_a_run_and_writes_nothing(systems):
+    Path("input.json").write_text(json.dumps(whole_input(systems)))
+    report = dptrain_command("bench", "input.json", "--seconds", 0)
+    assert "(median of 5;" in report and "for 12 steps" in report and "peak memory" in report
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "input.json"]

@@ -5,11 +5,14 @@ import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dptrain.errors import UserError
+
+if TYPE_CHECKING:
+    from dptrain.config.input import Input
 
 PATH = click.Path(path_type=Path)
 HEAD = click.option("--head", "--model-branch", help="The branch of a multi-task checkpoint of DeePMD-kit.")
@@ -55,6 +58,21 @@ def logged(command: Callable[..., None]) -> Callable[..., None]:
             sys.exit(1)
 
     return run
+
+
+def read_training_input(path: Path) -> "Input":
+    """Check an input and, only then, import torch and place its compile cache."""
+    from dptrain.config.load import load_input
+
+    config, notes = load_input(path)
+    for note in notes:
+        log.info(f"{note}.")
+
+    from dptrain.compile.options import use_lasting_cache
+
+    cache = use_lasting_cache()
+    log.debug(f"The compile cache is {cache}.")
+    return config
 
 
 def _attach(handler: logging.Handler) -> None:

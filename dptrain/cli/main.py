@@ -2,6 +2,7 @@
 
 import click
 
+from dptrain.cli.bench import bench
 from dptrain.cli.convert import convert
 from dptrain.cli.freeze import freeze
 from dptrain.cli.show import show
@@ -10,7 +11,8 @@ from dptrain.cli.train import train
 
 
 @click.group(
-    commands=[train, freeze, test, convert, show], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[train, freeze, test, convert, show, bench],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="dptrain")
 @click.option("--pt", "--pytorch", is_flag=True, expose_value=False, hidden=True)  # as in `dp --pt train`

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from dptrain.cli.common import PATH, log, logged
+from dptrain.cli.common import PATH, logged, read_training_input
 from dptrain.errors import UserError
 
 
@@ -38,20 +38,11 @@ def train(
     input_path: Path, restart: Path | None, init_model: Path | None, output: Path, skip_neighbor_stat: bool
 ) -> None:
     """Train the model that INPUT, a JSON or YAML file, describes."""
-    from dptrain.config.load import load_input
-
     if restart is not None and init_model is not None:
         raise click.UsageError("Give either --restart or --init-model.")
-    config, notes = load_input(input_path)
     if output.exists() and output.samefile(input_path):
         raise UserError(f"The resolved input would overwrite {input_path}. Name another file with -o.")
-    for note in notes:
-        log.info(f"{note}.")
-
-    from dptrain.compile.options import use_lasting_cache
-
-    cache = use_lasting_cache()
-    log.debug(f"The compile cache is {cache}.")
+    config = read_training_input(input_path)
 
     from dptrain.train import start
 

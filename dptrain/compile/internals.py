@@ -65,7 +65,7 @@ def graphs_compiled() -> int:
 
 def inductor_options() -> dict[str, Any]:
     """Inductor's options by their dotted names, with their present values."""
-    return torch._inductor.config.get_config_copy()  # type: ignore[attr-defined]
+    return torch._inductor.config.get_config_copy()
 
 
 def has_cpp_compiler() -> bool:

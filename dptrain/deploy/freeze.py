@@ -55,7 +55,8 @@ def report_capacities(stored: StoredModel) -> None:
         if (largest := stored.survey.largest.get(key)) is None:
             continue
         sizes = request.sel if isinstance(request.sel, list) else [capacity(request.sel)]
-        line = f"{key} is {request.sel}; the most neighbours in training were {largest if request.per_type else largest[0]}."
+        seen = largest if request.per_type else largest[0]
+        line = f"{key} is {request.sel}; the most neighbours in training were {seen}."
         if not config.truncate_neighbors and any(n > size for n, size in zip(largest, sizes, strict=True)):
             log.warning(f"{line} DeePMD-kit will drop the surplus, and then give other results than dptrain.")
         else:

@@ -43,6 +43,7 @@ def build_batch(structures: Sequence[Structure], spec: GraphSpec, device: torch.
         torch.from_numpy(atype),
         torch.from_numpy(first_type[frame[order]]),
         torch.from_numpy(np.bincount(atype, minlength=spec.n_types)),
+        grid=None,
         **extras,
     )
     return Batch(

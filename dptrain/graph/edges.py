@@ -24,7 +24,7 @@ class Edges(NamedTuple):
 
     def select(self, which: Ints | NDArray[np.bool_]) -> "Edges":
         index = np.flatnonzero(which) if which.dtype == bool else which
-        return Edges(*(column.take(index, axis=0) for column in self))
+        return Edges._make(column.take(index, axis=0) for column in self)
 
 
 def find_edges(structure: Structure, rcut: float) -> Edges:

@@ -25,11 +25,11 @@ class Groups(NamedTuple):
     """Which of a stack of nets each row goes through. Rows of one net are adjacent, in the nets' order.
 
     Attributes:
-        index: (rows,) the net of each row.
+        net: (rows,) the net of each row.
         sizes: See `grouped_matmul`.
     """
 
-    index: Tensor
+    net: Tensor
     sizes: Tensor
 
 
@@ -57,7 +57,7 @@ class Linear(nn.Module):
         if not self.stack:
             return vectors
         if groups is not None:
-            vectors = take(vectors, groups.index)
+            vectors = take(vectors, groups.net)
         return vectors if x.dim() == 2 else vectors[:, None]
 
 

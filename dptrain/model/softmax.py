@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 SHIFT = 20.0
+_FAR_BELOW = -1e9
 
 
 def attend(logits: Tensor, live: Tensor, switch: Tensor | None, capacity: int) -> Tensor:
@@ -17,14 +18,16 @@ def attend(logits: Tensor, live: Tensor, switch: Tensor | None, capacity: int) -
     """
     n_live = live.sum(-1, keepdim=True).to(logits.dtype)
     if switch is None:
-        logits = torch.where(live, logits, -1e9)
+        logits = torch.where(live, logits, _FAR_BELOW)
         z = torch.exp(logits - _largest(logits)) * live
         return z / (z.sum(-1, keepdim=True) + (n_live == 0))
 
-    exponent = (logits + SHIFT) * switch
-    top = _largest(exponent).clamp(min=0)
-    z = torch.exp(exponent - top) * live
-    total = z.sum(-1, keepdim=True) + (capacity - n_live) * torch.exp(-top)
+    exponent = torch.where(live, (logits + SHIFT) * switch, _FAR_BELOW)
+    # An unused slot has the exponent 0. Without one, a shift by 0 could let every term underflow.
+    top = _largest(exponent)
+    top = torch.where(n_live == capacity, top, top.clamp(min=0))
+    z = torch.exp(exponent - top)
+    total = z.sum(-1, keepdim=True) + (capacity - n_live) * torch.exp(-top.clamp(min=0))
     # With more neighbours than `capacity` the sum can reach zero. NaN makes the callers stop.
     return switch * z / (total * torch.where(total > 0, 1.0, torch.nan).to(total.dtype))
 

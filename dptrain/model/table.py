@@ -43,7 +43,7 @@ class Table:
         return (self._grid.fit @ values.double()).to(self._dtype)
 
     def project(self, basis: Tensor, s: Tensor) -> Tensor:
-        """Sum `basis` (rows, components, width) times each φ_k(s) along the rows: (rows, components, points)."""
+        """Sum `basis` (rows, components, width) times each φ_k(s) to (rows, components, points)."""
         middle, half, orders, slope = (
             each.to(s.dtype) for each in (self._middle, self._half, self._grid.orders, self._grid.slope)
         )

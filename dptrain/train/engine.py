@@ -33,7 +33,7 @@ class Engine:
         return differentiate(self._model, graph, training=training)
 
     def compile(self, real: Graph) -> None:
-        """Compile the form that `real`, a batch of the training data, asks for, and check it on that batch."""
+        """Compile the form that `real`, a training batch, asks for, and check it on that batch."""
         if self._config.enable_compile is False:
             unused = " training.compile_options has no effect." if self._config.compile_options else ""
             log.info(f"Training eagerly, since training.enable_compile is false.{unused}")
@@ -66,11 +66,8 @@ class Engine:
         self.seconds += time.perf_counter() - start
 
     def report(self) -> None:
-        if self._compiled is None:
-            return
-        if self._compiled.compilations == 1:
+        count = 0 if self._compiled is None else self._compiled.compilations
+        if count == 1:
             log.info("The compiled graph served batches of every size, with no recompilation.")
-        else:
-            log.warning(
-                f"The model was compiled {self._compiled.compilations} times, not once. Please report this."
-            )
+        elif count > 1:
+            log.warning(f"The model was compiled {count} times, not once. Please report this.")

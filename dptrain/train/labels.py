@@ -39,7 +39,7 @@ def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int], devic
         values, weights = [], []
         for frame, atoms in zip(frames, counted, strict=True):
             rows, shape = (
-                (atoms.any(keepdims=True), sample.shape) if name in _PER_FRAME else (atoms, sample.shape[1:])
+                (np.array([atoms.any()]), sample.shape) if name in _PER_FRAME else (atoms, sample.shape[1:])
             )
             value = frame.labels.get(name)
             values.append(

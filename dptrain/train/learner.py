@@ -11,7 +11,9 @@ from dptrain.config.input import Input
 from dptrain.data.frame import Frame
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
+from dptrain.graph.crop import crop
 from dptrain.graph.graph import Batch, Graph
+from dptrain.graph.structure import Structure
 from dptrain.model.forces import collect
 from dptrain.model.potential import Potential
 from dptrain.train.engine import Engine
@@ -19,22 +21,26 @@ from dptrain.train.labels import Labels, collate_labels
 from dptrain.train.loss import Loss
 from dptrain.train.tabulation import Tabulation, flatten
 
+# Eager mode needs several times the memory of compiled code, and must not be what ends a job.
+_CHECKED_ATOMS = 64
+
 
 class NotFiniteError(UserError):
-    def __init__(self, origins: Sequence[str]) -> None:
+    def __init__(self, structures: Sequence[Structure]) -> None:
+        listed = ", ".join(each.origin for each in structures[:8]) + ", ..." * (len(structures) > 8)
         super().__init__(
-            f"The loss or its gradient is not finite on {', '.join(origins[:8])}{', ...' * (len(origins) > 8)}. "
+            f"The loss or its gradient is not finite on {listed}. "
             "The weights and checkpoints are untouched. Look for atoms that almost touch or for wrong labels "
             "there, or lower learning_rate.start_lr."
         )
 
 
 class Lesson(NamedTuple):
-    """A batch as tensors, with its labels."""
+    """A batch as tensors, with its labels and the structures that it was made from."""
 
     batch: Batch
     labels: Labels
-    origins: list[str]
+    structures: list[Structure]
 
 
 class Learner:
@@ -59,10 +65,10 @@ class Learner:
         )
 
     def lesson(self, frames: Sequence[Frame]) -> Lesson:
-        model = self.model
-        batch = build_batch([frame.structure for frame in frames], model.graph_spec, model.device)
+        model, structures = self.model, [frame.structure for frame in frames]
+        batch = build_batch(structures, model.graph_spec, model.device)
         labels = collate_labels(frames, model.config.atom_exclude_types, model.device)
-        return Lesson(batch, labels, [frame.structure.origin for frame in frames])
+        return Lesson(batch, labels, structures)
 
     def errors(self, lesson: Lesson, rate: float) -> dict[str, Tensor]:
         """Measure the exact model, and learn nothing."""
@@ -77,7 +83,7 @@ class Learner:
         if self.table.is_due(number, lesson.batch):
             self.tune_table(lesson, rate)
             if not self.table.points:
-                self.engine.compile(lesson.batch.graph)
+                self.compile(lesson)
 
         weights = list(self._weights.values())
         self._optimizer.zero_grad()
@@ -85,19 +91,24 @@ class Learner:
         loss.backward(inputs=weights)
         norm = torch.nn.utils.get_total_norm([each.grad for each in weights if each.grad is not None])
         if not torch.isfinite(norm + loss):
-            raise NotFiniteError(lesson.origins)
+            raise NotFiniteError(lesson.structures)
         if self._max_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
         return errors
 
+    def compile(self, probe: Lesson) -> None:
+        """Compile the form that is in use, and check it on a batch of the training data."""
+        batch = build_batch(crop(probe.structures, _CHECKED_ATOMS), self.model.graph_spec, self.model.device)
+        self.engine.compile(self.table.apply(batch.graph))
+
     def tune_table(self, lesson: Lesson, rate: float) -> None:
         def gradient(graph: Graph) -> Tensor:
             loss = self._measure(graph, lesson, rate, training=True)[0]
             grads = flatten(torch.autograd.grad(loss, list(self._weights.values()), materialize_grads=True))
             if graph.grid is None and not grads.isfinite().all():
-                raise NotFiniteError(lesson.origins)
+                raise NotFiniteError(lesson.structures)
             return grads
 
         self.table.tune(lesson.batch, gradient, self.model.config.precision)

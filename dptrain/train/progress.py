@@ -31,7 +31,8 @@ class Progress:
         steps, seconds = self._step - self._first, self._clock() - self._start
         if self._timed and steps:
             log.info(
-                f"{steps} steps took {seconds:.1f} s, {1000 * seconds / steps:.1f} ms each, without compilation."
+                f"{steps} steps took {seconds:.1f} s, {1000 * seconds / steps:.1f} ms each, "
+                "without compilation."
             )
 
     def advance(self) -> None:

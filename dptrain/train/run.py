@@ -48,7 +48,7 @@ class Run:
         options, n_steps = self.config.training, self.schedule.n_steps
         columns, validated = self.learner.loss.columns, self.validation is not None
         curve = Curve(Path(options.disp_file), columns, validated=validated, step=self.step)
-        with Progress(self.step, n_steps, self._clock, timed=options.time_training) as progress:
+        with Progress(self.step, n_steps, self.clock, timed=options.time_training) as progress:
             while self.step < n_steps:
                 rate = self.schedule(self.step)
                 self.advance(rate)
@@ -81,7 +81,7 @@ class Run:
         if self.validation is not None:
             self.validation.restore(state["validation_order"])
 
-    def _clock(self) -> float:
+    def clock(self) -> float:
         """Seconds that leave out compilation."""
         return time.perf_counter() - self.learner.engine.seconds
 

@@ -3,7 +3,6 @@
 import json
 import logging
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from dptrain.config.input import Input
@@ -25,11 +24,9 @@ from dptrain.train.run import Run
 from dptrain.train.schedule import Schedule
 from dptrain.train.statistics import set_statistics
 from dptrain.train.store import CheckpointStore
-from dptrain.train.tabulation import Tabulation
+from dptrain.train.warm_up import warm_up
 
 log = logging.getLogger(__name__)
-
-_PROBED_SYSTEMS = 50
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,7 @@ class Start:
 def train(config: Input, start: Start) -> None:
     keep_freed_memory()
     run = prepare(config, start)
+    run.store.refuse_to_overwrite(start.restart, run.step)
     if start.restart is not None and run.step >= run.schedule.n_steps:
         log.info(f"The run is finished: {run.step} of {run.schedule.n_steps} steps are done.")
         return
@@ -63,7 +61,6 @@ def prepare(config: Input, start: Start) -> Run:
     checkpoint = None if restart is None else read_checkpoint(restart)
     step = 0 if checkpoint is None else checkpoint.stored.steps or 0
     store = CheckpointStore(config.training)
-    store.refuse_to_overwrite(restart, step)
 
     training, validation = open_data(config)
     check_labels(Loss(config.loss), training)
@@ -96,31 +93,6 @@ def prepare(config: Input, start: Start) -> Run:
         log.info(f"Continuing from {restart}, at step {step} of {n_steps}.")
         run.restore(step, checkpoint.run)
     return run
-
-
-def warm_up(run: Run) -> None:
-    """Settle on the form in which the model is trained, and compile it."""
-    learner, probe, edges, share = run.learner, None, 0.0, 0.0
-    for frames, chance in islice(
-        zip(run.training.statistics_sample(1), run.training.probabilities, strict=True), _PROBED_SYSTEMS
-    ):
-        lesson = learner.lesson(frames)
-        size = int(lesson.batch.graph.lists[0].live.sum())
-        edges, share = edges + chance * size, share + chance
-        # Checks are made on the batch that tells most: one with labels, and with many edges.
-        merit = learner.loss.can_learn_from(lesson.labels.named), size
-        if probe is None or merit > probe[0]:
-            probe = merit, lesson
-    assert probe is not None
-    (labelled, _), lesson = probe
-
-    if not run.config.training.enable_tabulation:
-        learner.table = Tabulation()
-    elif run.step == 0 and labelled and share:
-        learner.table = Tabulation.suited_to(learner.model, edges / share)
-        if learner.table.points:
-            learner.tune_table(lesson, run.config.learning_rate.start_lr)
-    learner.engine.compile(learner.table.apply(lesson.batch.graph))
 
 
 def _fresh_model(config: Input, training: Sampler, survey: Survey | None) -> Potential:

@@ -32,7 +32,7 @@ def set_statistics(model: Potential, sample: Iterable[Sequence[Frame]]) -> None:
         for frame in frames:
             for name, rows in parameters.items():
                 value = getattr(frame.structure, name)
-                rows.append(np.atleast_2d(spec.extras[name].default if value is None else value))
+                rows.append(np.array(spec.extras[name].default if value is None else value, ndmin=2))
             if (energy := _total_energy(frame)) is not None:
                 counts.append(np.bincount(frame.structure.atype, minlength=spec.n_types))
                 energies.append(energy)

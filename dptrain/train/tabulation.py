@@ -60,7 +60,8 @@ class Tabulation:
         self.reach = min(self.reach, _REACH * batch.shortest)
         exact, before = gradient(batch.graph), self.points
         errors = []
-        for self.points in (size for size in _SIZES if before <= size <= self.limit):  # noqa: B020
+        for points in (size for size in _SIZES if before <= size <= self.limit):
+            self.points = points
             errors.append(_relative_error(gradient(self.apply(batch.graph)), exact))
             if errors[-1] <= _TRIGGER[precision] * BOUND[precision]:
                 break
@@ -69,14 +70,12 @@ class Tabulation:
         self.checks += 1
         if not errors[-1] <= BOUND[precision]:
             log.info(
-                f"A table of {self.points} points leaves an error of {errors[-1]:.0e} in the gradient, above the "
-                f"bound of {BOUND[precision]:.0e}. The embedding is computed exactly from here on."
+                f"A table of {self.points} points leaves an error of {errors[-1]:.0e} in the gradient, "
+                f"above the bound of {BOUND[precision]:.0e}. From here on the nets are computed exactly."
             )
             self.points = 0
         elif self.points != before or self.checks == 1:
-            log.info(
-                f"The embedding is tabulated on {self.points} points; the gradient's error is {errors[-1]:.0e}."
-            )
+            log.info(f"The embedding is tabulated on {self.points} points (gradient error {errors[-1]:.0e}).")
         log.debug(f"Errors of the table: {errors}")
 
     def report(self) -> None:

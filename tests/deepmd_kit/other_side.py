@@ -1,4 +1,4 @@
-"""Runs in DeePMD-kit's own environment: `python other_side.py TASK ARGUMENT...`. It only calls and records."""
+"""Runs in DeePMD-kit's own environment: `python other_side.py TASK ARGUMENT...`."""
 
 import json
 import sys
@@ -19,13 +19,15 @@ def train():
     steps, run, forward = [], Trainer.run, EnergyStdLoss.forward
 
     def recorded_run(self):
-        save_dp_model("fresh.dp", {"model": self.model.serialize(), "model_def_script": {}})
+        fresh = self.model.serialize() | {"preset_out_bias": None}  # an array, which it cannot save
+        save_dp_model("fresh.dp", {"model": fresh, "model_def_script": {}})
         run(self)
 
     def recorded_forward(self, inputs, model, label, natoms, learning_rate, **options):
+        first_x = inputs["coord"].flatten(1)[:, 0].tolist()  # before the model wraps it into the cell
         result = forward(self, inputs, model, label, natoms, learning_rate, **options)
         errors = {name: float(value) for name, value in result[2].items()}
-        steps.append({"x": inputs["coord"].flatten(1)[:, 0].tolist(), "loss": result[1].item(), **errors})
+        steps.append({"x": first_x, "loss": result[1].item(), **errors})
         return result
 
     Trainer.run, EnergyStdLoss.forward = recorded_run, recorded_forward

@@ -83,8 +83,9 @@ def _dpa2(rng):
     repformer |= _merging(rng) | {"activation_function": rng.choice(ACTIVATIONS)}
     repformer |= _flags(
         rng,
-        "direct_dist update_g1_has_conv update_g1_has_drrd update_g1_has_grrg update_g1_has_attn update_g2_has_g1g1 "
-        "update_g2_has_attn update_h2 attn2_has_gate use_sqrt_nnei g1_out_conv g1_out_mlp set_davg_zero",
+        "direct_dist update_g1_has_conv update_g1_has_drrd update_g1_has_grrg update_g1_has_attn "
+        "update_g2_has_g1g1 update_g2_has_attn update_h2 attn2_has_gate use_sqrt_nnei g1_out_conv "
+        "g1_out_mlp set_davg_zero",
     )
     repformer["update_g1_has_grrg"] |= repformer["g1_out_mlp"] and not repformer["update_g1_has_drrd"]
     flags = _flags(rng, "smooth concat_output_tebd add_tebd_to_repinit_out use_tebd_bias")

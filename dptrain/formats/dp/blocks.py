@@ -28,7 +28,7 @@ def known_options(node: Tree, config: type[BaseModel]) -> Tree:
 def require_version(node: Tree, versions: Collection[int]) -> None:
     if node["@version"] not in versions:
         raise FormatError(
-            f"its {node['type']} descriptor has version {node['@version']}; the newest we read is {max(versions)}"
+            f"its descriptor has version {node['@version']}; the newest we read is {max(versions)}"
         )
 
 
@@ -38,7 +38,7 @@ def precision(tensor: Tensor) -> str:
 
 def layer(module: Linear, act: str = "none", index: int | None = None) -> Tree:
     """A layer; with `index`, that one of a stack."""
-    tensors = {"w": module.w, "b": module.b, "idt": module.idt if isinstance(module, Layer) else None}
+    tensors: dict[str, Tensor | None] = {"w": module.w, "b": module.b, "idt": getattr(module, "idt", None)}
     if index is not None:
         tensors = {name: None if tensor is None else tensor[index] for name, tensor in tensors.items()}
     return tagged(

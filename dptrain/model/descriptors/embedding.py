@@ -56,7 +56,7 @@ class TypedEmbedding(nn.Module):
     def moment(
         self, basis: Tensor, geometry: Geometry, environment: Environment, types: Tensor, graph: Graph
     ) -> Tensor:
-        """Sum `basis` (rows, components, width) ⊗ the embedding of `s` over the main list, which is by type."""
+        """Sum `basis` (rows, components, width) ⊗ the embedding of `s` over the main list's rows."""
         rows, n = graph.lists[0], basis.shape[1]
         assert rows.neighbor_type is not None and rows.group_sizes is not None
         pair = rows.neighbor_type[:, None], at_centers(rows, graph.atype)[:, None]
@@ -89,7 +89,7 @@ class TypedEmbedding(nn.Module):
     def _concat(self, x: Tensor, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
         indices = [first] if self.one_side else [first, second]
         layer, *rest = self.net.layers
-        assert isinstance(layer, Layer)
+        assert isinstance(layer, Layer) and layer.b is not None
         if layer.copies:  # a skip connection needs the input as a whole
             return self.net(
                 torch.cat([x[..., None], *(take(types, t).expand(*x.shape, -1) for t in indices)], -1)

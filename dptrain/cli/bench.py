@@ -1,0 +1,22 @@
+"""`dptrain bench`"""
+
+from pathlib import Path
+
+import click
+
+from dptrain.cli.common import PATH, logged, read_training_input
+
+
+@click.command()
+@click.argument("input_path", metavar="INPUT", type=PATH)
+@click.option(
+    "--seconds", type=click.FloatRange(0), default=20, show_default=True, help="How long to time steps."
+)
+@logged
+def bench(input_path: Path, seconds: float) -> None:
+    """Measure the step time and memory of INPUT, and project the length of its run."""
+    config = read_training_input(input_path)
+
+    from dptrain.train.bench import bench
+
+    click.echo("\n".join(bench(config, seconds)))

@@ -1,0 +1,31 @@
+"""Before the first step: settling on the form in which the model is trained, and compiling it."""
+
+from itertools import islice
+
+from dptrain.train.run import Run
+from dptrain.train.tabulation import Tabulation
+
+_PROBED_SYSTEMS = 50
+
+
+def warm_up(run: Run) -> None:
+    learner, sampler = run.learner, run.training
+    probe, best, edges, share = None, (False, -1), 0.0, 0.0
+    for frames, chance in islice(
+        zip(sampler.statistics_sample(1), sampler.probabilities, strict=True), _PROBED_SYSTEMS
+    ):
+        lesson = learner.lesson(frames)
+        size = int(lesson.batch.graph.lists[0].live.sum())
+        edges, share = edges + chance * size, share + chance
+        # Checks are made on the batch that tells most: one with labels, and with many edges.
+        if (merit := (learner.loss.can_learn_from(lesson.labels.named), size)) > best:
+            probe, best = lesson, merit
+    assert probe is not None
+
+    if not run.config.training.enable_tabulation:
+        learner.table = Tabulation()
+    elif run.step == 0 and all(best) and share:
+        learner.table = Tabulation.suited_to(learner.model, edges / share)
+        if learner.table.points:
+            learner.tune_table(probe, run.config.learning_rate.start_lr)
+    learner.compile(probe)
