@@ -60,8 +60,8 @@ class Engine:
         else:
             self._compiled = compiled
             log.info(
-                f"Compiled in {built - start:.1f} s. On a real batch, outputs and gradients match eager mode to "
-                f"{error:.0e} (checked in {time.perf_counter() - built:.1f} s)."
+                f"Compiled in {built - start:.1f} s. On a real batch, outputs and gradients match "
+                f"eager mode to {error:.0e} (checked in {time.perf_counter() - built:.1f} s)."
             )
         self.seconds += time.perf_counter() - start
 

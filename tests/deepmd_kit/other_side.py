@@ -24,10 +24,9 @@ def train():
         run(self)
 
     def recorded_forward(self, inputs, model, label, natoms, learning_rate, **options):
-        first_x = inputs["coord"].flatten(1)[:, 0].tolist()  # before the model wraps it into the cell
         result = forward(self, inputs, model, label, natoms, learning_rate, **options)
         errors = {name: float(value) for name, value in result[2].items()}
-        steps.append({"x": first_x, "loss": result[1].item(), **errors})
+        steps.append({"energies": label["energy"].ravel().tolist(), "loss": result[1].item(), **errors})
         return result
 
     Trainer.run, EnergyStdLoss.forward = recorded_run, recorded_forward

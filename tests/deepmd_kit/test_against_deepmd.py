@@ -36,7 +36,7 @@ ALL_TERMS = {f"{when}_pref_{term}": 0.5 for when in ("start", "limit") for term 
 
 # Each descriptor comes with another loss, schedule and optimiser.
 RECIPES = {
-    "se_e2_a": {},
+    "se_e2_a": {"model": model_section("se_e2_a", descriptor={"sel": "auto"})},
     "dpa1_attention": {
         "loss": ALL_TERMS | {"use_huber": True, "huber_delta": [0.1, 1.0, 0.1], "f_use_norm": True},
         "learning_rate": {
@@ -100,18 +100,19 @@ def train_in_both(raw):
     raw["model"]["truncate_neighbors"] = True
     config = parse_input(raw, "input")[0]
     run, fresh = start.prepare(config, start.Start()), read_model(Path("there/fresh.dp")).model
+    assert run.learner.model.graph_spec == fresh.graph_spec
     statistics = (dict(model.named_buffers()) for model in (run.learner.model, fresh))
     torch.testing.assert_close(*statistics, rtol=1e-9, atol=1e-11)
 
     run.learner = Learner(fresh, config)
     frames = [frame for system in run.training.systems for frame in system.frames(range(system.n_frames))]
-    by_x = {frame.structure.coord[0, 0]: frame for frame in frames}
+    by_energy = {float(frame.labels["energy"]): frame for frame in frames}
     steps = json.loads(Path("there/steps.json").read_text())
     assert len(steps) == 20
     # DeePMD-kit rounds the loss's prefactors to float32, which is most of this tolerance.
     for number, theirs in enumerate(steps):
         errors = run.learner.step(
-            run.learner.lesson([by_x[x] for x in theirs["x"]]), run.schedule(number), number
+            run.learner.lesson([by_energy[each] for each in theirs["energies"]]), run.schedule(number), number
         )
         assert errors["rmse"].item() ** 2 == pytest.approx(theirs["loss"], rel=1e-6), f"step {number}"
         assert {name: error.item() for name, error in errors.items()} == pytest.approx(
