@@ -137,6 +137,16 @@ def test_the_graph_follows_the_models_own_tensors():
     assert compiled.compilations == 1
 
 
+def test_float32_needs_one_graph_too():
+    """Inductor has other code for long float32 sums, and would choose it by a guard."""
+    torch.set_num_threads(2)
+    model = random_model("dpa1_concat", precision="float32")
+    compiled = CompiledForceField(model, training=True)
+    for structures in [*awkward_batches(), [random_structure(5000, periodic=True)]]:
+        assert check_against_eager(compiled, build_batch(structures, model.graph_spec).graph) < 1e-4
+    assert compiled.compilations == 1
+
+
 def test_compiled_evaluation_agrees():
     model = random_model("dpa1_attention", activation="silu").requires_grad_(False)
     compiled = CompiledForceField(model, training=False)

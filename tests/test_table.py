@@ -39,7 +39,7 @@ def test_the_gradient_converges_to_the_exact_one(name):
     model = random_model(name)
     batch = build_batch([*awkward_batches()[1], with_close_contact(0.5)], model.graph_spec)
     coarse, fine = (error(model, batch, batch.graph.with_table(points, 0.45)) for points in (16, 160))
-    assert coarse > 1e-7
+    assert coarse > 1e-8
     assert fine < 1e-10
 
 
@@ -47,17 +47,18 @@ def test_the_gradient_converges_to_the_exact_one(name):
 def test_a_closer_contact_or_a_sharper_net_gets_a_finer_table(precision):
     model, table = random_model("se_e2_a", precision=precision), Tabulation(limit=256, points=24)
     usual, close = (build_batch([with_close_contact(r)], model.graph_spec) for r in (1.1, 0.3))
-    table.tune(usual, gradient_of(model), precision)
-    assert not table.is_due(7, usual)
-    assert table.is_due(7, close)
+    table.tune(model, usual, gradient_of(model))
+    assert not table.is_due(model, usual, 5)
+    assert table.is_due(model, close, 5)
     assert error(model, close, table.apply(close.graph)) > BOUND[precision]
 
-    table.tune(close, gradient_of(model), precision)
+    table.tune(model, close, gradient_of(model))
     assert error(model, close, table.apply(close.graph)) < BOUND[precision]
     before = table.points
     with torch.no_grad():
         model.descriptor.nets.layers[0].w *= 3
-    table.tune(close, gradient_of(model), precision)
+    assert table.is_due(model, usual, 10)
+    table.tune(model, close, gradient_of(model))
     assert table.points > before
     assert error(model, close, table.apply(close.graph)) < BOUND[precision]
 
@@ -65,7 +66,7 @@ def test_a_closer_contact_or_a_sharper_net_gets_a_finer_table(precision):
 def test_a_net_with_kinks_is_not_tabulated():
     model, table = random_model("se_e2_a", activation="relu"), Tabulation(limit=256, points=24)
     batch = build_batch([with_close_contact(0.9)], model.graph_spec)
-    table.tune(batch, gradient_of(model), "float64")
+    table.tune(model, batch, gradient_of(model))
     assert table.apply(batch.graph).grid is None
 
 

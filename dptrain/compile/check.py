@@ -37,15 +37,21 @@ def check_against_eager(compiled: CompiledForceField, graph: Graph) -> float:
 
 
 def _results(run: ForceField, model: Potential, graph: Graph, training: bool) -> dict[str, dict[str, Tensor]]:
-    terms = run(graph)
-    results = {f"the {name}": {"": term.detach()} for name, term in terms._asdict().items()}
+    energy, force, virial = run(graph)
+    energy = energy - model.bias[graph.atype] * model.counted[graph.atype]
+    # In a perfect crystal the forces cancel, so the virials have to give them a scale.
+    results = {
+        "the ": {"forces": force.detach(), "virials": virial.detach()},
+        "the atomic ": {"energies": energy.detach()},
+    }
     if not training:
         return results
 
-    # Each part is scaled to 1, so that the energy cannot hide a fault in the second derivatives.
-    energy = terms.energy - model.bias[graph.atype] * model.counted[graph.atype]
-    parts = [part.square().sum() for part in (energy, terms.force, terms.virial)]
-    loss = torch.stack([part / part.detach().clamp(min=1e-20) for part in parts]).sum()
+    # A loss with random labels. Each part has the same size, so that none can hide a fault in another.
+    generator, parts = torch.Generator().manual_seed(0), []
+    for value, like in ((energy, energy), (force, virial), (virial, virial)):
+        label = torch.randn(value.shape, generator=generator).to(value)
+        parts.append((value / like.detach().abs().max().clamp(min=1e-10) - label).square().mean().double())
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    grads = torch.autograd.grad(torch.stack(parts).sum(), list(weights.values()), materialize_grads=True)
     return results | {"the gradient of ": dict(zip(weights, grads, strict=True))}

@@ -67,7 +67,7 @@ class CompiledForceField:
         for tensor, varying in zip(inputs, varying_inputs(self.model, example), strict=True):
             if not isinstance(tensor, torch.nn.Parameter):
                 internals.fix_other_axes(tensor, varying)
-        with internals.separate_sizes():
+        with internals.separate_sizes(), internals.sums_without_guards():
             terms = self(example)
             if self.training:  # the backward pass is compiled when it first runs
                 weights = [each for each in self.model.parameters() if each.requires_grad]

@@ -1,14 +1,17 @@
 """Every private part of torch that dptrain uses. Check this file against each new torch release."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
 import torch._inductor.config
 from torch import Tensor, fx
+from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.exc import InvalidCxxCompiler
@@ -58,6 +61,26 @@ def separate_sizes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def sums_without_guards() -> Iterator[None]:
+    """Let Inductor choose how to add float32 numbers on a CPU without asking how many there are.
+
+    It has a more accurate loop for sums of over 4,096 terms, and in torch 2.13 compiles again whenever
+    some sum crosses that length. Both loops are right for any length. We take the accurate one for sums
+    over edges or angles, whose length is a product of sizes.
+    """
+    original = CppKernel.need_use_acc_helper
+
+    def by_form(kernel: CppKernel, reduction: str, dtype: torch.dtype, *rest: Any, **named: Any) -> bool:
+        length = math.prod((kernel.call_ranges or ())[kernel.reduction_depth :])
+        if reduction == "sum" and dtype == torch.float32 and getattr(length, "free_symbols", None):
+            return len(length.free_symbols) > 1  # type: ignore[attr-defined]
+        return original(kernel, reduction, dtype, *rest, **named)
+
+    with mock.patch.object(CppKernel, "need_use_acc_helper", by_form):
+        yield
+
+
 def graphs_compiled() -> int:
     """How many graphs Dynamo has sent to Inductor in this process."""
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
@@ -77,7 +100,7 @@ def has_cpp_compiler() -> bool:
 
 
 class GraphPass(CustomGraphPass):
-    """A rewrite of Inductor's graphs. Cached code is dropped when the file that defines it changes."""
+    """A rewrite of Inductor's graphs. Cached code is dropped when its file or this one changes."""
 
     def __init__(self, rewrite: Callable[[fx.Graph], None]) -> None:
         self.rewrite = rewrite
@@ -86,4 +109,4 @@ class GraphPass(CustomGraphPass):
         self.rewrite(graph)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((str(sys.modules[self.rewrite.__module__].__file__),))
+        return get_hash_for_files((str(sys.modules[self.rewrite.__module__].__file__), __file__))

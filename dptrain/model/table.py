@@ -16,14 +16,14 @@ from torch import Tensor
 from dptrain.graph.grid import BLOCK, Grid
 from dptrain.model.environment import Environment
 
-_KNEE = 1.0
+# Ordinary bonds have `s` up to about this. Of 0.5 to 100, it gave trained water models the least error.
+_KNEE = 8.0
 
 
 class Table:
-    """Series in asinh(s), over all `s` that an environment gives down to the grid's reach.
+    """Series in asinh(s / 8), over all `s` that an environment gives down to the grid's reach.
 
-    Most edges have a small `s`, and that is also where a net bends most sharply. On this scale a close
-    contact, whose `s` is large, takes only a few more points.
+    On this scale a close contact, whose `s` is very large, takes only a few more points.
     """
 
     def __init__(self, environment: Environment, grid: Grid) -> None:

@@ -80,7 +80,7 @@ class Learner:
         """Update the weights; return the batch's errors from before the update."""
         if not self.loss.can_learn_from(lesson.labels.named):
             return {}
-        if self.table.is_due(number, lesson.batch):
+        if self.table.is_due(self.model, lesson.batch, number):
             self.tune_table(lesson, rate)
             if not self.table.points:
                 self.compile(lesson)
@@ -111,7 +111,7 @@ class Learner:
                 raise NotFiniteError(lesson.structures)
             return grads
 
-        self.table.tune(lesson.batch, gradient, self.model.config.precision)
+        self.table.tune(self.model, lesson.batch, gradient)
 
     def state(self) -> dict[str, Any]:
         """The optimiser's memory of each weight, by the weight's name, and the table."""

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from dptrain.graph.graph import Batch, Graph
+from dptrain.graph.grid import BLOCK, make_grid
 from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
 
 # The relative error of the gradient that a table may have. In float32 it is near that of rounding.
 BOUND = {"float64": 1e-6, "float32": 1e-4}
-# The share of the bound at which a table is refined, which leaves room for drift until the next check.
-_TRIGGER = {"float64": 0.01, "float32": 0.2}
+# Above this a table is refined or given up, which leaves room for drift and for other batches.
+_TRIGGER = {"float64": 1e-8, "float32": 2e-5}
 _SIZES = (24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256)
-_EARLY_CHECKS, _CHECK_EVERY = (20, 60, 150, 300, 600), 1000
+_CHECK_EVERY = 1000
+# Between checks, the end of the series tells cheaply when the nets have become harder to tabulate.
+_WATCH_EVERY, _TAIL_GROWTH = 5, 3.0
 # A table reaches to this share of the shortest distance met, so that it is seldom outgrown.
 _REACH = 0.85
 
@@ -32,12 +35,14 @@ class Tabulation:
         limit: The most points with which a table is still faster than the nets.
         points: The present size; 0 if the exact form is used.
         reach: The shortest distance that it covers, in Å.
+        tail: The relative size of the last coefficients when the error was last measured.
         checks, worst: How often the error was measured, and the largest found.
     """
 
     limit: int = 0
     points: int = 0
     reach: float = float("inf")
+    tail: float = 0.0
     checks: int = 0
     worst: float = 0.0
 
@@ -51,36 +56,50 @@ class Tabulation:
     def apply(self, graph: Graph) -> Graph:
         return graph.with_table(self.points, self.reach) if self.points else graph
 
-    def is_due(self, step: int, batch: Batch) -> bool:
-        on_schedule = step in _EARLY_CHECKS or (step > 0 and step % _CHECK_EVERY == 0)
-        return self.points > 0 and (on_schedule or batch.shortest < self.reach)
+    def is_due(self, model: Potential, batch: Batch, step: int) -> bool:
+        if not self.points:
+            return False
+        if batch.shortest < self.reach or (step > 0 and step % _CHECK_EVERY == 0):
+            return True
+        return step % _WATCH_EVERY == 0 and self._tail(model) > _TAIL_GROWTH * self.tail
 
-    def tune(self, batch: Batch, gradient: Gradient, precision: str) -> None:
+    def tune(self, model: Potential, batch: Batch, gradient: Gradient) -> None:
         """Refine the table until the batch's gradient is right; give it up if no size will do."""
-        self.reach = min(self.reach, _REACH * batch.shortest)
-        exact, before = gradient(batch.graph), self.points
-        errors = []
+        trigger, before = _TRIGGER[model.config.precision], self.points
+        outgrown = batch.shortest < self.reach
+        if outgrown:
+            self.reach = _REACH * batch.shortest
+        exact, errors = gradient(batch.graph), []
         for points in (size for size in _SIZES if before <= size <= self.limit):
             self.points = points
             errors.append(_relative_error(gradient(self.apply(batch.graph)), exact))
-            if errors[-1] <= _TRIGGER[precision] * BOUND[precision]:
+            if errors[-1] <= trigger:
                 break
-        if self.checks:  # until the first check, nothing has been trained with the table
-            self.worst = max(self.worst, errors[0])
-        self.checks += 1
-        if not errors[-1] <= BOUND[precision]:
+        log.debug(f"Errors of the table from {before} points on: {errors}")
+        # With a new reach, the first errors are those of tables that nothing has been trained with.
+        self.checks, self.worst = self.checks + 1, self.worst if outgrown else max(self.worst, errors[0])
+
+        if not errors[-1] <= trigger:
             log.info(
-                f"A table of {self.points} points leaves an error of {errors[-1]:.0e} in the gradient, "
-                f"above the bound of {BOUND[precision]:.0e}. From here on the nets are computed exactly."
+                f"A table of {self.points} points leaves an error of {errors[-1]:.0e} in the gradient. "
+                "From here on the nets are computed exactly."
             )
             self.points = 0
-        elif self.points != before or self.checks == 1:
+            return
+        self.tail = self._tail(model)
+        if self.points != before or self.checks == 1:
             log.info(f"The embedding is tabulated on {self.points} points (gradient error {errors[-1]:.0e}).")
-        log.debug(f"Errors of the table: {errors}")
 
     def report(self) -> None:
         if self.checks > 1:
             log.info(f"The table's error was measured {self.checks} times; the largest was {self.worst:.0e}.")
+
+    def _tail(self, model: Potential) -> float:
+        """For the worst of all nets, those that the batch does not use included."""
+        with torch.no_grad():
+            series = model.descriptor.series(make_grid(self.points, self.reach, model.device))
+        shares = series[:, -BLOCK:].norm(dim=(1, 2)) / series.norm(dim=(1, 2))
+        return max(float(shares.max()), 10 * torch.finfo(series.dtype).eps)
 
 
 def flatten(grads: Sequence[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from dptrain.graph.grid import Grid
 from dptrain.graph.spec import Extra, ListSpec
 
 
@@ -26,6 +27,10 @@ class Descriptor(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.extras: dict[str, Extra] = {}
+
+    def series(self, grid: Grid) -> Tensor:
+        """(tabulated_nets, points, channels): the coefficients that stand in for the nets on this grid."""
+        raise NotImplementedError
 
 
 def invariants(moment: Tensor, axis_neuron: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dptrain.config.descriptors.dpa1 import DPA1Config
 from dptrain.config.sel import capacity
 from dptrain.graph.graph import Graph, Rows
+from dptrain.graph.grid import Grid
 from dptrain.graph.spec import ListSpec
 from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
 from dptrain.model.descriptors.embedding import TypedEmbedding
@@ -15,6 +16,7 @@ from dptrain.model.descriptors.harmonics import solid_harmonics
 from dptrain.model.environment import Environment, Geometry, at_centers
 from dptrain.model.layers import LayerNorm, Linear, TypeEmbedding, normal, take
 from dptrain.model.softmax import attend
+from dptrain.model.table import Table
 
 _TINY = 1e-12  # vectors shorter than this are scaled by its inverse instead of to length 1
 
@@ -93,6 +95,9 @@ class DPA1(Descriptor):
 
         out = invariants(moment / self.lists[0].capacity, self.config.axis_neuron)
         return torch.cat([out, take(types, graph.atype)], -1) if self.config.concat_output_tebd else out
+
+    def series(self, grid: Grid) -> Tensor:
+        return self.embedding.series(Table(self.environment, grid), self.types())
 
     def _basis(self, geometry: Geometry, rows: Rows, atype: Tensor) -> Tensor:
         """(rows, components, width): the environment matrix, and the degrees from 2 to `lmax`."""

@@ -53,6 +53,15 @@ class TypedEmbedding(nn.Module):
         """How many different functions of the number the net is."""
         return 1 if self.strip is not None else n_types if self.one_side else n_types**2
 
+    def series(self, table: Table, types: Tensor) -> Tensor:
+        """(functions, points, channels), by first type and, within that, by second type."""
+        if self.strip is not None:
+            return table.coefficients(self.net(table.points()[:, None]))[None]
+        n = types.shape[0]
+        index = torch.arange(self.n_functions(n), device=types.device)[:, None]
+        pair = (index, index) if self.one_side else (index // n, index % n)
+        return table.coefficients(self._concat(table.points().expand(index.shape[0], -1), types, *pair))
+
     def moment(
         self, basis: Tensor, geometry: Geometry, environment: Environment, types: Tensor, graph: Graph
     ) -> Tensor:
@@ -68,18 +77,13 @@ class TypedEmbedding(nn.Module):
             if table is None:
                 sums = basis @ self.net(geometry.s[..., None])
             else:
-                sums = table.project(basis, geometry.s) @ table.coefficients(
-                    self.net(table.points()[:, None])
-                )
+                sums = table.project(basis, geometry.s) @ self.series(table, types).squeeze(0)
             per_row = sums[:, :n] + sums[:, -n:] * self._type_factor(self.strip, types, *pair)
         elif table is None:
             per_row = basis @ self(geometry.s, geometry.w, types, *pair)
         else:
-            n_types = types.shape[0]
-            nets = torch.arange(self.n_functions(n_types), device=types.device)[:, None]
-            pair = (nets, nets) if self.one_side else (nets // n_types, nets % n_types)
-            series = table.coefficients(self._concat(table.points().expand(nets.shape[0], -1), types, *pair))
-            per_row = grouped_matmul(table.project(basis, geometry.s), series, rows.group_sizes, False)
+            projected = table.project(basis, geometry.s)
+            per_row = grouped_matmul(projected, self.series(table, types), rows.group_sizes, False)
         return sum_rows(per_row, rows, graph.atype.shape[0])
 
     def of_empty_slot(self, s: Tensor, types: Tensor, graph: Graph) -> Tensor:

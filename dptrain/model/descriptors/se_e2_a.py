@@ -4,6 +4,7 @@ from torch import Tensor
 
 from dptrain.config.descriptors.se_e2_a import SeE2AConfig
 from dptrain.graph.graph import Graph
+from dptrain.graph.grid import Grid
 from dptrain.graph.spec import ListSpec
 from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
 from dptrain.model.environment import Environment, at_centers, sum_rows
@@ -38,16 +39,17 @@ class SeE2A(Descriptor):
         if graph.grid is None:
             per_row = geometry.matrix() @ self.nets(geometry.s[..., None], Groups(net, rows.group_sizes))
         else:
-            table = Table(self.environment, graph.grid)
-            series = table.coefficients(self.nets(table.points()[:, None].expand(self.tabulated_nets, -1, 1)))
-            per_row = grouped_matmul(
-                table.project(geometry.matrix(), geometry.s), series, rows.group_sizes, False
-            )
+            projected = Table(self.environment, graph.grid).project(geometry.matrix(), geometry.s)
+            per_row = grouped_matmul(projected, self.series(graph.grid), rows.group_sizes, False)
         moment = sum_rows(per_row, rows, graph.atype.shape[0])
 
         per_slot = take(self._empty_slot_terms(), graph.atype)
         moment = add_to_radial(moment, (rows.empty[..., None] * per_slot).sum(1))
         return invariants(moment / self.lists[0].capacity, self.config.axis_neuron)
+
+    def series(self, grid: Grid) -> Tensor:
+        table = Table(self.environment, grid)
+        return table.coefficients(self.nets(table.points()[:, None].expand(self.tabulated_nets, -1, 1)))
 
     def _empty_slot_terms(self) -> Tensor:
         """(centre types, neighbour types, channels): what one empty slot adds to the radial moment."""

@@ -6,7 +6,6 @@ from dptrain.formats.dp.descriptors.dpa1 import typed_embedding
 from dptrain.formats.dp.tree import Tree, tagged, variables
 from dptrain.model.descriptors.dpa2.descriptor import DPA2, REPFORMER, REPINIT, THREE_BODY
 from dptrain.model.descriptors.dpa2.repformer import RepformerLayer
-from dptrain.model.environment import Environment
 from dptrain.model.softmax import SHIFT
 
 # DeePMD-kit refuses this version. It marks the models that it would load wrongly, or not at all.
@@ -50,9 +49,7 @@ def describe(descriptor: DPA2, type_map: list[str]) -> Tree:
     config, n = descriptor.config, len(type_map)
 
     def environment(index: int) -> Tree:
-        module = descriptor.environments[index]
-        assert isinstance(module, Environment)
-        return blocks.environment(module, descriptor.lists[index].capacity)
+        return blocks.environment(descriptor.environment(index), descriptor.lists[index].capacity)
 
     layers = [_layer(each, config, n) for each in descriptor.layers if isinstance(each, RepformerLayer)]
     node = tagged(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dptrain.config.descriptors.dpa2 import DPA2Config
 from dptrain.config.sel import capacity
 from dptrain.graph.graph import Graph, Rows
+from dptrain.graph.grid import Grid
 from dptrain.graph.spec import ListSpec
 from dptrain.model.activations import activation
 from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
@@ -17,6 +18,7 @@ from dptrain.model.descriptors.embedding import TypedEmbedding
 from dptrain.model.descriptors.messages import dots, outer
 from dptrain.model.environment import Environment
 from dptrain.model.layers import Linear, TypeEmbedding, take
+from dptrain.model.table import Table
 
 REPINIT, REPFORMER, THREE_BODY = range(3)  # the order of the lists
 
@@ -85,7 +87,7 @@ class DPA2(Descriptor):
         g1 = self.act(g1)
 
         rows = graph.lists[REPFORMER]
-        r, w, s, h = self.environments[REPFORMER](rows, graph.atype)
+        r, w, s, h = self.environment(REPFORMER)(rows, graph.atype)
         if self.config.repformer.direct_dist:
             s, h = r / self.config.repformer.rcut, rows.vector / self.config.repformer.rcut
         g2 = self.act(self.g2_embd(s[..., None]))
@@ -94,9 +96,16 @@ class DPA2(Descriptor):
             g1, g2, h = layer(g1, g2, h, near)
         return torch.cat([g1, own_type], -1) if self.config.concat_output_tebd else g1
 
+    def series(self, grid: Grid) -> Tensor:
+        return self.two_body.series(Table(self.environment(REPINIT), grid), self.types())
+
+    def environment(self, index: int) -> Environment:
+        module = self.environments[index]
+        assert isinstance(module, Environment)
+        return module
+
     def _two_body(self, graph: Graph, types: Tensor) -> Tensor:
-        rows, environment = graph.lists[REPINIT], self.environments[REPINIT]
-        assert isinstance(environment, Environment)
+        rows, environment = graph.lists[REPINIT], self.environment(REPINIT)
         geometry = environment(rows, graph.atype)
         moment = self.two_body.moment(geometry.matrix(), geometry, environment, types, graph)
         s = take(environment.empty_slot(), graph.atype)
@@ -105,7 +114,7 @@ class DPA2(Descriptor):
 
     def _three_body(self, embedding: TypedEmbedding, graph: Graph, types: Tensor) -> Tensor:
         rows = graph.lists[THREE_BODY]
-        geometry = self.environments[THREE_BODY](rows, graph.atype)
+        geometry = self.environment(THREE_BODY)(rows, graph.atype)
         x, kind = dots(geometry.h), take(graph.atype, rows.neighbor)
         angles = embedding(x, outer(geometry.w), types, kind[:, :, None], kind[:, None])
         return (x[..., None] * angles).sum((1, 2)) / self.lists[THREE_BODY].capacity ** 2
