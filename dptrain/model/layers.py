@@ -80,6 +80,14 @@ class Layer(Linear):
             return (y.unflatten(-1, (2, -1)) + x.unsqueeze(-2)).flatten(-2)
         return y + x if self.copies else y
 
+    def on_columns(self, x: Tensor) -> Tensor:
+        """Map (in, items) to (out, items). With few channels, only this order vectorises."""
+        assert self.b is not None
+        y = self.act(self.w.T @ x + self.b[:, None])
+        if self.idt is not None:
+            y = y * self.idt[:, None]
+        return (y.unflatten(0, (self.copies, -1)) + x).flatten(0, 1) if self.copies else y
+
 
 class Net(nn.Module):
     """A chain of layers with the widths `neuron`, or a stack of such chains."""

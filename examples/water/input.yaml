@@ -36,9 +36,10 @@ training:
     systems: [data/valid]
     batch_size: auto:48
     numb_btch: 10
-  numb_steps: 10000
+  numb_steps: 8000
   gradient_max_norm: 100
   disp_freq: 1000
-  save_freq: 5000
+  save_freq: 4000
   seed: 1
   enable_compile: true
+  enable_tabulation: false  # at this learning rate the nets soon become too rough for a table

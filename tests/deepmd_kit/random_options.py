@@ -72,7 +72,11 @@ def _dpa2(rng):
         "tebd_dim": rng.choice([2, 3]),
         "tebd_input_mode": rng.choice(["concat", "strip"]),
     }
-    repinit |= {"three_body_neuron": [5, 10], "three_body_rcut": 2.7, "three_body_sel": inner}
+    repinit |= {
+        "three_body_neuron": rng.choice([[5, 10], [2, 4, 4, 5]]),
+        "three_body_rcut": 2.7,
+        "three_body_sel": inner,
+    }
     repformer = {"rcut": 3.2, "rcut_smth": 2.0, "nsel": middle, "g1_dim": 7, "g2_dim": 4, "axis_neuron": 2}
     repformer |= {
         "attn1_hidden": 3,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.graph.graph import Graph
+from dptrain.model.descriptors.messages import outer
 from dptrain.model.environment import Environment, Geometry, at_centers, sum_rows
 from dptrain.model.grouped import grouped_matmul
 from dptrain.model.layers import Layer, Net, take
@@ -85,6 +86,23 @@ class TypedEmbedding(nn.Module):
             projected = table.project(basis, geometry.s)
             per_row = grouped_matmul(projected, self.series(table, types), rows.group_sizes, False)
         return sum_rows(per_row, rows, graph.atype.shape[0])
+
+    def sum_over_pairs(self, x: Tensor, switch: Tensor, types: Tensor, kind: Tensor) -> Tensor:
+        """Sum `x` times its embedding over each atom's pairs of edges, to (atoms, channels).
+
+        `x` is (atoms, width, width); the edges' `switch` and neighbour types `kind` are (atoms, width).
+        """
+        layer, *rest = self.net.layers
+        assert isinstance(layer, Layer) and layer.b is not None
+        if self.strip is not None or layer.copies:
+            return (x[..., None] * self(x, outer(switch), types, kind[:, :, None], kind[:, None])).sum((1, 2))
+        first, second = (take(types @ w, kind).permute(2, 0, 1).contiguous() for w in layer.w[1:].chunk(2))
+        shift = (first + layer.b[:, None, None])[..., None] + second[:, :, None]
+        y = layer.act(x * layer.w[0, :, None, None, None] + shift).flatten(1)
+        for later in rest:
+            assert isinstance(later, Layer)
+            y = later.on_columns(y)
+        return (y.unflatten(1, (x.shape[0], -1)) * x.flatten(1)).sum(2).T
 
     def of_empty_slot(self, s: Tensor, types: Tensor, graph: Graph) -> Tensor:
         """(atoms, channels). DeePMD-kit gives an empty slot the type of the frame's first atom."""

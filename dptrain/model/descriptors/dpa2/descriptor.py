@@ -15,7 +15,7 @@ from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
 from dptrain.model.descriptors.dpa2.attention import Neighborhood
 from dptrain.model.descriptors.dpa2.repformer import RepformerLayer
 from dptrain.model.descriptors.embedding import TypedEmbedding
-from dptrain.model.descriptors.messages import dots, outer
+from dptrain.model.descriptors.messages import dots
 from dptrain.model.environment import Environment
 from dptrain.model.layers import Linear, TypeEmbedding, take
 from dptrain.model.table import Table
@@ -115,9 +115,10 @@ class DPA2(Descriptor):
     def _three_body(self, embedding: TypedEmbedding, graph: Graph, types: Tensor) -> Tensor:
         rows = graph.lists[THREE_BODY]
         geometry = self.environment(THREE_BODY)(rows, graph.atype)
-        x, kind = dots(geometry.h), take(graph.atype, rows.neighbor)
-        angles = embedding(x, outer(geometry.w), types, kind[:, :, None], kind[:, None])
-        return (x[..., None] * angles).sum((1, 2)) / self.lists[THREE_BODY].capacity ** 2
+        total = embedding.sum_over_pairs(
+            dots(geometry.h), geometry.w, types, take(graph.atype, rows.neighbor)
+        )
+        return total / self.lists[THREE_BODY].capacity ** 2
 
     def _neighborhood(self, rows: Rows, w: Tensor) -> Neighborhood:
         size, smooth = self.lists[REPFORMER].capacity, self.config.smooth
