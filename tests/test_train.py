@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -128,6 +129,24 @@ def test_a_restart_gives_the_unbroken_run(scratch, tabulated):
     assert Path("lcurve.out").read_text() == curve
     torch.testing.assert_close(weights(), final, rtol=0, atol=0)
     assert "is finished" in train(config, "--restart", "model.ckpt")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_saves_the_step_in_hand(systems, monkeypatch, number):
+    config, step = whole_input(systems), learner.Learner.step
+    train(config)
+    enter("stopped")
+
+    def interrupted(self, lesson, rate, index):
+        if index == 5:
+            signal.raise_signal(number)
+        return step(self, lesson, rate, index)
+
+    monkeypatch.setattr(learner.Learner, "step", interrupted)
+    assert f"{number.name} after step 6 of 12" in train(config, status=75)
+    train(config, "--restart", "model.ckpt")
+    assert Path("lcurve.out").read_text() == Path("../lcurve.out").read_text()
+    torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
 
 
 def test_a_table_that_cannot_keep_its_bound_gives_way_to_the_exact_form(scratch):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dptrain.errors import UserError
+from dptrain.errors import StoppedError, UserError
 
 if TYPE_CHECKING:
     from dptrain.config.input import Input
@@ -56,6 +56,9 @@ def logged(command: Callable[..., None]) -> Callable[..., None]:
         except (UserError, OSError) as error:
             log.error(error, exc_info=log.isEnabledFor(logging.DEBUG))
             sys.exit(1)
+        except StoppedError as stop:
+            log.warning(stop)
+            sys.exit(stop.status)
 
     return run
 

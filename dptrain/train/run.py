@@ -8,6 +8,7 @@ from typing import Any
 
 from dptrain.config.input import Input
 from dptrain.data.sampling import Sampler
+from dptrain.errors import StoppedError
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.survey import Survey
@@ -16,6 +17,7 @@ from dptrain.train.curve import Curve
 from dptrain.train.learner import Learner
 from dptrain.train.progress import Progress
 from dptrain.train.schedule import Schedule
+from dptrain.train.stop import stop_requests
 from dptrain.train.store import CheckpointStore
 
 log = logging.getLogger(__name__)
@@ -48,19 +50,25 @@ class Run:
         options, n_steps = self.config.training, self.schedule.n_steps
         columns, validated = self.learner.loss.columns, self.validation is not None
         curve = Curve(Path(options.disp_file), columns, validated=validated, step=self.step)
-        with Progress(self.step, n_steps, self.clock, timed=options.time_training) as progress:
-            while self.step < n_steps:
-                rate = self.schedule(self.step)
-                self.advance(rate)
-                progress.advance()
-                if options.disp_training and (self.step == 1 or self.step % options.disp_freq == 0):
-                    errors = self.recent.means(), self._validate(rate)
-                    self.recent = Averages()
-                    curve.add(self.step, *errors, rate)
-                    progress.report(*errors, rate)
-                if self.step % options.save_freq == 0 and self.step < n_steps:
-                    self._save()
-        log.info(f"Saved {self._save()}.")
+        with stop_requests() as stops:
+            with Progress(self.step, n_steps, self.clock, timed=options.time_training) as progress:
+                while self.step < n_steps and not stops:
+                    rate = self.schedule(self.step)
+                    self.advance(rate)
+                    progress.advance()
+                    if options.disp_training and (self.step == 1 or self.step % options.disp_freq == 0):
+                        errors = self.recent.means(), self._validate(rate)
+                        self.recent = Averages()
+                        curve.add(self.step, *errors, rate)
+                        progress.report(*errors, rate)
+                    if self.step % options.save_freq == 0 and self.step < n_steps:
+                        self._save()
+            log.info(f"Saved {self._save()}.")
+        if self.step < n_steps:
+            raise StoppedError(
+                f"Stopped by {stops[0]} after step {self.step} of {n_steps}. "
+                f"Continue with --restart {options.save_ckpt}."
+            )
 
     def advance(self, rate: float) -> None:
         """Do one step."""

@@ -1,0 +1,82 @@
+"""Files written by released versions have to open, whole, in every later one.
+
+`stored/format-N/` holds a checkpoint and a frozen model of each descriptor, and their predictions. When the
+format changes, raise its number, add a migration, and add a folder with `python tests/test_stored.py`.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from inputs import dptrain_command, train, whole_input, write_labelled
+from models import model_section, random_structure
+
+import dptrain
+from dptrain.formats import checkpoint
+
+STORED = Path(__file__).with_name("stored").absolute()
+NAMES = ["se_e2_a_one_side", "dpa1_attention", "dpa2", "dpa3_dynamic"]
+
+
+def run_input(name, steps):
+    systems = [write_labelled("data", 6, 4, periodic=True)]
+    return whole_input(systems, model_section(name), numb_steps=steps)
+
+
+def layout(value):
+    """The keys of nested dictionaries, and the shapes of their tensors."""
+    if isinstance(value, dict):
+        return {key: layout(each) for key, each in value.items() if key not in ("model", "input")}
+    return tuple(value.shape) if isinstance(value, torch.Tensor) else None
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(STORED.glob("format-*/*")), ids=lambda path: f"{path.parent.name}-{path.name}"
+)
+def test_released_files_give_their_results_and_train_on(folder, scratch):
+    expected = json.loads((folder / "expected.json").read_text())
+    for name in ("model.ckpt.pt", "frozen_model.dp"):
+        out = dptrain.load(folder / name).predict(expected["coord"], expected["atype"], expected["box"])
+        np.testing.assert_allclose(out.force, expected["force"], rtol=1e-9, atol=1e-12)
+        assert out.energy == pytest.approx(expected["energy"], rel=1e-12)
+
+    train(run_input(folder.name, 3), "--restart", folder / "model.ckpt.pt")
+    moments = checkpoint.read_checkpoint(Path("model.ckpt.pt")).run["optimizer"]
+    assert {each["step"].item() for each in moments.values()} == {3}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_format_does_not_change_without_a_new_number(name, scratch):
+    train(run_input(name, 2))
+    paths = Path("model.ckpt.pt"), STORED / f"format-{checkpoint.FORMAT}" / name / "model.ckpt.pt"
+    now, then = (layout(torch.load(path)) for path in paths)
+    assert now == then
+
+
+def store(name):
+    folder = STORED / f"format-{checkpoint.FORMAT}" / name
+    folder.mkdir(parents=True)
+    train(run_input(name, 2))
+    shutil.copy("model.ckpt.pt", folder)
+    dptrain_command("freeze", "-o", folder / "frozen_model.dp")
+    cell = random_structure(4, periodic=True)
+    out = dptrain.load("model.ckpt.pt").predict(cell.coord, cell.atype, cell.box)
+    arrays = {
+        "coord": cell.coord,
+        "atype": cell.atype,
+        "box": cell.box,
+        "energy": out.energy,
+        "force": out.force,
+    }
+    (folder / "expected.json").write_text(json.dumps({key: value.tolist() for key, value in arrays.items()}))
+
+
+if __name__ == "__main__":
+    for each in NAMES:
+        os.chdir(tempfile.mkdtemp())
+        store(each)
