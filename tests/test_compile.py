@@ -4,19 +4,17 @@ from functools import cache
 
 import pytest
 import torch
-from models import awkward_batches, model_section, random_model, random_structure
+from models import awkward_batches, random_model, random_structure
 
 from dptrain.compile import internals, trace
 from dptrain.compile.check import check_against_eager
 from dptrain.compile.example import example_graph
-from dptrain.compile.force_field import CompiledForceField, CompileError
+from dptrain.compile.force_field import CompiledForceField, CompileError, check_options
 from dptrain.compile.options import DEFAULT_OPTIONS
-from dptrain.config.load import parse_model
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
 from dptrain.model import activations
 from dptrain.model.forces import collect, eager
-from dptrain.model.potential import Potential
 
 THRESHOLD = 0.4
 SILUT = f"silut:{THRESHOLD}"
@@ -191,10 +189,20 @@ def test_a_trace_that_fixes_a_size_is_refused():
         ({"max_fusion_size": "big"}, "a value like"),
     ],
 )
-def test_wrong_options_are_refused_and_none_are_changed(options, message):
-    given, defaults = dict(options), dict(DEFAULT_OPTIONS)
+def test_wrong_options_are_refused(options, message):
     with pytest.raises(UserError, match=message):
-        CompiledForceField(
-            Potential(parse_model(model_section("se_e2_a"), "")), training=True, options=options
-        )
-    assert (options, DEFAULT_OPTIONS) == (given, defaults)
+        check_options(options)
+
+
+def test_options_reach_inductor_and_are_not_changed(monkeypatch):
+    def fail(*_, **settings):
+        seen.update(settings)
+        raise RuntimeError("no compiling here")
+
+    seen, options, defaults = {}, {"max_fusion_size": 16}, dict(DEFAULT_OPTIONS)
+    monkeypatch.setattr(torch, "compile", fail)
+    with pytest.raises(CompileError, match="no compiling here"):
+        CompiledForceField(random_model("dpa1_concat"), training=True, options=options)
+    assert seen["dynamic"] is True
+    assert seen["options"].items() >= (defaults | options).items()
+    assert (options, DEFAULT_OPTIONS) == ({"max_fusion_size": 16}, defaults)

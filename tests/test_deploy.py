@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from inputs import dptrain_command, whole_input, write_labelled
 from models import random_model, random_structure
 
@@ -142,6 +143,13 @@ def test_predict_names_what_is_wrong(change, message):
     model = Predictor(random_model("dpa1_concat", fitting={"numb_fparam": 1}))
     with pytest.raises(UserError, match=message):
         model.predict(**{"coord": [[0, 0, 0], [1, 0, 0]], "atype": [0, 1], "fparam": [1]} | change)
+
+
+def test_predict_works_in_inference_mode():
+    model, cell = Predictor(random_model("se_e2_a")), random_structure(5, periodic=True)
+    with torch.inference_mode():
+        inside = model.predict(cell.coord, cell.atype, cell.box)
+    np.testing.assert_array_equal(inside.force, model.predict(cell.coord, cell.atype, cell.box).force)
 
 
 def test_a_softmax_without_a_denominator_is_an_error():

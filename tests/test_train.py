@@ -168,6 +168,65 @@ def test_an_earlier_run_is_never_overwritten(systems):
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
 
 
+def test_a_restart_from_elsewhere_or_past_a_copied_link_overwrites_nothing(systems):
+    train(whole_input(systems))
+    enter("other")
+    train(whole_input(systems, numb_steps=8))
+    assert "earlier run" in train(whole_input(systems, numb_steps=20), "-r", "../model.ckpt", status=1)
+    Path("model.ckpt-8.pt").replace("model.ckpt.pt")
+    assert "earlier run" in train(whole_input(systems), "-r", "model.ckpt-4.pt", status=1)
+    assert "training.numb_steps is 12, but was 8" in train(whole_input(systems), "-r", "model.ckpt")
+
+    curve = Path("lcurve.out").read_text()
+    train(whole_input(systems, save_ckpt="second", numb_steps=1))
+    assert Path("lcurve.out.1").read_text() == curve
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"save_ckpt": "input.json/model"}, "cannot be saved"),
+        ({"save_dir": "checkpoint"}, "cannot be saved"),
+        ({"save_ckpt": "folder/"}, "needs a name"),
+        ({"disp_file": "input.json"}, "overwrite the input"),
+        ({"compile_options": {"max_fusion": 4}}, "not an Inductor option"),
+    ],
+)
+def test_a_run_that_could_not_end_well_does_not_start(systems, keys, message):
+    assert message in train(whole_input(systems, **keys), status=1)
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "input.json"]
+
+
+def test_several_processes_are_refused(systems, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "one process" in train(whole_input(systems), status=1)
+
+
+def test_a_bad_validation_frame_costs_no_steps(systems):
+    config = whole_input(systems, save_freq=1000)
+    bad = write_labelled("bad", 6, 1, periodic=False)
+    np.save("bad/set.000/coord.npy", np.zeros((1, 18)))
+    config["training"]["validation_data"]["systems"] = [bad]
+    assert "same place" in train(config, status=1)
+    assert Path("model.ckpt-1.pt").exists()
+
+
+def test_an_inherited_model_says_what_it_keeps(systems):
+    first = model_section("se_e2_a", descriptor={"sel": [2, 2, 2]}, truncate_neighbors=True)
+    train(whole_input(systems, first))
+    enter("next")
+    second = model_section("se_e2_a", descriptor={"sel": [2, 2, 2], "set_davg_zero": True})
+    output = train(whole_input(systems, second), "-i", "..")
+    assert "The surplus is dropped" in output
+    assert "set_davg_zero is true, but was false. The new value has no effect" in output
+    assert read_model(Path()).model.config == read_model(Path("..")).model.config
+
+
+def test_an_element_without_data_is_reported(systems):
+    model = model_section("dpa1_concat", type_map=["O", "H", "C", "N"])
+    assert "No training frame has N." in train(whole_input(systems, model))
+
+
 def test_init_model_takes_weights_and_capacities_but_not_the_step(systems):
     config = whole_input(systems, model_section("se_e2_a", descriptor={"sel": "auto"}))
     train(config)

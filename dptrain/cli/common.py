@@ -54,7 +54,8 @@ def logged(command: Callable[..., None]) -> Callable[..., None]:
                 _attach(logging.FileHandler(log_path, encoding="utf-8"))
             command(**options)
         except (UserError, OSError) as error:
-            log.error(error, exc_info=log.isEnabledFor(logging.DEBUG))
+            plain = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}."
+            log.error(plain or error, exc_info=log.isEnabledFor(logging.DEBUG))
             sys.exit(1)
         except StoppedError as stop:
             log.warning(stop)

@@ -25,4 +25,6 @@ def freeze(checkpoint: Path, output: Path, head: str | None) -> None:
     """Write a checkpoint's model as a file for testing and molecular dynamics."""
     from dptrain.deploy.freeze import freeze
 
+    if output.is_dir():
+        output /= "frozen_model.dp"
     freeze(checkpoint, output if output.suffix else Path(f"{output}.dp"), head)

@@ -16,5 +16,6 @@ from dptrain.cli.train import train
 )
 @click.version_option(package_name="dptrain")
 @click.option("--pt", "--pytorch", is_flag=True, expose_value=False, hidden=True)  # as in `dp --pt train`
+@click.option("-b", "--backend", type=click.Choice(["pt", "pytorch"]), expose_value=False, hidden=True)
 def main() -> None:
     """Train Deep Potential models, compiled, from DeePMD-kit's inputs and data."""

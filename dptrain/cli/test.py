@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dptrain.cli.common import HEAD, PATH, logged
+from dptrain.cli.common import HEAD, PATH, log, logged
 from dptrain.errors import UserError
 
 
@@ -39,6 +39,8 @@ def test(
     **sources: Any,
 ) -> None:
     """Report a model's errors on labelled data."""
+    if rand_seed is not None and not shuffle_test:
+        log.info("--rand-seed has no effect without --shuffle-test.")
     paths, patterns = _data_paths(**sources)
 
     import numpy as np

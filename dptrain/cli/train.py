@@ -1,5 +1,6 @@
 """`dptrain train`"""
 
+import os
 from pathlib import Path
 
 import click
@@ -40,9 +41,13 @@ def train(
     """Train the model that INPUT, a JSON or YAML file, describes."""
     if restart is not None and init_model is not None:
         raise click.UsageError("Give either --restart or --init-model.")
-    if output.exists() and output.samefile(input_path):
-        raise UserError(f"The resolved input would overwrite {input_path}. Name another file with -o.")
+    for variable in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+        if os.environ.get(variable, "1") != "1":
+            raise UserError(f"{variable} is {os.environ[variable]}, but dptrain trains in one process.")
     config = read_training_input(input_path)
+    for name, path in (("-o", output), ("training.disp_file", Path(config.training.disp_file))):
+        if path.exists() and path.samefile(input_path):
+            raise UserError(f"{name} is {path}, which would overwrite the input. Name another file.")
 
     from dptrain.train import start
 

@@ -1,5 +1,6 @@
 """A model's energy, forces and virials as one Inductor graph for batches of every size."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from dptrain.compile.example import example_graph
 from dptrain.compile.options import with_defaults
 from dptrain.compile.scatter import send_scatters_to_aten
 from dptrain.compile.trace import graph_inputs, trace, varying_inputs
+from dptrain.errors import UserError
 from dptrain.graph.graph import Graph
 from dptrain.model.forces import AtomTerms
 from dptrain.model.potential import Potential
@@ -17,6 +19,22 @@ from dptrain.model.potential import Potential
 
 class CompileError(Exception):
     """The model has no compiled form that can be trusted. Eager mode still works."""
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse what Inductor would not know or accept."""
+    known = internals.inductor_options()
+    for name, value in options.items():
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            advice = f' Did you mean "{near[0]}"?' if near else ""
+            raise UserError(
+                f'training.compile_options: "{name}" is not an Inductor option in torch {torch.__version__}.'
+                + advice
+            )
+        usual = known[name]
+        if isinstance(usual, bool | int | str) and type(value) is not type(usual):
+            raise UserError(f"training.compile_options.{name}: got {value!r}; give a value like {usual!r}.")
 
 
 class CompiledForceField:
@@ -39,7 +57,7 @@ class CompiledForceField:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         self.model, self.training, self.tabulated, self.compilations = model, training, tabulated, 0
-        settings = with_defaults(options or {}, internals.inductor_options(), model.device)
+        settings = with_defaults(options or {}, model.device)
         if not internals.has_cpp_compiler():
             raise CompileError("no C++ compiler was found (install g++, or set CXX to one)")
         if model.device.type == "cpu":

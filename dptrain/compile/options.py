@@ -1,6 +1,5 @@
 """Inductor's options, and where it keeps its work."""
 
-import difflib
 import hashlib
 import os
 import platform
@@ -9,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
-from dptrain.errors import UserError
 
 DEFAULT_OPTIONS: Mapping[str, Any] = {
     "shape_padding": True,
@@ -48,19 +45,5 @@ def _cpu_name() -> str:
     return f"{platform.machine()}-{hashlib.sha256(repr(features).encode()).hexdigest()[:8]}"
 
 
-def with_defaults(
-    options: Mapping[str, Any], known: Mapping[str, Any], device: torch.device
-) -> dict[str, Any]:
-    """Check the user's options against those that Inductor knows, and return them over our defaults."""
-    for name, value in options.items():
-        if name not in known:
-            near = difflib.get_close_matches(name, known, n=1)
-            advice = f' Did you mean "{near[0]}"?' if near else ""
-            raise UserError(
-                f'training.compile_options: "{name}" is not an Inductor option in torch {torch.__version__}.'
-                + advice
-            )
-        usual = known[name]
-        if isinstance(usual, bool | int | str) and type(value) is not type(usual):
-            raise UserError(f"training.compile_options.{name}: got {value!r}; give a value like {usual!r}.")
+def with_defaults(options: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     return {**DEFAULT_OPTIONS, **(CPU_OPTIONS if device.type == "cpu" else {}), **options}

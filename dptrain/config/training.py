@@ -96,5 +96,7 @@ class TrainingConfig(Section):
     )
 
     def problems(self) -> Problems:
+        if self.save_ckpt.endswith("/"):
+            yield "save_ckpt", f'needs a name after the folder, such as "{self.save_ckpt}model.ckpt"'
         if (self.numb_steps is None) == (self.numb_epoch is None):
             yield "numb_steps", "give exactly one of numb_steps and numb_epoch"

@@ -16,6 +16,8 @@ def read_atom_types(folder: Path, type_map: list[str]) -> Ints:
         names, source = _words(names_file, "the element names, such as O H"), "type_map.raw"
     else:
         names, source = type_map, "the model's type_map (there is no type_map.raw)"
+    if len(set(names)) < len(names):
+        raise UserError(f"{names_file} has {' '.join(names)}. It should name each type once.")
     if unknown := [name for name in names if name not in type_map]:
         raise UserError(
             f"{names_file} names {', '.join(unknown)}, but the model's type_map has only "

@@ -17,7 +17,7 @@ def to_structures(
     box: ArrayLike | None,
     extras: dict[str, ArrayLike | None],
 ) -> list[Structure]:
-    shape = np.shape(coord)
+    shape = _numbers("coord", coord).shape
     if len(shape) not in (2, 3) or shape[-1] != 3 or 0 in shape:
         raise UserError(f"coord has shape {shape}; give (atoms, 3) or (frames, atoms, 3).")
     n_frames, n_atoms = (1, *shape)[-3:-1]
@@ -32,6 +32,8 @@ def to_structures(
     }
     if box is not None:
         columns["box"] = _for_each_frame("box", box, n_frames, (3, 3))
+        if not columns["box"].any():
+            raise UserError("box is all zeros. Give None for a structure without periodicity.")
     for name, value in extras.items():
         if value is None or (name == "aparam" and model.config.fitting_net.use_aparam_as_mask):
             continue
@@ -47,11 +49,15 @@ def to_structures(
     ]
 
 
-def _for_each_frame(name: str, value: ArrayLike, n_frames: int, shape: tuple[int, ...]) -> Floats:
+def _numbers(name: str, value: ArrayLike) -> Floats:
     try:
-        array = np.asarray(value, np.float64)
+        return np.asarray(value, np.float64)
     except (TypeError, ValueError) as error:
-        raise UserError(f"{name} must hold numbers ({error}).") from error
+        raise UserError(f"{name} must hold numbers in rows of equal length ({error}).") from error
+
+
+def _for_each_frame(name: str, value: ArrayLike, n_frames: int, shape: tuple[int, ...]) -> Floats:
+    array = _numbers(name, value)
     if array.shape not in (shape, (n_frames, *shape)):
         raise UserError(f"{name} has shape {array.shape}; give {shape} or {(n_frames, *shape)}.")
     if not np.isfinite(array).all():

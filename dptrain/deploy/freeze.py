@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 import torch
 
 from dptrain.compile.example import example_graph
-from dptrain.config.sel import capacity
 from dptrain.errors import UserError
 from dptrain.files import replacing
 from dptrain.formats import deepmd
@@ -54,10 +53,9 @@ def report_capacities(stored: StoredModel) -> None:
     for key, request in config.descriptor.neighbor_lists().items():
         if (largest := stored.survey.largest.get(key)) is None:
             continue
-        sizes = request.sel if isinstance(request.sel, list) else [capacity(request.sel)]
         seen = largest if request.per_type else largest[0]
         line = f"{key} is {request.sel}; the most neighbours in training were {seen}."
-        if not config.truncate_neighbors and any(n > size for n, size in zip(largest, sizes, strict=True)):
+        if not config.truncate_neighbors and stored.survey.overflows(key, request.sel):
             log.warning(f"{line} DeePMD-kit will drop the surplus, and then give other results than dptrain.")
         else:
             log.info(line)

@@ -91,6 +91,7 @@ class Predictor:
         for start in range(0, len(structures), step):
             yield from self._evaluate_together(structures[start : start + step], atom_virial, descriptor)
 
+    @torch.inference_mode(False)  # forces are gradients, whatever mode the caller is in
     def _evaluate_together(
         self, structures: Sequence[Structure], virial: bool, descriptor: bool
     ) -> Iterator[Output]:

@@ -11,6 +11,7 @@ from dptrain.data.system import System
 from dptrain.deploy.details import DetailFiles
 from dptrain.deploy.errors import Errors, compare
 from dptrain.deploy.predictor import Predictor
+from dptrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,10 @@ def test_systems(
         detail: The start of the names of files that list every label and prediction.
         atomic: Compare atomic energies too.
     """
+    if not any(system.label_counts for system in systems):
+        raise UserError(f"There is nothing to compare with: {systems[0].name} has no labels.")
+    if atomic and not any("atom_ener" in system.label_counts for system in systems):
+        log.info("--atomic has no effect: no frame has atom_ener.")
     total = Errors()
     with nullcontext() if detail is None else DetailFiles(detail) as files:
         for system in systems:

@@ -13,15 +13,16 @@ from dptrain.formats.stored import StoredModel
 POINTER = "checkpoint"  # in a run's folder; it holds the path of the newest checkpoint
 
 
-def locate_model(path: Path) -> Path:
+def locate_model(path: Path, first_suffix: str = ".dp") -> Path:
     """Complete a path as DeePMD-kit does: add a missing suffix, or follow a folder to its checkpoint."""
-    if (path / POINTER).is_file():
-        path /= (path / POINTER).read_text(encoding="utf-8").strip()
-    for suffix in ("", ".dp", ".pt", ".pth", ".pb"):
+    pointer = path / POINTER if path.is_dir() else path
+    if pointer.name == POINTER and pointer.is_file():
+        path = pointer.parent / pointer.read_text(encoding="utf-8", errors="replace").strip()
+    elif path.is_dir():  # one that `save_ckpt` names
+        path /= "model.ckpt.pt"
+    for suffix in ("", first_suffix, ".pt", ".pth", ".pb"):
         if (candidate := Path(f"{path}{suffix}")).is_file():
             return candidate
-    if path.is_dir():
-        raise UserError(f"The folder {path} has no file named {POINTER}. Train there, or name a model file.")
     raise UserError(f"There is no model file {path}.")
 
 

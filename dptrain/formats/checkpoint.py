@@ -11,6 +11,7 @@ import torch
 from dptrain.config.load import parse_model
 from dptrain.errors import UserError
 from dptrain.files import replacing
+from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.survey import Survey
 from dptrain.model.potential import Potential
@@ -56,9 +57,12 @@ def is_torch_data(path: Path) -> bool:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    if is_hdf5(path):
+        raise UserError(f"{path} is a frozen model. Start from its weights with --init-model.")
     content = _load(path)
     if not isinstance(content, dict) or "dptrain_format" not in content:
-        if isinstance(content, dict) and "_extra_state" in content.get("model", content):
+        weights = content.get("model", content) if isinstance(content, dict) else None
+        if isinstance(weights, dict) and "_extra_state" in weights:
             raise DeepmdCheckpointError(
                 f"{path} is a checkpoint of DeePMD-kit. Start from its weights with --init-model."
             )

@@ -26,13 +26,20 @@ class Survey:
     Attributes:
         largest: The most neighbours of any atom, under the input key of each list's capacity.
         shortest: In Å; None if no two atoms were within the cutoff.
+        types: The atom types that occur.
     """
 
     largest: dict[str, list[int]] = field(default_factory=dict)
     shortest: float | None = None
+    types: list[int] = field(default_factory=list)
+
+    def overflows(self, key: str, sel: int | list[int] | str) -> bool:
+        """Whether some atom had more neighbours than this resolved capacity has room for."""
+        return key in self.largest and bool(np.any(np.array(self.largest[key]) > sel))
 
     def add(self, structure: Structure, lists: Mapping[str, Counted], n_types: int) -> None:
         edges = find_edges(structure, max(each.rcut for each in lists.values()))
+        self.types = sorted({*self.types, *np.unique(structure.atype).tolist()})
         if len(edges.distance):
             self.shortest = float(edges.distance.min(initial=self.shortest or np.inf))
         for name, each in lists.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 from dptrain.files import replacing
@@ -20,6 +21,8 @@ class Curve:
             f"# step {names}   lr      ",
             "# If there is no available reference data, rmse_*_{val,trn} will print nan",
         ]
+        if step == 0 and path.is_file():  # another run's, which is kept
+            path.rename(next(name for n in count(1) if not (name := Path(f"{path}.{n}")).exists()))
         lines = _lines_until(path, step) if step and path.exists() else []
         if [line for line in lines if line.startswith("#")][-2:] != header:
             lines += header

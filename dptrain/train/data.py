@@ -60,6 +60,27 @@ def check_labels(loss: Loss, sampler: Sampler) -> None:
         log.warning("loss.enable_atom_ener_coeff has no effect: no training frame has atom_ener_coeff.")
 
 
+def check_coverage(model: ModelConfig, survey: Survey, *, inherited: bool) -> None:
+    """Say where the model and its surveyed data do not fit each other."""
+    if not inherited:
+        if survey.types and (
+            absent := [name for t, name in enumerate(model.type_map) if t not in survey.types]
+        ):
+            log.warning(
+                f"No training frame has {', '.join(absent)}. The model will know nothing about such atoms."
+            )
+        return
+    for key, request in model.descriptor.neighbor_lists().items():
+        if survey.overflows(key, request.sel):
+            outcome = "dptrain keeps them all, but DeePMD-kit will drop the surplus"
+            if model.truncate_neighbors:
+                outcome = "The surplus is dropped, as before; model.truncate_neighbors: false would keep it"
+            log.warning(
+                f"model.descriptor.{key} stays {request.sel}, and the data has up to {survey.largest[key]} "
+                f"neighbours. {outcome}."
+            )
+
+
 def survey_systems(survey: Survey, systems: Sequence[System], model: ModelConfig) -> None:
     """Add every frame to the survey."""
     start, lists = time.perf_counter(), model.descriptor.neighbor_lists()

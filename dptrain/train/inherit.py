@@ -13,38 +13,44 @@ from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
 
-# These act when a model is first made, or on how it is trained. They do not change what it computes.
-_FREE = {
-    *(
-        "seed",
-        "trainable",
-        "trainable_ln",
-        "data_stat_nbatch",
-        "data_stat_protect",
-        "rcond",
-        "preset_out_bias",
-    ),
-    *("set_davg_zero", "fix_stat_std", "update_residual", "update_residual_init", "truncate_neighbors"),
+# These act only when a model is first made.
+_SPENT = {
+    *("seed", "data_stat_nbatch", "data_stat_protect", "rcond", "preset_out_bias", "set_davg_zero"),
+    *("fix_stat_std", "update_residual", "update_residual_init"),
 }
+# These may change from run to run.
+_CHANGEABLE = {"trainable", "trainable_ln", "truncate_neighbors"}
 
 
 def inherit_model(wanted: ModelConfig, stored: Potential, source: Path) -> Potential:
     """Return a model with the weights, statistics and capacities of `stored`."""
-    section = wanted.model_dump(mode="json")
+    section, before = wanted.model_dump(mode="json"), stored.config.model_dump(mode="json")
     if "truncate_neighbors" not in wanted.model_fields_set:
         section["truncate_neighbors"] = stored.config.truncate_neighbors
     if wanted.descriptor.type == stored.config.descriptor.type:
         _keep_capacities(section, wanted, stored.config, source)
 
-    if differences := list(differing_keys(section, stored.config.model_dump(mode="json"), "model", _FREE)):
+    if differences := list(differing_keys(section, before, "model", _SPENT | _CHANGEABLE)):
         raise UserError(
             f"The input does not describe the model in {source}:\n  "
             + "\n  ".join(differences[:10])
             + f"\n`dptrain show {source}` prints the input that does."
         )
-    model = Potential(parse_model(section, str(source)))
+    for line in differing_keys(section, before, "model", _SPENT):
+        log.info(f"{line}.")
+    for line in differing_keys(section, before, "model", _CHANGEABLE):
+        log.info(f"{line}. The new value has no effect, since it acts only on a fresh model.")
+    model = Potential(parse_model(_with_changes(before, section), str(source)))
     model.load_state_dict(stored.state_dict())
     return model
+
+
+def _with_changes(before: Any, wanted: Any) -> Any:
+    if not isinstance(before, dict) or not isinstance(wanted, dict):
+        return before
+    return {
+        key: wanted[key] if key in _CHANGEABLE else _with_changes(before[key], wanted[key]) for key in before
+    }
 
 
 def differing_keys(ours: Any, theirs: Any, path: str, ignored: set[str]) -> Iterator[str]:

@@ -30,7 +30,7 @@ class NotFiniteError(UserError):
         listed = ", ".join(each.origin for each in structures[:8]) + ", ..." * (len(structures) > 8)
         super().__init__(
             f"The loss or its gradient is not finite on {listed}. "
-            "The weights and checkpoints are untouched. Look for atoms that almost touch or for wrong labels "
+            "It has not reached the weights. Look for atoms that almost touch or for wrong labels "
             "there, or lower learning_rate.start_lr."
         )
 

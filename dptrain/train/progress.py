@@ -1,6 +1,7 @@
 """Telling the user how a run is going: a bar on a terminal, plain lines in a batch log."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,13 +13,20 @@ from dptrain.train.curve import Errors
 
 log = logging.getLogger(__name__)
 
+_BAR = "{bar} {n}/{total}, {remaining} left{postfix}"
+
 
 class Progress:
     def __init__(self, first_step: int, n_steps: int, clock: Callable[[], float], *, timed: bool) -> None:
         self._first, self._step, self._n_steps, self._timed = first_step, first_step, n_steps, timed
         shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         self._bar = tqdm(
-            initial=first_step, total=n_steps, unit="step", dynamic_ncols=True, disable=not shown
+            initial=first_step,
+            total=n_steps,
+            unit="step",
+            dynamic_ncols=True,
+            bar_format=_BAR,
+            disable=not shown,
         )
         self._clock, self._start = clock, clock()
         self._last_report = first_step, self._start
@@ -51,7 +59,7 @@ class Progress:
             parts.append(f"{1000 * each:.1f} ms/step, {left} left")
         # Where the bar shows them, the lines go to the log file alone.
         log.info(" | ".join(parts), extra={"in_bar": not self._bar.disable})
-        self._bar.set_postfix_str(parts[2 if validation is None else 3])
+        self._bar.set_postfix_str(re.sub(r"\b(rmse|mae)_", "", parts[2 if validation is None else 3]))
 
 
 def _listed(errors: Errors) -> str:

@@ -2,18 +2,20 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dptrain.config.input import Input
 from dptrain.data.sampling import Sampler
-from dptrain.errors import StoppedError
+from dptrain.errors import StoppedError, UserError
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.survey import Survey
 from dptrain.train.averages import Averages
 from dptrain.train.curve import Curve
+from dptrain.train.inherit import differing_keys
 from dptrain.train.learner import Learner
 from dptrain.train.progress import Progress
 from dptrain.train.schedule import Schedule
@@ -47,28 +49,37 @@ class Run:
 
     def finish(self) -> None:
         """Do the steps that are left."""
+        with stop_requests() as stops:
+            first = self.step
+            try:
+                self._loop(stops)
+            except UserError:  # bad data, which never reached the weights
+                if self.step > first:
+                    log.info(f"Saved {self._save()}.")
+                raise
+            log.info(f"Saved {self._save()}.")
+        if self.step < self.schedule.n_steps:
+            raise StoppedError(
+                f"Stopped by {stops[0]} after step {self.step} of {self.schedule.n_steps}. "
+                f"Continue with --restart {self.config.training.save_ckpt}."
+            )
+
+    def _loop(self, stops: Sequence[str]) -> None:
         options, n_steps = self.config.training, self.schedule.n_steps
         columns, validated = self.learner.loss.columns, self.validation is not None
         curve = Curve(Path(options.disp_file), columns, validated=validated, step=self.step)
-        with stop_requests() as stops:
-            with Progress(self.step, n_steps, self.clock, timed=options.time_training) as progress:
-                while self.step < n_steps and not stops:
-                    rate = self.schedule(self.step)
-                    self.advance(rate)
-                    progress.advance()
-                    if options.disp_training and (self.step == 1 or self.step % options.disp_freq == 0):
-                        errors = self.recent.means(), self._validate(rate)
-                        self.recent = Averages()
-                        curve.add(self.step, *errors, rate)
-                        progress.report(*errors, rate)
-                    if self.step % options.save_freq == 0 and self.step < n_steps:
-                        self._save()
-            log.info(f"Saved {self._save()}.")
-        if self.step < n_steps:
-            raise StoppedError(
-                f"Stopped by {stops[0]} after step {self.step} of {n_steps}. "
-                f"Continue with --restart {options.save_ckpt}."
-            )
+        with Progress(self.step, n_steps, self.clock, timed=options.time_training) as progress:
+            while self.step < n_steps and not stops:
+                rate = self.schedule(self.step)
+                self.advance(rate)
+                progress.advance()
+                if options.disp_training and (self.step == 1 or self.step % options.disp_freq == 0):
+                    errors = self.recent.means(), self._validate(rate)
+                    self.recent = Averages()
+                    curve.add(self.step, *errors, rate)
+                    progress.report(*errors, rate)
+                if self.step % options.save_freq == 0 and self.step < n_steps:
+                    self._save()
 
     def advance(self, rate: float) -> None:
         """Do one step."""
@@ -83,9 +94,14 @@ class Run:
 
     def restore(self, step: int, state: dict[str, Any]) -> None:
         self.step, self.recent = step, Averages(state["recent_errors"])
+        for name, section in self.config.model_dump(mode="json", exclude={"model"}).items():
+            for line in differing_keys(section, state["input"][name], name, ignored={"seed", "systems"}):
+                log.info(f"{line}.")
         self.learner.restore(state)
         if not self.training.restore(state["training_order"]):
             log.info("The training data or its batch sizes have changed, so its order starts afresh.")
+        elif self.config.training.seed != state["input"]["training"]["seed"]:
+            log.info("training.seed has no effect: the batches go on in the order of the checkpoint.")
         if self.validation is not None:
             self.validation.restore(state["validation_order"])
 

@@ -2,9 +2,10 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dptrain.compile.force_field import check_options
 from dptrain.config.input import Input
 from dptrain.config.sel import resolve_sel
 from dptrain.data.sampling import Sampler
@@ -15,7 +16,7 @@ from dptrain.formats.dp.model import deepmd_objection
 from dptrain.graph.survey import Survey
 from dptrain.model.device import choose_device, describe_device
 from dptrain.model.potential import Potential
-from dptrain.train.data import check_labels, open_data, survey_systems
+from dptrain.train.data import check_coverage, check_labels, open_data, survey_systems
 from dptrain.train.inherit import inherit_model
 from dptrain.train.learner import Learner
 from dptrain.train.loss import Loss
@@ -41,8 +42,10 @@ class Start:
 
 def train(config: Input, start: Start) -> None:
     keep_freed_memory()
+    if start.restart is not None:
+        start = replace(start, restart=locate_model(start.restart, first_suffix=".pt"))
     run = prepare(config, start)
-    run.store.refuse_to_overwrite(start.restart, run.step)
+    run.store.claim(start.restart, run.step)
     if start.restart is not None and run.step >= run.schedule.n_steps:
         log.info(f"The run is finished: {run.step} of {run.schedule.n_steps} steps are done.")
         return
@@ -57,7 +60,8 @@ def train(config: Input, start: Start) -> None:
 
 def prepare(config: Input, start: Start) -> Run:
     """Set up everything but compilation. Nothing is written."""
-    restart = None if start.restart is None else locate_model(start.restart)
+    check_options(config.training.compile_options)
+    restart = start.restart
     checkpoint = None if restart is None else read_checkpoint(restart)
     step = 0 if checkpoint is None else checkpoint.stored.steps or 0
     store = CheckpointStore(config.training)
@@ -79,6 +83,7 @@ def prepare(config: Input, start: Start) -> Run:
     if not start.skip_neighbor_stat:
         survey_systems(survey, training.systems, config.model)
     model = model or _fresh_model(config, training, None if start.skip_neighbor_stat else survey)
+    check_coverage(model.config, survey, inherited=restart is not None or start.init_model is not None)
     if objection := deepmd_objection(model):
         log.warning(f"Only dptrain will be able to run this model, not DeePMD-kit: {objection}.")
 

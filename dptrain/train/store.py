@@ -4,6 +4,7 @@ import math
 import os
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from dptrain.config.training import TrainingConfig
 from dptrain.errors import UserError
@@ -27,14 +28,34 @@ class CheckpointStore:
         matches = ((pattern.fullmatch(path.name), path) for path in self._folder.glob("*.pt"))
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
-    def refuse_to_overwrite(self, restart: Path | None, step: int) -> None:
-        """Stop a run that starts at `step` if it would replace or prune the work of another."""
-        saved = self.saved()
-        if restart is None and (saved or self._link.exists()):
-            found = saved[max(saved)] if saved else self._link
+    def claim(self, restart: Path | None, step: int) -> None:
+        """Stop a run that starts at `step` if it could not save, or would replace or prune another's work."""
+        self._refuse_to_overwrite(restart, step)
+        try:
+            if (
+                Path(POINTER).resolve() in (self._folder.resolve(), *self._folder.resolve().parents)
+                or Path(POINTER).is_dir()
+            ):
+                raise OSError(f"the name {POINTER} is needed for a file")
+            for folder in (self._folder, self._link.parent, Path()):
+                folder.mkdir(parents=True, exist_ok=True)
+                with TemporaryDirectory(dir=folder) as scratch:
+                    Path(scratch, "link").symlink_to("target")
+        except OSError as error:
             raise UserError(
-                f"{found} belongs to an earlier run, which this one would overwrite. Continue that run with "
-                f"--restart {self._config.save_ckpt}, or train in another folder."
+                f"Checkpoints cannot be saved in {self._folder}: {error}. "
+                "Change training.save_ckpt or save_dir."
+            ) from error
+
+    def _refuse_to_overwrite(self, restart: Path | None, step: int) -> None:
+        saved = self.saved()
+        own = [*saved.values(), *([self._link] if self._link.exists() else [])]
+        # A link that was copied has become a checkpoint in its own right.
+        allowed = own if self._link.is_symlink() or not self._link.exists() else [self._link]
+        if own and (restart is None or not any(restart.samefile(path) for path in allowed)):
+            raise UserError(
+                f"{own[-1]} belongs to an earlier run, which this one would overwrite. "
+                f"Continue that run with --restart {self._config.save_ckpt}, or train in another folder."
             )
         if later := [str(path) for number, path in saved.items() if number > step]:
             raise UserError(

@@ -76,8 +76,12 @@ class Tabulation:
             if errors[-1] <= trigger:
                 break
         log.debug(f"Errors of the table from {before} points on: {errors}")
+        self.checks += 1
         # With a new reach, the first errors are those of tables that nothing has been trained with.
-        self.checks, self.worst = self.checks + 1, self.worst if outgrown else max(self.worst, errors[0])
+        if not outgrown or errors[-1] <= trigger:
+            self.worst = max(self.worst, errors[-1 if outgrown else 0])
+        if not outgrown and not errors[0] <= BOUND[model.config.precision]:
+            log.warning(f"The table's error had grown to {errors[0]:.0e} between checks, past its bound.")
 
         if not errors[-1] <= trigger:
             log.info(

@@ -24,7 +24,7 @@ def warm_up(run: Run) -> None:
 
     if not run.config.training.enable_tabulation:
         learner.table = Tabulation()
-    elif run.step == 0 and all(best) and share:
+    elif not learner.table.checks and all(best) and share:
         learner.table = Tabulation.suited_to(learner.model, edges / share)
         if learner.table.points:
             learner.tune_table(probe, run.config.learning_rate.start_lr)
