@@ -80,7 +80,7 @@ def test_detail_files_list_labels_beside_predictions(model):
         .startswith("# data/cell: data_fx data_fy data_fz pred_fx pred_fy pred_fz\n")
     )
     assert (
-        Path("out.s.out").read_text().startswith("# data/cell (eV/Å^3): data_sxx data_sxy data_sxz data_syx")
+        Path("out.s.out").read_text().startswith("# data/cell (eV/Å³): data_sxx data_sxy data_sxz data_syx")
     )
     forces = np.loadtxt("out.f.out")
     assert len(forces) == 2 * 8 + 2 * 5

@@ -35,5 +35,5 @@ class DetailFiles(ExitStack):
                 scratch = self.enter_context(replacing(Path(f"{self._prefix}.{name}.out")))
                 self._files[name] = self.enter_context(scratch.open("w", encoding="utf-8"))
                 columns = [f"{side}_{column}" for side in ("data", "pred") for column in _COLUMNS[name]]
-                header = f"{system}{' (eV/Å^3)' * (name == 's')}: {' '.join(columns)}"
+                header = f"{system}{' (eV/Å³)' * (name == 's')}: {' '.join(columns)}"
             np.savetxt(self._files[name], np.hstack(pairs[name][:2]), header=header)

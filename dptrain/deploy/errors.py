@@ -27,7 +27,7 @@ _LINES = {
     "f_weighted": ("Force weighted {}", "eV/Å"),
     "v": ("Virial {}", "eV"),
     "v_peratom": ("Virial {}/Natoms", "eV"),
-    "s": ("Stress {}", "eV/Å^3"),
+    "s": ("Stress {}", "eV/Å³"),
     "ae": ("Atomic ener {}", "eV"),
 }
 

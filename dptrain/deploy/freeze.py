@@ -39,7 +39,7 @@ def freeze(source: Path, target: Path, head: str | None = None) -> None:
             write_dp(scratch, stored)
         else:
             with TemporaryDirectory() as folder:
-                write_dp(Path(folder, "model.dp"), stored)
+                write_dp(Path(folder, "model.dp"), stored, for_tensorflow=target.suffix == ".pb")
                 deepmd.convert(Path(folder, "model.dp"), scratch, name=target)
         if difference := _difference(stored.model, read_model(scratch).model):
             raise UserError(f"{target} was not written: read back, it differs from {source} in {difference}.")

@@ -9,6 +9,7 @@ from dptrain.formats.checkpoint import DeepmdCheckpointError, is_torch_data, rea
 from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.dp.model import read_dp
 from dptrain.formats.stored import StoredModel
+from dptrain.formats.tensorflow import check_against_tensorflow
 
 POINTER = "checkpoint"  # in a run's folder; it holds the path of the newest checkpoint
 
@@ -46,6 +47,8 @@ def read_model(path: Path, head: str | None = None) -> StoredModel:
             return _through_deepmd(path, head)
     elif path.suffix in deepmd.READABLE:
         stored = _through_deepmd(path, None)
+        if path.suffix == ".pb":
+            check_against_tensorflow(stored.model, path)
     else:
         raise UserError(
             f"{path} is not a model, or is cut short. dptrain reads its checkpoints, .dp files and, "

@@ -34,10 +34,14 @@ def freeze_head(checkpoint: Path, head: str, target: Path) -> None:
     _run(checkpoint, "--pt", "freeze", "-c", checkpoint.absolute(), f"--head={head}", "-o", target.absolute())
 
 
+def test(model: Path, system: Path, *, detail: Path) -> None:
+    _run(model, "test", "-m", model.absolute(), "-s", system, "-d", detail)
+
+
 def _run(name: Path, *arguments: str | Path) -> None:
     done = subprocess.run(
         [find_dp(name.suffix), *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )
     if done.returncode:
         last = done.stderr.strip().splitlines()[-1:] or [f"status {done.returncode}"]
-        raise UserError(f"{name}: DeePMD-kit's `dp` could not convert it. It said: {last[0][:500]}")
+        raise UserError(f"{name}: DeePMD-kit's `dp` failed on it. It said: {last[0][:500]}")

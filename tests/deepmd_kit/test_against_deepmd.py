@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from inputs import dptrain_command, mixed_systems, whole_input
-from models import model_section, random_structure, randomized
+from models import model_section, random_model, random_structure, randomized
 from random_options import DRAW, random_section
 
 import dptrain
@@ -25,6 +25,7 @@ from dptrain.train import start
 from dptrain.train.learner import Learner
 
 DP = shutil.which("dp")
+PYTHON = DP and Path(DP).resolve().with_name("python")
 pytestmark = [
     pytest.mark.skipif(DP is None, reason="needs DeePMD-kit's dp"),
     pytest.mark.usefixtures("scratch"),
@@ -61,9 +62,8 @@ RECIPES = {
 
 
 def other_side(*arguments):
-    python = Path(DP).resolve().with_name("python")
     done = subprocess.run(
-        [python, Path(__file__).with_name("other_side.py"), *arguments], capture_output=True, text=True
+        [PYTHON, Path(__file__).with_name("other_side.py"), *arguments], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
 
@@ -146,6 +146,18 @@ def test_statistics_and_steps_agree_with_parameters_and_exclusions(scratch):
         preset_out_bias={"energy": [-4.0, None, None]},
     )
     train_in_both(whole_input(mixed_systems(scratch, labels=ALL_LABELS), model))
+
+
+def test_a_tensorflow_model_keeps_its_bias_or_is_refused():
+    if subprocess.run([PYTHON, "-c", "import tensorflow"], capture_output=True).returncode:
+        pytest.skip("needs DeePMD-kit with TensorFlow")
+    model = random_model("se_e2_a", descriptor={"sel": [30, 30, 30]})
+    write_dp(Path("model.dp"), StoredModel(model, Survey(), "a test", 0))
+    dptrain_command("convert", "model.dp", "ours.pb")
+    assert_same_outputs(Predictor(model), *evaluate_there("evaluate", "ours.pb"))
+
+    subprocess.run([DP, "convert-backend", "model.dp", "theirs.pb"], check=True, capture_output=True)
+    assert "energies are off" in dptrain_command("show", "theirs.pb", status=1)
 
 
 @pytest.mark.parametrize("kind", DRAW)

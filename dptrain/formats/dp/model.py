@@ -11,7 +11,7 @@ from dptrain.errors import UserError
 from dptrain.formats.dp import fitting
 from dptrain.formats.dp.container import read_tree, write_tree
 from dptrain.formats.dp.descriptors import MAPPINGS
-from dptrain.formats.dp.tree import FormatError, Tree, fill, tagged, variables
+from dptrain.formats.dp.tree import FormatError, Tree, Variable, fill, tagged, variables
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.survey import Survey
 from dptrain.model.potential import Potential
@@ -20,7 +20,12 @@ from dptrain.model.potential import Potential
 FORMAT = 1
 
 
-def write_dp(path: Path, stored: StoredModel) -> None:
+def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -> None:
+    """With `for_tensorflow`, the bias goes into the fitting net: only there does it survive in a `.pb`."""
+    node = _describe(stored.model)
+    if for_tensorflow:
+        node["fitting"]["@variables"]["bias_atom_e"] = Variable(stored.model.bias[:, None])
+        node["@variables"]["out_bias"] = Variable(torch.zeros_like(stored.model.bias)[None, :, None])
     config, shortest = stored.model.config, stored.survey.shortest
     distance = {} if shortest is None else {"min_nbor_dist": torch.tensor(shortest, dtype=torch.float64)}
     tree = {
@@ -29,7 +34,7 @@ def write_dp(path: Path, stored: StoredModel) -> None:
         "time": str(datetime.now(UTC)),
         "backend": "PyTorch",
         "pt_version": torch.__version__,
-        "model": _describe(stored.model),
+        "model": node,
         "model_def_script": config.deepmd_script(),
         **variables(**distance),
         "dptrain": {
