@@ -20,7 +20,7 @@ _TRIGGER = {"float64": 1e-8, "float32": 2e-5}
 _SIZES = (24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256)
 _CHECK_EVERY = 1000
 # Between checks, the end of the series tells cheaply when the nets have become harder to tabulate.
-_WATCH_EVERY, _TAIL_GROWTH = 5, 3.0
+_WATCH_EVERY, _TAIL_GROWTH = 5, 2.0
 # A table reaches to this share of the shortest distance met, so that it is seldom outgrown.
 _REACH = 0.85
 
