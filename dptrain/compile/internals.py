@@ -72,9 +72,9 @@ def sums_without_guards() -> Iterator[None]:
     original = CppKernel.need_use_acc_helper
 
     def by_form(kernel: CppKernel, reduction: str, dtype: torch.dtype, *rest: Any, **named: Any) -> bool:
-        length = math.prod((kernel.call_ranges or ())[kernel.reduction_depth :])
+        length: Any = math.prod((kernel.call_ranges or ())[kernel.reduction_depth :])
         if reduction == "sum" and dtype == torch.float32 and getattr(length, "free_symbols", None):
-            return len(length.free_symbols) > 1  # type: ignore[attr-defined]
+            return len(length.free_symbols) > 1
         return original(kernel, reduction, dtype, *rest, **named)
 
     with mock.patch.object(CppKernel, "need_use_acc_helper", by_form):
