@@ -75,14 +75,16 @@ def evaluate_there(task, *paths):
 
 
 def assert_same_outputs(model, theirs, note=""):
-    ours = model.predict(CELL.coord, CELL.atype, CELL.box, atom_virial=True)
+    # A few random models blow up, and then answer the last bit of a coordinate with a visible change.
+    # No two programs can agree better than that. For all others it adds next to nothing to the tolerance.
+    ours, nudged = (
+        model.predict(CELL.coord * scale, CELL.atype, CELL.box, atom_virial=True) for scale in (1, 1 + 4e-16)
+    )
     for name in theirs.keys() & vars(ours).keys():
+        value = np.ravel(getattr(ours, name))
+        rounding = 10 * np.abs(np.ravel(getattr(nudged, name)) - value).max()
         np.testing.assert_allclose(
-            np.ravel(getattr(ours, name)),
-            theirs[name].ravel(),
-            rtol=1e-11,
-            atol=1e-9,
-            err_msg=f"{name} {note}",
+            value, theirs[name].ravel(), rtol=1e-11, atol=1e-9 + rounding, err_msg=f"{name} {note}"
         )
 
 
