@@ -127,6 +127,11 @@ def test_loading_runs_no_code(name):
     assert not Path("ran").exists()
 
 
+def test_a_multi_task_checkpoint_names_its_branches():
+    torch.save({"model": {"_extra_state": {"model_params": {"model_dict": {"a": {}, "b": {}}}}}}, "theirs.pt")
+    assert "branches a, b. Pick one with --head" in dptrain_command("show", "theirs.pt", status=1)
+
+
 def test_deepmds_formats_say_how_to_get_dp(monkeypatch):
     monkeypatch.setenv("PATH", "")
     save(random_model("se_e2_a"))

@@ -41,9 +41,14 @@ def read_model(path: Path, head: str | None = None) -> StoredModel:
     elif path.suffix == ".pt" or is_torch_data(path):
         try:
             stored = read_checkpoint(path).stored
-        except DeepmdCheckpointError:
+        except DeepmdCheckpointError as found:
             if path.suffix != ".pt":
                 raise UserError(f"{path} is a checkpoint of DeePMD-kit; its name must end in .pt.") from None
+            if found.branches and head is None:
+                raise UserError(
+                    f"{path} is a multi-task checkpoint with the branches {', '.join(found.branches)}. "
+                    "Pick one with --head, in `dptrain convert` for example."
+                ) from None
             return _through_deepmd(path, head)
     elif path.suffix in deepmd.READABLE:
         stored = _through_deepmd(path, None)

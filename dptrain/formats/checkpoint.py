@@ -21,7 +21,11 @@ FORMAT = 1
 
 
 class DeepmdCheckpointError(UserError):
-    """The file is plain data and a checkpoint, but one of DeePMD-kit's."""
+    """The file is plain data and a checkpoint, but one of DeePMD-kit's, with `branches` if multi-task."""
+
+    def __init__(self, path: Path, branches: list[str]) -> None:
+        super().__init__(f"{path} is a checkpoint of DeePMD-kit. Start from its weights with --init-model.")
+        self.branches = branches
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not isinstance(content, dict) or "dptrain_format" not in content:
         weights = content.get("model", content) if isinstance(content, dict) else None
         if isinstance(weights, dict) and "_extra_state" in weights:
-            raise DeepmdCheckpointError(
-                f"{path} is a checkpoint of DeePMD-kit. Start from its weights with --init-model."
-            )
+            section = weights["_extra_state"].get("model_params", {})
+            raise DeepmdCheckpointError(path, list(section.get("model_dict", ())))
         raise UserError(f"{path} is not a checkpoint of dptrain or DeePMD-kit.")
     if content["dptrain_format"] > FORMAT:
         raise UserError(
