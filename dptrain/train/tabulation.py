@@ -13,7 +13,7 @@ from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
 
-# The relative error of the gradient that a table may have. In float32 it is near that of rounding.
+# The relative error of the gradient that a table may have.
 BOUND = {"float64": 1e-6, "float32": 1e-4}
 # Above this a table is refined or given up, which leaves room for drift and for other batches.
 _TRIGGER = {"float64": 1e-8, "float32": 2e-5}
