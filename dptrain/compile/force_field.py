@@ -1,18 +1,22 @@
 """A model's energy, forces and virials as one Inductor graph for batches of every size."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from dptrain.compile import internals
+from dptrain.compile.cache import load_program, program_path, save_program, source_hash
 from dptrain.compile.example import example_graph
+from dptrain.compile.native.operators import start_building
+from dptrain.compile.native.rewrite import use_native_kernels
 from dptrain.compile.options import with_defaults
-from dptrain.compile.scatter import send_scatters_to_aten
 from dptrain.compile.trace import graph_inputs, trace, varying_inputs
 from dptrain.errors import UserError
 from dptrain.graph.graph import Graph
+from dptrain.model import series, silut
 from dptrain.model.forces import AtomTerms
 from dptrain.model.potential import Potential
 
@@ -45,7 +49,7 @@ class CompiledForceField:
     It is not a module and owns no weights: each call reads the model's present parameters and buffers.
 
     Attributes:
-        compilations: How many graphs have been compiled for it. More than 1 is a fault worth reporting.
+        was_cached: Whether an earlier process had compiled it.
     """
 
     def __init__(
@@ -56,37 +60,54 @@ class CompiledForceField:
         tabulated: bool = False,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.model, self.training, self.tabulated, self.compilations = model, training, tabulated, 0
-        settings = with_defaults(options or {}, model.device)
+        self.model, self.training, self.tabulated = model, training, tabulated
+        self._options = with_defaults(options or {}, model.device)
         if not internals.has_cpp_compiler():
             raise CompileError("no C++ compiler was found (install g++, or set CXX to one)")
-        if model.device.type == "cpu":
-            settings["post_grad_custom_pre_pass"] = internals.GraphPass(send_scatters_to_aten)
-        example = example_graph(model)
-        if tabulated:
-            example = example.with_table(points=48, reach=0.1)
-        try:
-            traced = trace(model, example, training=training)
-            self._run = torch.compile(traced.forward, dynamic=True, fullgraph=True, options=settings)
-            self._warm_up(example)
-        except Exception as error:
-            reason = "\n".join(str(error).strip().splitlines()[:8])
-            raise CompileError(f"torch could not compile it ({type(error).__name__}: {reason})") from error
+        path = program_path(model, self._options, training=training, tabulated=tabulated)
+        with _failures_explained():
+            load_kernels = None
+            if model.device.type == "cpu":
+                load_kernels = start_building()
+                self._options["post_grad_custom_pre_pass"] = internals.GraphPass(use_native_kernels)
+            program = load_program(path, self._options)
+            self.was_cached = program is not None
+            if program is None:
+                example = example_graph(model)
+                program = self._compile(example.with_table(points=48, reach=0.1) if tabulated else example)
+                save_program(path, program)
+            if load_kernels is not None:
+                load_kernels()
+        self._programs = [program]
+
+    @property
+    def compilations(self) -> int:
+        """How many programs it has needed. More than 1 is a fault worth reporting."""
+        return len(self._programs)
 
     def __call__(self, graph: Graph) -> AtomTerms:
-        before = internals.graphs_compiled()
+        inputs = graph_inputs(self.model, graph)
+        program = next((each for each in self._programs if each.accepts(inputs)), None)
+        if program is None:
+            with _failures_explained():
+                self._programs.append(program := self._compile(graph))
         with torch.set_grad_enabled(self.training):
-            terms = AtomTerms(*self._run(*graph_inputs(self.model, graph)))
-        self.compilations += internals.graphs_compiled() - before
-        return terms
+            return AtomTerms(*program(inputs))
 
-    def _warm_up(self, example: Graph) -> None:
-        inputs = graph_inputs(self.model, example)
-        for tensor, varying in zip(inputs, varying_inputs(self.model, example), strict=True):
-            if not isinstance(tensor, torch.nn.Parameter):
-                internals.fix_other_axes(tensor, varying)
-        with internals.separate_sizes(), internals.sums_without_guards():
-            terms = self(example)
-            if self.training:  # the backward pass is compiled when it first runs
-                weights = [each for each in self.model.parameters() if each.requires_grad]
-                torch.autograd.grad(sum(term.sum() for term in terms), weights, allow_unused=True)  # type: ignore[arg-type]
+    def _compile(self, example: Graph) -> internals.Program:
+        traced = trace(self.model, example, training=self.training)
+        inputs, varying = graph_inputs(self.model, example), varying_inputs(self.model, example)
+        on_cpu = self.model.device.type == "cpu"  # which has kernels for the series
+        decompositions = silut.DECOMPOSITIONS | ({} if on_cpu else series.DECOMPOSITIONS)
+        # torch's own caches know our operators by name only, and would outlive a change to their code.
+        with torch.set_grad_enabled(self.training), torch.compiler.config.patch(cache_key_tag=source_hash()):  # type: ignore[attr-defined]
+            return internals.Program.compile(traced, inputs, varying, self._options, decompositions)
+
+
+@contextmanager
+def _failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = "\n".join(str(error).strip().splitlines()[:8])
+        raise CompileError(f"torch could not compile it ({type(error).__name__}: {reason})") from error

@@ -1,9 +1,11 @@
 """Every private part of torch that dptrain uses. Check this file against each new torch release."""
 
 import math
-import sys
+import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -11,58 +13,134 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 from torch import Tensor, fx
+from torch._inductor.codecache import CppCodeCache
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.standalone_compile import AOTCompiledArtifact, standalone_compile
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils._sympy.printers import PythonPrinter
+
+
+Decompositions = dict[Any, Callable[..., Any]]
+Varying = Sequence[tuple[int, ...]]
+
+
+def _symbolic(inputs: Sequence[Tensor], varying: Varying) -> tuple[FakeTensorMode, list[Any]]:
+    """Stand-ins for `inputs`, in which the axes `varying[k]` of input k are symbols and all others fixed."""
+    mode, fakes = FakeTensorMode(shape_env=ShapeEnv()), []
+    for index, (tensor, axes) in enumerate(zip(inputs, varying, strict=True)):
+        sizes = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(tensor.dim())]
+        context: Any = StatelessSymbolicContext(dynamic_sizes=sizes)
+        source = torch._dynamo.source.ConstantSource(f"input{index}")
+        # A new tensor, so that nothing of a view's base, such as its strides, is taken for granted.
+        plain = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        fakes.append(mode.from_tensor(plain, source=source, symbolic_context=context))
+    return mode, fakes
+
+
+def _varying_sizes(inputs: Sequence[Any], varying: Varying) -> list[Any]:
+    return [tensor.shape[axis] for tensor, axes in zip(inputs, varying, strict=True) for axis in axes]
 
 
 def trace_symbolically(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
-    varying: Sequence[tuple[int, ...]],
-    decompositions: dict[Any, Callable[..., Any]],
+    varying: Varying,
+    decompositions: Decompositions,
 ) -> fx.GraphModule:
     """Record `function`; the axes `varying[k]` of input k are symbolic, and all others fixed."""
-    with separate_sizes():
-        mode = FakeTensorMode(shape_env=ShapeEnv())
-        fakes = []
-        for index, (tensor, axes) in enumerate(zip(inputs, varying, strict=True)):
-            sizes = [
-                DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(tensor.dim())
-            ]
-            context: Any = StatelessSymbolicContext(dynamic_sizes=sizes)
-            source = torch._dynamo.source.ConstantSource(f"input{index}")
-            fakes.append(mode.from_tensor(tensor.detach(), source=source, symbolic_context=context))
+    with _separate_sizes():
+        mode, fakes = _symbolic([each.detach() for each in inputs], varying)
         traced = make_fx(function, decompositions, tracing_mode="symbolic")(*fakes)
 
     # The trace keeps no guards, so a size that it took for granted would go unnoticed from here on.
     assert mode.shape_env is not None
-    for fake, axes in zip(fakes, varying, strict=True):
-        if any(not mode.shape_env.replace(fake.shape[axis].node.expr).free_symbols for axis in axes):  # type: ignore[attr-defined]
-            raise RuntimeError(f"tracing fixed a size that varies, in an input of shape {fake.shape}")
+    if any(
+        not mode.shape_env.replace(size.node.expr).free_symbols for size in _varying_sizes(fakes, varying)
+    ):
+        raise RuntimeError("tracing fixed a size that varies")
     return traced
 
 
-def fix_other_axes(tensor: Tensor, varying: tuple[int, ...]) -> None:
-    """Tell Dynamo that only the `varying` axes change size."""
-    for axis in set(range(tensor.dim())) - set(varying):
-        torch._dynamo.mark_static(tensor, axis)
+class Program:
+    """A graph and its backward pass, compiled for all sizes that pass a guard.
+
+    It comes from the stages behind `torch.compile(dynamic=True)`, without Dynamo, which would only record the
+    flat graph a second time. Unlike the result of `torch.compile`, it can be stored whole.
+    """
+
+    def __init__(self, artifact: Any, varying: Varying, guard: str) -> None:
+        self._artifact, self._varying, self._guard = artifact, varying, guard
+        self._passes = eval(guard, dict(SYMPY_INTERP))
+
+    @classmethod
+    def compile(
+        cls,
+        graph: fx.GraphModule,
+        inputs: Sequence[Tensor],
+        varying: Varying,
+        options: dict[str, Any],
+        decompositions: Decompositions,
+    ) -> "Program":
+        """`decompositions` apply once the backward pass has been derived."""
+        for node in graph.graph.nodes:
+            node.meta.clear()  # with `cpp_wrapper`, the trace's own stand-ins would be used in place of ours
+        # As from Dynamo, the sizes are inputs too. The backward pass may be given only their products.
+        with graph.graph.inserting_before(next(iter(graph.graph.nodes))):
+            for index in range(sum(map(len, varying))):
+                graph.graph.placeholder(f"size{index}")
+        graph.recompile()
+        with _separate_sizes(), _sums_without_guards(), torch._inductor.config.patch(options):
+            mode, fakes = _symbolic(inputs, varying)
+            sizes = _varying_sizes(fakes, varying)
+            names = ", ".join(map(str, sizes))
+            with (
+                torch._guards.tracing(torch._guards.TracingContext(mode)),
+                _backward_at_once(),
+                mock.patch.dict(select_decomp_table(), decompositions),
+            ):
+                artifact = standalone_compile(
+                    graph, [*sizes, *fakes], dynamic_shapes="from_tracing_context", options={}, aot=True
+                )
+        assert mode.shape_env is not None
+        conditions = (f"({PythonPrinter().doprint(guard.expr)})" for guard in mode.shape_env.guards)
+        return cls(artifact, varying, f"lambda {names}: {' and '.join(conditions) or True}")
+
+    def to_bytes(self) -> bytes:
+        return pickle.dumps((self._artifact.serialize(), self._varying, self._guard))
+
+    @classmethod
+    def from_bytes(cls, stored: bytes, options: dict[str, Any]) -> "Program":
+        artifact, varying, guard = pickle.loads(stored)
+        with torch._inductor.config.patch(options):
+            return cls(AOTCompiledArtifact.deserialize(artifact), varying, guard)
+
+    def accepts(self, inputs: Sequence[Tensor]) -> bool:
+        return bool(self._passes(*_varying_sizes(inputs, self._varying)))
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._artifact(*_varying_sizes(inputs, self._varying), *inputs)
 
 
-@contextmanager
-def separate_sizes() -> Iterator[None]:
+def _separate_sizes() -> AbstractContextManager[None]:
     """Do not take two axes for one because the example gives them the same size."""
-    with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-        yield
+    return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+
+
+def _backward_at_once() -> AbstractContextManager[None]:
+    """torch 2.11 would compile the backward pass when it first runs, too late to be stored."""
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
 
 
 @contextmanager
-def sums_without_guards() -> Iterator[None]:
+def _sums_without_guards() -> Iterator[None]:
     """Let Inductor choose how to add float32 numbers on a CPU without asking how many there are.
 
     It has a more accurate loop for sums of over 4,096 terms, and in torch 2.13 compiles again whenever
@@ -81,9 +159,16 @@ def sums_without_guards() -> Iterator[None]:
         yield
 
 
-def graphs_compiled() -> int:
-    """How many graphs Dynamo has sent to Inductor in this process."""
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+def build_library(source: str, flags: Sequence[str]) -> Callable[[], object]:
+    """Start to build C++ against torch, as Inductor builds and caches its own. The result waits and loads."""
+    pool = ThreadPoolExecutor(1)
+    load = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=flags)
+    pool.shutdown(wait=False)
+    return load
+
+
+def cache_folder() -> Path:
+    return Path(cache_dir())
 
 
 def inductor_options() -> dict[str, Any]:
@@ -100,7 +185,7 @@ def has_cpp_compiler() -> bool:
 
 
 class GraphPass(CustomGraphPass):
-    """A rewrite of Inductor's graphs. Cached code is dropped when its file or this one changes."""
+    """A rewrite of Inductor's graphs. It leaves the cache's key to `cache_key_tag`."""
 
     def __init__(self, rewrite: Callable[[fx.Graph], None]) -> None:
         self.rewrite = rewrite
@@ -109,4 +194,4 @@ class GraphPass(CustomGraphPass):
         self.rewrite(graph)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((str(sys.modules[self.rewrite.__module__].__file__), __file__))
+        return self.rewrite.__name__.encode()

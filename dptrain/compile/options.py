@@ -17,7 +17,7 @@ DEFAULT_OPTIONS: Mapping[str, Any] = {
     "max_fusion_size": 8,
 }
 
-# Measured on se_e2_a and DPA3; docs/performance.md has the figures.
+# docs/performance.md has the measurements behind these.
 CPU_OPTIONS: Mapping[str, Any] = {
     # One C++ file for a whole graph: each file costs the compiler a second or two of headers.
     "cpp_wrapper": True,
@@ -26,6 +26,11 @@ CPU_OPTIONS: Mapping[str, Any] = {
     "aot_inductor.compile_wrapper_opt_level": "O0",
     # Its patterns take seconds to set up, and the one that applies moves biases out of fused kernels.
     "pattern_matcher": False,
+    # The limit of 8 is for Triton's sake.
+    "max_fusion_size": 64,
+    "cpp.enable_floating_point_contract_flag": "fast",
+    # All indices come from `graph/`, which has checked them.
+    "assert_indirect_indexing": False,
 }
 
 

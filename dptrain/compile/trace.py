@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from dptrain.compile.internals import trace_symbolically
-from dptrain.graph.graph import Graph, varying_axes
+from dptrain.graph.graph import Graph
 from dptrain.model.forces import differentiate
 from dptrain.model.potential import Potential
 
@@ -46,7 +46,7 @@ def graph_inputs(model: Potential, graph: Graph) -> list[Tensor]:
 
 def varying_inputs(model: Potential, graph: Graph) -> list[tuple[int, ...]]:
     """For each of `graph_inputs`, the axes that change size."""
-    return [()] * len(model_state(model)) + [varying_axes(name) for name in graph.flatten()]
+    return [()] * len(model_state(model)) + graph.varying_axes()
 
 
 def trace(model: Potential, example: Graph, *, training: bool) -> fx.GraphModule:

@@ -10,7 +10,15 @@ from torch import Tensor
 from dptrain.errors import UserError
 from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.graph import MIN_SIZE, Batch, Graph, Rows
-from dptrain.graph.rows import Layout, one_row_each, rank_within, rows_as_needed
+from dptrain.graph.rows import (
+    TILE_WIDTH,
+    Layout,
+    cheapest_width,
+    one_row_each,
+    rank_within,
+    rows_as_needed,
+    tiles,
+)
 from dptrain.graph.spec import Extra, GraphSpec, ListSpec, TypePairs
 from dptrain.graph.structure import Floats, Ints, Structure
 
@@ -91,7 +99,7 @@ def _pack_lists(edges: Edges, atype: Ints, spec: GraphSpec) -> tuple[Rows, ...]:
         rows, layout = _lay_out(edges.select(chosen), empty, atype, each, spec)
         if not lists:
             main_slot[chosen] = layout.slot
-        if each.linked:
+        if each.angles:
             rows = rows._replace(link=_fill(layout, main_slot[chosen], 0))
         lists.append(rows)
     return tuple(lists)
@@ -123,12 +131,17 @@ def _count_empty(edges: Edges, occupied: NDArray[np.bool_], atype: Ints, spec: L
 
 
 def _lay_out(edges: Edges, empty: Ints, atype: Ints, each: ListSpec, spec: GraphSpec) -> tuple[Rows, Layout]:
-    n_atoms, by_type = len(atype), {}
+    n_atoms, indices = len(atype), {}
     if each.by_type:
-        layout = rows_as_needed(atype[edges.neighbor] * n_atoms + edges.center, spec.n_types * n_atoms)
+        key = atype[edges.neighbor] * n_atoms + edges.center
+        layout = rows_as_needed(key, spec.n_types * n_atoms, cheapest_width(key))
         neighbor_type, center = np.divmod(layout.key, n_atoms)
         group_sizes = np.bincount(neighbor_type * spec.n_types + atype[center], minlength=spec.n_types**2)
-        by_type = {"center": center, "neighbor_type": neighbor_type, "group_sizes": group_sizes}
+        indices = {"center": center, "neighbor_type": neighbor_type, "group_sizes": group_sizes}
+    elif each.angles:
+        layout = rows_as_needed(edges.center, n_atoms, TILE_WIDTH)
+        first, second = tiles(layout.key)
+        indices = {"center": layout.key, "first": first, "second": second}
     else:
         layout = one_row_each(edges.center, n_atoms)
     rows = Rows(
@@ -137,7 +150,7 @@ def _lay_out(edges: Edges, empty: Ints, atype: Ints, each: ListSpec, spec: Graph
         neighbor=_fill(layout, edges.neighbor, 0),
         live=_fill(layout, np.ones(len(layout.slot), bool), False),
         empty=torch.from_numpy(empty),
-        **{name: torch.from_numpy(index) for name, index in by_type.items()},
+        **{name: torch.from_numpy(index) for name, index in indices.items()},
     )
     return rows, layout
 

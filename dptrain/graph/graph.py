@@ -11,13 +11,19 @@ from dptrain.graph.grid import Grid, make_grid
 # Tracing takes a size of 0 or 1 for a constant, so every axis that varies is padded to this.
 MIN_SIZE = 2
 
+_VARYING: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("neighbor", "live", "fit", "slope"), (0, 1)),
+    **{"vector": (0, 2), "group_sizes": (), "reach": ()},
+}
+
 
 class Rows(NamedTuple):
     """A neighbour list, as rows of equal width whose spare slots are dead.
 
     Either row i holds the edges of atom i, or the list is *by type*: a row holds edges of one centre to
     one neighbour type, an atom has as many rows as it needs, and the rows are sorted by neighbour type
-    and then by centre.
+    and then by centre. A list that forms *angles* also gives an atom as many rows as it needs, at a fixed
+    small width, and each pair of rows with one centre is a tile of width × width angles.
 
     Attributes:
         vector: (rows, 3, width) from centre to neighbour in Å; beyond the cutoff in dead slots. With the
@@ -26,10 +32,11 @@ class Rows(NamedTuple):
         live: (rows, width) false in dead slots.
         empty: (atoms, 1), or (atoms, types) with a capacity per type: how many slots DeePMD-kit would
             leave empty. Negative where an atom has more neighbours than that.
-        center: (rows,) the atom of each row, by type only.
+        center: (rows,) the atom of each row, unless it is atom i for row i.
         neighbor_type: (rows,) by type only.
         group_sizes: (types²,) rows per neighbour type and centre type, by type only.
-        link: (rows, width) each edge's place in the flattened main list, if asked for.
+        link: (rows, width) each edge's place in the flattened main list, with angles only.
+        first, second: (tiles,) the two rows of each tile, with angles only.
     """
 
     vector: Tensor
@@ -40,6 +47,8 @@ class Rows(NamedTuple):
     neighbor_type: Tensor | None = None
     group_sizes: Tensor | None = None
     link: Tensor | None = None
+    first: Tensor | None = None
+    second: Tensor | None = None
 
 
 class Graph(NamedTuple):
@@ -82,6 +91,12 @@ class Graph(NamedTuple):
         lists = tuple(Rows(**fields) for fields in groups.values())
         return cls(lists, grid=Grid(**grid) if grid else None, **own)
 
+    def varying_axes(self) -> list[tuple[int, ...]]:
+        """For each tensor of `flatten`, the axes that change size from batch to batch."""
+        tiled = {str(index) for index, rows in enumerate(self.lists) if rows.first is not None}
+        paths = (name.rpartition(".") for name in self.flatten())
+        return [(0,) if group in tiled else _VARYING.get(name, (0,)) for group, _, name in paths]
+
     def with_vectors(self, vectors: Sequence[Tensor]) -> "Graph":
         lists = (rows._replace(vector=vector) for rows, vector in zip(self.lists, vectors, strict=True))
         return self._replace(lists=tuple(lists))
@@ -97,12 +112,6 @@ class Graph(NamedTuple):
                 for name, tensor in self.flatten().items()
             }
         )
-
-
-def varying_axes(name: str) -> tuple[int, ...]:
-    """Which axes of this tensor of `Graph.flatten` change size from batch to batch."""
-    both = dict.fromkeys(("neighbor", "live", "link", "fit", "slope"), (0, 1))
-    return {"vector": (0, 2), "group_sizes": (), "reach": (), **both}.get(name.rpartition(".")[2], (0,))
 
 
 class Batch(NamedTuple):

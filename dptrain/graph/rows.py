@@ -9,6 +9,8 @@ from dptrain.graph.structure import Ints
 
 # What one more row costs a model, in slots: its moment has to be stored and added to its atom's.
 _ROW_COST = 8
+# In water, rows as wide as the fullest atom would pad the angles by about 100%, and these by about 12%.
+TILE_WIDTH = 4
 
 
 class Layout(NamedTuple):
@@ -36,15 +38,24 @@ def one_row_each(key: Ints, n_keys: int) -> Layout:
     return Layout(key * width + rank, np.arange(n_keys), width)
 
 
-def rows_as_needed(key: Ints, n_keys: int) -> Layout:
-    """Give every key as many rows as it needs, perhaps none, at the width that costs least."""
-    counts = np.bincount(key, minlength=n_keys)
-    frequency = np.bincount(counts)
+def cheapest_width(key: Ints) -> int:
+    """The width for `rows_as_needed` that costs a model least."""
+    frequency = np.bincount(np.bincount(key))
     widths = np.arange(MIN_SIZE, max(MIN_SIZE + 1, len(frequency)))
     rows_at_width = -(-np.arange(len(frequency)) // widths[:, None]) @ frequency
-    width = int(widths[np.argmin(rows_at_width * (widths + _ROW_COST))])
+    return int(widths[np.argmin(rows_at_width * (widths + _ROW_COST))])
 
-    rows = -(-counts // width)
+
+def rows_as_needed(key: Ints, n_keys: int, width: int) -> Layout:
+    """Give every key as many rows as it needs, perhaps none."""
+    rows = -(-np.bincount(key, minlength=n_keys) // width)
     rows[-1] += max(0, MIN_SIZE - rows.sum())
     first_row = np.cumsum(rows) - rows
     return Layout(first_row[key] * width + rank_within(key), np.repeat(np.arange(n_keys), rows), width)
+
+
+def tiles(key: Ints) -> tuple[Ints, Ints]:
+    """Every ordered pair of rows that share a key. The keys must be sorted."""
+    begin, end = np.searchsorted(key, key), np.searchsorted(key, key, side="right")
+    first = np.repeat(np.arange(len(key)), end - begin)
+    return first, begin[first] + rank_within(first)

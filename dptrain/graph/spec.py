@@ -14,16 +14,16 @@ class ListSpec:
     Attributes:
         rcut: Cutoff in Å.
         sel: The capacity, or one for each neighbour type.
-        by_type: Whether a row holds neighbours of one type; otherwise row i holds all those of atom i.
+        by_type: Whether a row holds neighbours of one type.
         open_cutoff: Whether a neighbour at exactly `rcut` is left out.
-        linked: Whether each edge needs its place in the main list.
+        angles: Whether its edges form angles.
     """
 
     rcut: float
     sel: int | tuple[int, ...]
     by_type: bool = False
     open_cutoff: bool = False
-    linked: bool = False
+    angles: bool = False
 
     @property
     def capacity(self) -> int:

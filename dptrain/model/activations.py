@@ -11,6 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dptrain.model.silut import silut
+
 Activation = Callable[[Tensor], Tensor]
 
 
@@ -28,15 +30,6 @@ def _softplus(x: Tensor) -> Tensor:
 
 def _silu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(x)
-
-
-def _silut(x: Tensor, threshold: float) -> Tensor:
-    """SiLU below the threshold; from there a tanh that takes over its value and slope."""
-    gate = (1 + math.tanh(threshold / 2)) / 2
-    slope = gate * (1 + threshold * (1 - gate))
-    below = x < threshold
-    sigmoid = torch.sigmoid(torch.where(below, x, 2 * slope * (x - threshold)))
-    return torch.where(below, x * sigmoid, 2 * sigmoid + (threshold * gate - 1))
 
 
 def _identity(x: Tensor) -> Tensor:
@@ -61,5 +54,5 @@ def activation(name: str) -> Activation:
     """Return the function that a checked `activation_function` names."""
     kind, _, threshold = name.partition(":")
     if kind in ("silut", "custom_silu"):
-        return partial(_silut, threshold=float(threshold or 3.0))
+        return partial(silut, threshold=float(threshold or 3.0), order=0)
     return _PLAIN[kind]

@@ -47,7 +47,7 @@ class Linear(nn.Module):
         if self.w.shape[-2] == 1:  # fuses with what follows, which a matrix product would not
             y = x * self.per_row(self.w.squeeze(-2), x, groups)
         elif groups is None:
-            y = x @ self.w
+            y = x @ self.w.to(x.dtype)
         else:
             y = grouped_matmul(x, self.w, groups.sizes, False)
         return y if self.b is None else y + self.per_row(self.b, x, groups)

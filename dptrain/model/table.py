@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dptrain.graph.grid import BLOCK, Grid
+from dptrain.graph.grid import Grid
 from dptrain.model.environment import Environment
+from dptrain.model.series import evaluate, project
 
 # Ordinary bonds have `s` up to about this. Of 0.5 to 100, it gave trained water models the least error.
 _KNEE = 8.0
@@ -35,12 +36,15 @@ class Table:
         self._middle, self._half = (high + low) / 2, (high - low) / 2
 
     def points(self) -> Tensor:
-        """(points,) the values of `s` at which the net is needed."""
-        return (_KNEE * torch.sinh(self._middle + self._half * self._grid.nodes)).to(self._dtype)
+        """(points,) the values of `s` at which the net is needed.
+
+        They are float64 in any model, since the series' slope would magnify the rounding of its values.
+        """
+        return _KNEE * torch.sinh(self._middle + self._half * self._grid.nodes)
 
     def coefficients(self, values: Tensor) -> Tensor:
         """From the net's values, (..., points, channels), to its series, of the same shape."""
-        return (self._grid.fit @ values.double()).to(self._dtype)
+        return (self._grid.fit @ values).to(self._dtype)
 
     def project(self, basis: Tensor, s: Tensor) -> Tensor:
         """Sum `basis` (rows, components, width) times each φ_k(s) to (rows, components, points)."""
@@ -51,31 +55,19 @@ class Table:
 
 
 class _Project(torch.autograd.Function):
-    """The polynomials are evaluated once for each edge; their slopes come from differentiating the series.
+    """The slopes of the polynomials come from differentiating the series.
 
-    The backward pass takes the polynomials as constants. Differentiated again, it is right with respect to
-    the weights, which is what a force loss needs, and wrong with respect to the positions.
+    The backward pass takes `u` as a constant. Differentiated again, it is right with respect to the weights,
+    which is what a force loss needs, and wrong with respect to the positions.
     """
 
     @staticmethod
     def forward(ctx: Any, basis: Tensor, u: Tensor, orders: Tensor, slope: Tensor) -> Tensor:
-        polynomials = _polynomials(u, orders)
-        ctx.save_for_backward(basis, polynomials, slope)
-        return basis @ polynomials.mT
+        ctx.save_for_backward(basis, u, orders, slope)
+        return project(basis, u, orders)
 
     @staticmethod
     def backward(ctx: Any, series: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        basis, polynomials, slope = ctx.saved_tensors
-        values, slopes = (torch.cat([series, series @ slope.T], 1) @ polynomials).chunk(2, 1)
+        basis, u, orders, slope = ctx.saved_tensors
+        values, slopes = evaluate(torch.cat([series, series @ slope.T], 1), u, orders).chunk(2, 1)
         return values, (slopes * basis).sum(1), None, None
-
-
-def _polynomials(u: Tensor, orders: Tensor) -> Tensor:
-    """(rows, points, width) for `u` (rows, width)."""
-    low = [torch.ones_like(u), u]
-    while len(low) < BLOCK:
-        low.append(2 * u * low[-1] - low[-2])
-    # Inductor stores what is joined. It would otherwise repeat the arc cosine and cosines for every product.
-    first = torch.stack([torch.acos(u.clamp(-1, 1)), *low], 1)
-    factors = torch.cat([first[:, 1:], torch.cos(first[:, :1] * orders[:, None])], 1)
-    return (factors[:, BLOCK:, None] * factors[:, None, :BLOCK]).flatten(1, 2)

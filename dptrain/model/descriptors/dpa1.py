@@ -1,6 +1,7 @@
 """DPA1: a type embedding in place of a net per type, and attention among each atom's neighbours."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,29 @@ from dptrain.model.table import Table
 _TINY = 1e-12  # vectors shorter than this are scaled by its inverse instead of to length 1
 
 
+class _QuadraticForm(torch.autograd.Function):
+    """x G xᵀ for a symmetric G. Given the `product` x G, its slope needs no second matrix product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gram: Tensor, product: Tensor) -> Tensor:
+        ctx.save_for_backward(x, product)
+        return (x * product).sum(-1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, product = ctx.saved_tensors
+        of_gram = None
+        if ctx.needs_input_grad[1]:
+            of_gram = x.flatten(0, -2).T @ (grad[..., None] * x).flatten(0, -2)
+        return 2 * grad[..., None] * product, of_gram, None
+
+
+def _inverse_length(x: Tensor, linear: Tensor) -> Tensor:
+    """1 / |x linear|"""
+    gram = linear @ linear.T
+    return _QuadraticForm.apply(x, gram, x @ gram).clamp(min=_TINY**2).rsqrt()
+
+
 class Attention(nn.Module):
     """One layer of single-head attention among the edges of each atom."""
 
@@ -34,18 +58,22 @@ class Attention(nn.Module):
     def forward(self, edge: Tensor, live: Tensor, switch: Tensor | None, gate: Tensor | None) -> Tensor:
         """Update `edge` (atoms, width, channels); `switch` and `gate` are (atoms, width, width)."""
         config = self.config
-        assert self.in_proj.b is not None
-        parts = zip(self.in_proj.w.chunk(3, -1), self.in_proj.b.chunk(3), strict=True)
-        query, key, value = (edge @ w + b for w, b in parts)
-        if config.normalize:
-            query, key, value = (
-                x * (x * x).sum(-1, keepdim=True).clamp(min=_TINY**2).rsqrt() for x in (query, key, value)
-            )
+        assert self.in_proj.b is not None and self.out_proj.b is not None
+        # Queries, keys and values are never formed. With a 1 after the channels they are linear in x, so
+        # their maps can be multiplied with one another first, and their lengths applied to the weights.
+        x = nn.functional.pad(edge, (0, 1), value=1.0)
+        query, key, value = torch.cat([self.in_proj.w, self.in_proj.b[None]]).chunk(3, -1)
         scale = config.temperature
         if scale is None:
             scale = 1 / math.sqrt(config.attn * config.scaling_factor)
-        weights = attend(query @ key.mT * scale, live[:, None], switch, capacity(config.sel))
-        return self.norm(edge + self.out_proj((weights if gate is None else weights * gate) @ value))
+        logits = x @ (scale * query @ key.T) @ x.mT
+        if config.normalize:
+            per_query, per_key, per_value = (_inverse_length(x, each) for each in (query, key, value))
+            logits = logits * per_query[:, :, None] * per_key[:, None]
+            gate = per_value[:, None] if gate is None else gate * per_value[:, None]
+        weights = attend(logits, live[:, None], switch, capacity(config.sel))
+        mixed = (weights if gate is None else weights * gate) @ x
+        return self.norm(edge + mixed @ (value @ self.out_proj.w) + self.out_proj.b)
 
     def of_empty_slot(self, edge: Tensor) -> Tensor:
         """An empty slot attends to nothing, which leaves the bias and the norm."""

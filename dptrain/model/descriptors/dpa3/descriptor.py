@@ -12,7 +12,6 @@ from dptrain.graph.spec import Extra, ListSpec
 from dptrain.model.activations import activation
 from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.descriptors.dpa3.repflow import Features, RepflowLayer, Surroundings, spread
-from dptrain.model.descriptors.messages import dots, outer
 from dptrain.model.environment import Environment, Geometry, exponential_switch, length, polynomial_switch
 from dptrain.model.layers import Linear, TypeEmbedding, take
 
@@ -41,7 +40,7 @@ class DPA3(Descriptor):
         self.act = activation(config.activation_function)
         self.lists = (
             ListSpec(flow.e_rcut, capacity(flow.e_sel)),
-            ListSpec(flow.a_rcut, capacity(flow.a_sel), open_cutoff=True, linked=True),
+            ListSpec(flow.a_rcut, capacity(flow.a_sel), open_cutoff=True, angles=True),
         )
         self.environment = Environment(
             n_types,
@@ -75,16 +74,17 @@ class DPA3(Descriptor):
         else:
             edge = self.act(self.edge_embd(geometry.s[..., None]))
         r = length(near.vector)
-        cosine = dots(near.vector / (r[:, None] + 1e-6)) * ((1 - 1e-6) / math.sqrt(math.pi))
+        around, unit = self._surroundings(rows, geometry, near, r), near.vector / (r[:, None] + 1e-6)
+        cosine = take(unit, around.first).mT @ take(unit, around.second) * ((1 - 1e-6) / math.sqrt(math.pi))
 
         features = Features(self.act(own_type), edge, self.angle_embd(cosine[..., None]))
-        around = self._surroundings(rows, geometry, near, r)
         for layer in self.layers:
             features = layer(features, around)
         return torch.cat([features.node, own_type], -1) if self.config.concat_output_tebd else features.node
 
     def _surroundings(self, rows: Rows, geometry: Geometry, near: Rows, near_r: Tensor) -> Surroundings:
-        assert near.link is not None
+        assert near.link is not None and near.center is not None
+        assert near.first is not None and near.second is not None
         flow = self.config.repflow
         # With packed lists, this is all that `use_dynamic_sel` changes.
         reduction = flow.sel_reduce_factor if flow.use_dynamic_sel else 1.0
@@ -99,7 +99,10 @@ class DPA3(Descriptor):
             average=w / n_edges,
             directions=geometry.h * w.mT / math.sqrt(n_edges),
             link=near.link,
+            center=near.center,
+            first=near.first,
+            second=near.second,
             near_live=near_live,
             is_near=spread(near_live, near.link, w) > 0,
-            angle_weight=outer(switch * near.live)[..., None] / math.sqrt(n_near),
+            near_weight=switch[..., None] * near_live / n_near**0.25,
         )

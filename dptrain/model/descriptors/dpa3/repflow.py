@@ -16,7 +16,7 @@ from dptrain.model.layers import Linear, take
 
 
 class Features(NamedTuple):
-    """`node` is (atoms, n_dim), `edge` (atoms, width, e_dim), and `angle` (atoms, near, near, a_dim)."""
+    """`node` is (atoms, n_dim), `edge` (atoms, width, e_dim), and `angle` (tiles, near, near, a_dim)."""
 
     node: Tensor
     edge: Tensor
@@ -30,23 +30,26 @@ class Surroundings(NamedTuple):
         neighbor: (atoms, width)
         average: (atoms, width, 1) each edge's weight in its centre's messages.
         directions: (atoms, 3, width) for symmetrisation.
-        link: (atoms, near) the places of those edges in the flattened main list.
-        near_live: (atoms, near, 1)
+        link, center, first, second: Those of that list's `Rows`.
+        near_live: (rows, near, 1)
         is_near: (atoms, width, 1) whether an edge forms angles.
-        angle_weight: (atoms, near, near, 1)
+        near_weight: (rows, near, 1) an angle's weight is the product of its edges'.
     """
 
     neighbor: Tensor
     average: Tensor
     directions: Tensor
     link: Tensor
+    center: Tensor
+    first: Tensor
+    second: Tensor
     near_live: Tensor
     is_near: Tensor
-    angle_weight: Tensor
+    near_weight: Tensor
 
 
 def spread(values: Tensor, link: Tensor, like: Tensor) -> Tensor:
-    """Put (atoms, near, channels), zero in dead slots, at their places among (atoms, width, ...) edges."""
+    """Put (rows, near, channels), zero in dead slots, at their places among (atoms, width, ...) edges."""
     flat = values.new_zeros(like.shape[0] * like.shape[1], values.shape[2])
     return flat.index_add(0, link.flatten(), values.flatten(0, 1)).view(*like.shape[:2], -1)
 
@@ -118,18 +121,24 @@ class RepflowLayer(nn.Module):
 
     def _on_angles(self, linear: Linear, now: Features, around: Surroundings) -> Tensor:
         """act(linear([angle, centre, second edge, first edge]))"""
-        node, edge = now.node, take(now.edge.flatten(0, 1), around.link)
+        node, edge = now.node, take(now.edge.flatten(0, 1), around.link.flatten())
         if self.a_compress_n_linear is not None and self.a_compress_e_linear is not None:
             node, edge = self.a_compress_n_linear(node), self.a_compress_e_linear(edge)
-        node, edge = node[:, : self.n_part], edge[..., : self.e_part]
+        node, edge = node[:, : self.n_part], edge[:, : self.e_part]
         angle, center, second, first = linear.w.split(
             [self.config.a_dim, self.n_part, self.e_part, self.e_part]
         )
-        per_first = edge @ first + (node @ center + linear.b)[:, None]
-        return self.act(now.angle @ angle + per_first[:, :, None] + (edge @ second)[:, None])
+        per_first, per_second = ((edge @ w).unflatten(0, around.link.shape) for w in (first, second))
+        per_first = per_first + take(node @ center + linear.b, around.center)[:, None]
+        per_edge = take(per_first, around.first)[:, :, None] + take(per_second, around.second)[:, None]
+        return self.act(now.angle @ angle + per_edge)
 
     def _edge_from_angles(self, now: Features, around: Surroundings) -> Tensor:
-        summed = (self._on_angles(self.edge_angle_linear1, now, around) * around.angle_weight).sum(2)
+        update, weight = self._on_angles(self.edge_angle_linear1, now, around), around.near_weight
+        per_tile = (update * take(weight, around.second)[:, None]).sum(2)
+        summed = weight * weight.new_zeros(*weight.shape[:2], update.shape[3]).index_add(
+            0, around.first, per_tile
+        )
         if not self.config.smooth_edge_update:
             summed = torch.where(around.is_near, spread(summed, around.link, now.edge), now.edge)
             return self.act(self.edge_angle_linear2(summed))

@@ -1,0 +1,64 @@
+"""Keeping compiled programs on disk, so that a later start neither traces nor compiles."""
+
+import hashlib
+import json
+import logging
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import dptrain
+from dptrain.compile import internals
+from dptrain.files import replacing
+from dptrain.model.potential import Potential
+
+log = logging.getLogger(__name__)
+
+# The packages whose code can change a program.
+_SOURCES = ("compile", "model", "graph", "config")
+
+
+def program_path(model: Potential, options: dict[str, Any], **form: bool) -> Path:
+    """A file name that changes with everything that the program depends on. The weights are not among it."""
+    device = model.device
+    facts = {
+        "model": _without_seeds(model.config.model_dump(mode="json")),
+        "trained": [weight.requires_grad for weight in model.parameters()],
+        "form": form,
+        "options": options,
+        "device": [str(device), torch.cuda.get_device_name(device) if device.type == "cuda" else ""],
+        "threads": torch.get_num_threads(),
+        "code": [torch.__version__, source_hash()],
+    }
+    name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    return internals.cache_folder() / "programs" / name
+
+
+def load_program(path: Path, options: dict[str, Any]) -> internals.Program | None:
+    if not path.exists():
+        return None
+    try:
+        return internals.Program.from_bytes(path.read_bytes(), options)
+    except Exception as error:  # whatever is wrong with it, it can be made again
+        log.info(f"The compiled model in {path} cannot be loaded ({type(error).__name__}); compiling anew.")
+        return None
+
+
+def save_program(path: Path, program: internals.Program) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(program.to_bytes())
+
+
+def _without_seeds(section: Any) -> Any:
+    if not isinstance(section, dict):
+        return section
+    return {key: _without_seeds(value) for key, value in section.items() if key != "seed"}
+
+
+@cache
+def source_hash() -> str:
+    root = Path(dptrain.__file__).parent
+    files = sorted(path for name in _SOURCES for path in (root / name).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
