@@ -1,7 +1,7 @@
 """One step of learning."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -106,12 +106,14 @@ class Learner:
     def tune_table(self, lesson: Lesson, rate: float) -> None:
         def gradient(graph: Graph) -> Tensor:
             loss = self._measure(graph, lesson, rate, training=True)[0]
-            grads = flatten(torch.autograd.grad(loss, list(self._weights.values()), materialize_grads=True))
-            if graph.grid is None and not grads.isfinite().all():
-                raise NotFiniteError(lesson.structures)
-            return grads
+            return flatten(torch.autograd.grad(loss, list(self._weights.values()), materialize_grads=True))
 
-        self.table.tune(self.model, lesson.batch, gradient)
+        before = replace(self.table)
+        try:
+            self.table.tune(self.model, lesson.batch, gradient)
+        except FloatingPointError:
+            self.table = before
+            raise NotFiniteError(lesson.structures) from None
 
     def state(self) -> dict[str, Any]:
         """The optimiser's memory of each weight, by the weight's name, and the table."""

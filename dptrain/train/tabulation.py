@@ -1,4 +1,8 @@
-"""Deciding how fine the embedding's table has to be, by measuring its error while training runs."""
+"""Deciding how fine the embedding's table has to be, by measuring its error while training runs.
+
+The error is measured against a table of twice the points. The series converge geometrically, so that one is
+as good as the exact form, in a fraction of its time and memory.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,12 +17,13 @@ from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
 
-# The relative error of the gradient that a table may have.
-BOUND = {"float64": 1e-6, "float32": 1e-4}
-# Above this a table is refined or given up, which leaves room for drift and for other batches.
-_TRIGGER = {"float64": 1e-8, "float32": 2e-5}
-_SIZES = (24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256)
-_CHECK_EVERY = 1000
+# The relative error of the gradient that a table may have, and the one above which it is refined or given
+# up. The gap leaves room for drift and for other batches.
+BOUND, _TRIGGER = 1e-6, 1e-8
+# The same in multiples of the gradient's rounding error, for when that is larger, as it is in float32.
+ROUNDINGS_BOUND, _ROUNDINGS_TRIGGER = 10.0, 3.0
+_SIZES = (24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384)
+_CHECK_EVERY = 250
 # Between checks, the end of the series tells cheaply when the nets have become harder to tabulate.
 _WATCH_EVERY, _TAIL_GROWTH = 5, 2.0
 # A table reaches to this share of the shortest distance met, so that it is seldom outgrown.
@@ -50,7 +55,7 @@ class Tabulation:
     def suited_to(cls, model: Potential, edges_per_batch: float) -> "Tabulation":
         """The coarsest table, or none if batches are too small for one to pay."""
         nets = model.descriptor.tabulated_nets
-        limit = min(_SIZES[-1], int(edges_per_batch / (4 * nets))) if nets else 0
+        limit = min(_SIZES[-1], int(edges_per_batch / (3 * nets))) if nets else 0
         return cls(limit, _SIZES[0]) if limit >= 64 else cls()
 
     def apply(self, graph: Graph) -> Graph:
@@ -65,45 +70,55 @@ class Tabulation:
 
     def tune(self, model: Potential, batch: Batch, gradient: Gradient) -> None:
         """Refine the table until the batch's gradient is right; give it up if no size will do."""
-        trigger, before = _TRIGGER[model.config.precision], self.points
-        outgrown = batch.shortest < self.reach
+        before, outgrown = self.points, batch.shortest < self.reach
         if outgrown:
             self.reach = _REACH * batch.shortest
-        exact, errors = gradient(batch.graph), []
         for points in (size for size in _SIZES if before <= size <= self.limit):
             self.points = points
-            errors.append(_relative_error(gradient(self.apply(batch.graph)), exact))
-            if errors[-1] <= trigger:
+            error, rounding = self._measure(batch.graph, gradient)
+            log.debug(f"A table of {points} points has an error of {error:.1e}; rounding is {rounding:.1e}.")
+            good = error <= max(_TRIGGER, _ROUNDINGS_TRIGGER * rounding)
+            # With a new reach, the first errors are those of tables that nothing has been trained with.
+            if good or (points == before and not outgrown):
+                self.worst = max(self.worst, error)
+                if not error <= max(BOUND, ROUNDINGS_BOUND * rounding):
+                    log.warning(f"The table's error had grown to {error:.0e} between checks, past its bound.")
+            if good:
                 break
-        log.debug(f"Errors of the table from {before} points on: {errors}")
         self.checks += 1
-        # With a new reach, the first errors are those of tables that nothing has been trained with.
-        if not outgrown or errors[-1] <= trigger:
-            self.worst = max(self.worst, errors[-1 if outgrown else 0])
-        if not outgrown and not errors[0] <= BOUND[model.config.precision]:
-            log.warning(f"The table's error had grown to {errors[0]:.0e} between checks, past its bound.")
 
-        if not errors[-1] <= trigger:
+        if not good:
             log.info(
-                f"A table of {self.points} points leaves an error of {errors[-1]:.0e} in the gradient. "
+                f"A table of {self.points} points leaves an error of {error:.0e} in the gradient. "
                 "From here on the nets are computed exactly."
             )
             self.points = 0
             return
         self.tail = self._tail(model)
         if self.points != before or self.checks == 1:
-            log.info(f"The embedding is tabulated on {self.points} points (gradient error {errors[-1]:.0e}).")
+            log.info(f"The embedding is tabulated on {self.points} points (gradient error {error:.0e}).")
 
     def report(self) -> None:
         if self.checks > 1:
             log.info(f"The table's error was measured {self.checks} times; the largest was {self.worst:.0e}.")
+
+    def _measure(self, graph: Graph, gradient: Gradient) -> tuple[float, float]:
+        """The gradient's relative error and, in float32, what the last bit of the edge vectors does to it."""
+        finer = graph.with_table(2 * self.points, self.reach)
+        reference, rounding = gradient(finer), 0.0
+        if not reference.isfinite().all():
+            raise FloatingPointError
+        if graph.lists[0].vector.dtype == torch.float32:
+            nudged = [rows.vector.nextafter(torch.ones_like(rows.vector)) for rows in graph.lists]
+            rounding = _relative_error(gradient(finer.with_vectors(nudged)), reference)
+        return _relative_error(gradient(self.apply(graph)), reference), rounding
 
     def _tail(self, model: Potential) -> float:
         """For the worst of all nets, those that the batch does not use included."""
         with torch.no_grad():
             series = model.descriptor.series(make_grid(self.points, self.reach, model.device))
         shares = series[:, -BLOCK:].norm(dim=(1, 2)) / series.norm(dim=(1, 2))
-        return max(float(shares.max()), 10 * torch.finfo(series.dtype).eps)
+        return max(float(shares.max()), 10 * torch.finfo(torch.float64).eps * self.points)
 
 
 def flatten(grads: Sequence[Tensor]) -> Tensor:
