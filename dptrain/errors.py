@@ -9,3 +9,11 @@ class StoppedError(Exception):
     """A run was asked to stop before its end, and has saved its work."""
 
     status = 75  # EX_TEMPFAIL: a job script should try again
+
+
+def message_of(error: Exception) -> str:
+    return (
+        f"{error.filename}: {error.strerror}."
+        if isinstance(error, OSError) and error.filename
+        else str(error)
+    )

@@ -16,3 +16,10 @@ def scratch(tmp_path, monkeypatch):
     """An empty current folder."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def systems(scratch):
+    from inputs import mixed_systems
+
+    return mixed_systems(scratch / "data")

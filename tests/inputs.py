@@ -1,14 +1,17 @@
 """Whole inputs for tests, with data that they write themselves."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
+import torch
 from click.testing import CliRunner
 from models import TYPE_MAP, model_section, random_structure
 from systems import write_system
 
 from dptrain.cli.main import main
+from dptrain.formats.any_model import read_model
 
 
 def write_labelled(path, n_atoms, n_frames, *, periodic, labels=("energy", "force", "virial"), **keys):
@@ -68,3 +71,18 @@ def train(config, *arguments, status=0):
     """Train in the current folder."""
     Path("input.json").write_text(json.dumps(config))
     return dptrain_command("train", "input.json", *arguments, status=status)
+
+
+def weights(path="model.ckpt.pt"):
+    return read_model(Path(path)).model.state_dict()
+
+
+def enter(folder):
+    Path(folder).mkdir()
+    os.chdir(folder)
+
+
+def assert_same_run(folder, other):
+    """The same learning curve and final weights, bit for bit."""
+    assert Path(folder, "lcurve.out").read_text() == Path(other, "lcurve.out").read_text()
+    torch.testing.assert_close(weights(folder), weights(other), rtol=0, atol=0)

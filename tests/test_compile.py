@@ -4,17 +4,20 @@ from functools import cache
 
 import pytest
 import torch
-from models import awkward_batches, random_model, random_structure
+from models import awkward_batches, model_section, random_model, random_structure
 
-from dptrain.compile import internals, trace
+from dptrain.compile import force_field, internals, trace
+from dptrain.compile.cache import drop_unfinished_libraries, program_path
 from dptrain.compile.check import check_against_eager
 from dptrain.compile.example import example_graph
 from dptrain.compile.force_field import CompiledForceField, CompileError, check_options
-from dptrain.compile.options import DEFAULT_OPTIONS
+from dptrain.compile.options import DEFAULT_OPTIONS, with_defaults
+from dptrain.config.load import parse_model
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
 from dptrain.model import activations
 from dptrain.model.forces import collect, eager
+from dptrain.model.potential import Potential
 
 THRESHOLD = 0.4
 SILUT = f"silut:{THRESHOLD}"
@@ -84,20 +87,26 @@ def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
             each._replace(graph=each.graph.with_table(16 + 8 * n, 0.8)) for n, each in enumerate(batches)
         ]
     for index in range(len(compiled.model.graph_spec.lists)):
-        rows, widths = zip(*(each.graph.lists[index].live.shape for each in batches), strict=True)
+        lists = [each.graph.lists[index] for each in batches]
+        rows, widths = zip(
+            *(
+                (len(each.live), each.live.shape[1] if each.first is None else len(each.first))
+                for each in lists
+            ),
+            strict=True,
+        )
         assert len(set(rows)) > 3 and len(set(widths)) > 2
 
-    with torch.compiler.set_stance("fail_on_recompile"):
-        expected = [assert_same_results(compiled, batch) for batch in batches]
+    expected = [assert_same_results(compiled, batch) for batch in batches]
     assert compiled.compilations == 1
     assert expected[0]["force"].abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case[1] == SILUT], ids=lambda case: case[0])
 def test_silut_is_tried_on_both_sides_of_its_threshold(case, monkeypatch):
-    seen, original = [], activations._silut
+    seen, original = [], activations.silut
     monkeypatch.setattr(
-        activations, "_silut", lambda x, threshold: seen.append(x.flatten()) or original(x, threshold)
+        activations, "silut", lambda x, **keys: seen.append(x.flatten()) or original(x, **keys)
     )
     model = random_model(case[0], activation=SILUT)
     model.descriptor(build_batch(awkward_batches()[0], model.graph_spec).graph)
@@ -135,6 +144,60 @@ def test_the_graph_follows_the_models_own_tensors():
     assert compiled.compilations == 1
 
 
+@SHARES_FIRST
+def test_a_later_start_loads_the_program_and_a_damaged_one_is_made_again(monkeypatch):
+    compiled_case(CASES[0])
+    other_weights = random_model(CASES[0][0], activation=CASES[0][1])
+    with torch.no_grad():
+        next(other_weights.parameters()).mul_(1.5)
+    with monkeypatch.context() as patch:
+        patch.setattr(force_field, "trace", None)
+        loaded = CompiledForceField(other_weights, training=True)
+    assert_same_results(loaded, build_batch(awkward_batches()[1], other_weights.graph_spec))
+
+    options = with_defaults({}, other_weights.device)
+    path = program_path(other_weights, options, training=True, tabulated=False)
+    path.write_bytes(path.read_bytes()[:1000])
+    again = CompiledForceField(other_weights, training=True)
+    assert loaded.was_cached and not again.was_cached
+    assert_same_results(again, build_batch(awkward_batches()[1], other_weights.graph_spec))
+
+
+def test_what_changes_a_program_changes_its_name():
+    def name(model, options=None, **form):
+        return program_path(model, options or {}, **({"training": True, "tabulated": False} | form))
+
+    def model(**descriptor):
+        return Potential(parse_model(model_section("dpa1_concat", descriptor=descriptor), "test"))
+
+    names = [name(model()), name(model(rcut=3.9)), name(model(sel=77)), name(model(trainable=False))]
+    names += [
+        name(model(), {"max_fusion_size": 2}),
+        name(model(), tabulated=True),
+        name(model(), training=False),
+    ]
+    assert name(model(seed=123)) == names[0]
+    torch.set_num_threads(3)
+    assert len({*names, name(model())}) == 8
+
+
+def test_a_program_refuses_sizes_that_it_was_not_made_for():
+    inputs, varying = [torch.ones(5), torch.ones(5)], [(0,), (0,)]
+    traced = internals.trace_symbolically(lambda x, y: (x + y,), inputs, varying, {})
+    program = internals.Program.compile(traced, inputs, varying, {}, {})
+    assert program.accepts([torch.ones(9), torch.ones(9)])
+    assert not program.accepts([torch.ones(9), torch.ones(8)])
+
+
+def test_a_library_whose_linker_was_killed_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (tmp_path / "ab").mkdir()
+    for name, content in {"empty": b"", "headless": bytes(64) + b"code", "whole": b"\x7fELF"}.items():
+        (tmp_path / "ab" / f"{name}.main.so").write_bytes(content)
+    drop_unfinished_libraries()
+    assert [path.name for path in tmp_path.glob("*/*.so")] == ["whole.main.so"]
+
+
 def test_float32_needs_one_graph_too():
     """Inductor has other code for long float32 sums, and would choose it by a guard."""
     torch.set_num_threads(2)
@@ -157,12 +220,13 @@ def test_compiled_evaluation_agrees():
 
 
 @SHARES_FIRST
-def test_the_check_fails_when_the_second_derivative_is_cut(monkeypatch):
+def test_the_check_fails_when_the_second_derivative_is_cut(monkeypatch, tmp_path):
     compiled = compiled_case(CASES[0])
     graph = build_batch(awkward_batches()[0], compiled.model.graph_spec).graph
     assert check_against_eager(compiled, graph) < 1e-12
 
     monkeypatch.setattr(trace, "KEEP_SECOND_DERIVATIVE", {})
+    monkeypatch.setattr(force_field, "program_path", lambda *_, **__: tmp_path / "program")
     cut = CompiledForceField(compiled.model, training=True)
     torch.testing.assert_close(cut(graph), compiled(graph))  # the fault does not show in the outputs
     with pytest.raises(CompileError, match="disagrees with eager mode in the gradient of"):
@@ -195,14 +259,13 @@ def test_wrong_options_are_refused(options, message):
 
 
 def test_options_reach_inductor_and_are_not_changed(monkeypatch):
-    def fail(*_, **settings):
-        seen.update(settings)
+    def fail(*_, **__):
+        seen.update(internals.inductor_options())
         raise RuntimeError("no compiling here")
 
     seen, options, defaults = {}, {"max_fusion_size": 16}, dict(DEFAULT_OPTIONS)
-    monkeypatch.setattr(torch, "compile", fail)
+    monkeypatch.setattr(internals, "standalone_compile", fail)
     with pytest.raises(CompileError, match="no compiling here"):
         CompiledForceField(random_model("dpa1_concat"), training=True, options=options)
-    assert seen["dynamic"] is True
-    assert seen["options"].items() >= (defaults | options).items()
+    assert all(seen[name] == value for name, value in (defaults | options).items())
     assert (options, DEFAULT_OPTIONS) == ({"max_fusion_size": 16}, defaults)

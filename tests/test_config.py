@@ -179,7 +179,7 @@ def test_one_mistake_gives_one_line(edits: dict[str, Any], words: str) -> None:
 
 
 def test_all_problems_come_in_one_message() -> None:
-    edits = {f"{D}.rcut": "6", f"{D}.nueron": [4], "loss.type": "dos", "training.tensorboard": True}
+    edits = {f"{D}.rcut": "6", f"{D}.nueron": [4], "loss.type": "dos", "training.profiling": True}
     message = complaint(edits)
     assert "4 problems" in message
     assert all(path in message for path in edits)

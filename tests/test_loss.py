@@ -47,7 +47,7 @@ def evaluate(term, *, without=(), excluded=(), **options):
     zeros = [torch.zeros(each.shape, dtype=torch.float64) for each in (E, F, W)]
     prediction = Prediction(zeros[0], torch.from_numpy(PREDICTED_AE), *zeros[1:])
     batch = build_batch(STRUCTURES, random_model("se_e2_a").graph_spec)
-    labels = collate_labels(frames(without), excluded, torch.device("cpu"))
+    labels = collate_labels(frames(without), excluded)
     loss, errors = Loss(LossConfig(**prefactors, **options))(prediction, labels, batch, 0.25)
     return loss.item() / 2, {name: value.item() for name, value in errors.items()}
 

@@ -50,6 +50,15 @@ def test_released_files_give_their_results_and_train_on(folder, scratch):
     assert {each["step"].item() for each in moments.values()} == {3}
 
 
+@pytest.mark.parametrize("folder", sorted(STORED.glob("format-*/dpa2")), ids=lambda path: path.parent.name)
+def test_a_released_run_is_taken_up_by_its_own_command_at_its_place_in_the_data(folder, scratch):
+    shutil.copy(folder / "model.ckpt.pt", "model.ckpt-2.pt")
+    assert "is finished" in train(run_input(folder.name, 2))
+    output = train(run_input(folder.name, 3))
+    assert "at step 2 of 3" in output and "afresh" not in output and "was null" not in output
+    assert checkpoint.read_checkpoint(Path("model.ckpt.pt")).run["training_order"]["draws"] == 3
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_format_does_not_change_without_a_new_number(name, scratch):
     train(run_input(name, 2))

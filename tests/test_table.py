@@ -9,7 +9,7 @@ from models import DESCRIPTORS, awkward_batches, random_model, random_structure
 
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import differentiate
-from dptrain.train.tabulation import BOUND, Tabulation, flatten
+from dptrain.train.tabulation import BOUND, ROUNDINGS_BOUND, Tabulation, flatten
 
 TABULATED = [name for name in DESCRIPTORS if random_model(name).descriptor.tabulated_nets]
 
@@ -25,6 +25,18 @@ def gradient_of(model):
 def error(model, batch, graph):
     exact, tabulated = (gradient_of(model)(each) for each in (batch.graph, graph))
     return float((tabulated - exact).norm() / exact.norm())
+
+
+def bound(model, structure):
+    """In float32 it follows the error that the exact form has too, which float64 shows."""
+    if model.config.precision == "float64":
+        return BOUND
+    wide = random_model(model.config.descriptor.type)
+    wide.load_state_dict(model.state_dict())
+    rounded, exact = (
+        gradient_of(each)(build_batch([structure], each.graph_spec).graph) for each in (model, wide)
+    )
+    return max(BOUND, ROUNDINGS_BOUND * float((rounded - exact).norm() / exact.norm()))
 
 
 def with_close_contact(distance):
@@ -43,24 +55,46 @@ def test_the_gradient_converges_to_the_exact_one(name):
     assert fine < 1e-10
 
 
-@pytest.mark.parametrize("precision", BOUND)
+@pytest.mark.parametrize("precision", ["float64", "float32"])
 def test_a_closer_contact_or_a_sharper_net_gets_a_finer_table(precision):
     model, table = random_model("se_e2_a", precision=precision), Tabulation(limit=256, points=24)
     usual, close = (build_batch([with_close_contact(r)], model.graph_spec) for r in (1.1, 0.3))
     table.tune(model, usual, gradient_of(model))
     assert not table.is_due(model, usual, 5)
     assert table.is_due(model, close, 5)
-    assert error(model, close, table.apply(close.graph)) > BOUND[precision]
+    assert error(model, close, table.apply(close.graph)) > bound(model, with_close_contact(0.3))
 
     table.tune(model, close, gradient_of(model))
-    assert error(model, close, table.apply(close.graph)) < BOUND[precision]
+    assert error(model, close, table.apply(close.graph)) < bound(model, with_close_contact(0.3))
     before = table.points
     with torch.no_grad():
         model.descriptor.nets.layers[0].w *= 3
     assert table.is_due(model, usual, 10)
     table.tune(model, close, gradient_of(model))
     assert table.points > before
-    assert error(model, close, table.apply(close.graph)) < BOUND[precision]
+    assert error(model, close, table.apply(close.graph)) < bound(model, with_close_contact(0.3))
+
+
+@pytest.mark.parametrize("points", [16, 24, 32])
+def test_the_measured_error_is_the_distance_from_the_exact_form(points):
+    model, table = random_model("se_e2_a"), Tabulation(limit=256, points=points, reach=0.4)
+    batch = build_batch([with_close_contact(0.5)], model.graph_spec)
+    measured, _ = table._measure(batch.graph, gradient_of(model))
+    assert measured == pytest.approx(error(model, batch, table.apply(batch.graph)), rel=0.05)
+
+
+def test_ranks_agree_on_the_table_that_suits_them_all():
+    model = random_model("se_e2_a")
+    for others, points in [
+        (Tabulation(256, 64, 0.7, 0.5, 4, 1e-9), 64),
+        (Tabulation(256, 0, 0.7, 0.5, 4, 1e-9), 0),
+    ]:
+        tables = Tabulation(256, 32, 0.4, 0.1, 3, 2e-9), others
+        largest = np.max([each.summary() for each in tables], axis=0).tolist()
+        for each in tables:
+            each.agree(largest, model)
+            assert (each.points, each.reach, each.checks, each.worst) == (points, 0.4, 4, 2e-9)
+        assert (tables[0] == tables[1]) or not points
 
 
 def test_a_net_with_kinks_is_not_tabulated():

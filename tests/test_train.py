@@ -2,7 +2,7 @@
 
 import json
 import os
-import signal
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,28 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from inputs import dptrain_command, mixed_systems, train, whole_input, write_labelled
+from inputs import dptrain_command, enter, mixed_systems, train, weights, whole_input, write_labelled
 from models import model_section
 
-from dptrain.compile import internals
 from dptrain.compile.force_field import CompileError
 from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import read_checkpoint
-from dptrain.train import engine, learner
-
-
-@pytest.fixture
-def systems(scratch):
-    return mixed_systems(scratch / "data")
-
-
-def weights(path="model.ckpt.pt"):
-    return read_model(Path(path)).model.state_dict()
-
-
-def enter(folder):
-    Path(folder).mkdir()
-    os.chdir(folder)
+from dptrain.train import engine, lesson, prepare
 
 
 def test_a_run_leaves_deepmds_files(systems):
@@ -63,10 +48,10 @@ def test_out_json_repeats_the_run(systems):
 
 
 def test_systems_of_different_sizes_train_compiled_as_they_do_eagerly(systems, monkeypatch):
-    shapes, build = set(), learner.build_batch
+    shapes, build = set(), lesson.build_batch
 
-    def recorded(*arguments):
-        batch = build(*arguments)
+    def recorded(*arguments, **keys):
+        batch = build(*arguments, **keys)
         shapes.add((batch.n_frames, len(batch.position), int(batch.graph.lists[0].live.sum())))
         return batch
 
@@ -78,12 +63,10 @@ def test_systems_of_different_sizes_train_compiled_as_they_do_eagerly(systems, m
     config["training"]["training_data"]["auto_prob"] = "prob_uniform"
     train(config)
     enter("compiled")
-    monkeypatch.setattr(learner, "build_batch", recorded)
-    before = internals.graphs_compiled()
+    monkeypatch.setattr(lesson, "build_batch", recorded)
     output = train(config | {"training": config["training"] | {"enable_compile": True}})
 
-    assert internals.graphs_compiled() == before + 1
-    assert "Compiled in" in output and "no recompilation" in output
+    assert "match eager mode" in output and "no recompilation" in output
     frames, atoms, edges = map(set, zip(*shapes, strict=True))
     assert 1 in frames and 1 in atoms and 0 in edges
     assert min(len(frames), len(atoms), len(edges)) > 3
@@ -114,41 +97,6 @@ def test_a_graph_that_fails_its_check_is_never_trained_on(systems, monkeypatch):
     assert "Training eagerly, which is slower" in train(whole_input(systems, enable_compile=None))
 
 
-@pytest.mark.parametrize("tabulated", [False, True])
-def test_a_restart_gives_the_unbroken_run(scratch, tabulated):
-    systems = [write_labelled("big", 64, 7, periodic=True)] if tabulated else mixed_systems(scratch)
-    config = whole_input(
-        systems, model_section("se_e2_a_one_side"), disp_avg=True, disp_freq=3, numb_steps=22
-    )
-    assert ("is tabulated" in train(config)) == tabulated
-    curve, final = Path("lcurve.out").read_text(), weights()
-
-    for step in (12, 16, 20, 22):
-        Path(f"model.ckpt-{step}.pt").unlink()
-    train(config, "--restart", "model.ckpt-8")
-    assert Path("lcurve.out").read_text() == curve
-    torch.testing.assert_close(weights(), final, rtol=0, atol=0)
-    assert "is finished" in train(config, "--restart", "model.ckpt")
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-def test_a_signal_saves_the_step_in_hand(systems, monkeypatch, number):
-    config, step = whole_input(systems), learner.Learner.step
-    train(config)
-    enter("stopped")
-
-    def interrupted(self, lesson, rate, index):
-        if index == 5:
-            signal.raise_signal(number)
-        return step(self, lesson, rate, index)
-
-    monkeypatch.setattr(learner.Learner, "step", interrupted)
-    assert f"{number.name} after step 6 of 12" in train(config, status=75)
-    train(config, "--restart", "model.ckpt")
-    assert Path("lcurve.out").read_text() == Path("../lcurve.out").read_text()
-    torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
-
-
 def test_a_table_that_cannot_keep_its_bound_gives_way_to_the_exact_form(scratch):
     systems = [write_labelled(scratch / "big", 64, 7, periodic=True)]
     config = whole_input(systems, model_section("se_e2_a_one_side", activation="relu"))
@@ -156,30 +104,6 @@ def test_a_table_that_cannot_keep_its_bound_gives_way_to_the_exact_form(scratch)
     enter("exact")
     train(config | {"training": config["training"] | {"enable_tabulation": False}})
     torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
-
-
-def test_an_earlier_run_is_never_overwritten(systems):
-    config = whole_input(systems)
-    train(config)
-    before = {path: path.read_bytes() for path in Path().glob("*.*")}
-    assert "--restart model.ckpt" in train(config, status=1)
-    assert "--restart model.ckpt" in train(config, "--init-model", "model.ckpt", status=1)
-    assert "model.ckpt-12.pt" in train(config, "--restart", "model.ckpt-4", status=1)
-    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
-
-
-def test_a_restart_from_elsewhere_or_past_a_copied_link_overwrites_nothing(systems):
-    train(whole_input(systems))
-    enter("other")
-    train(whole_input(systems, numb_steps=8))
-    assert "earlier run" in train(whole_input(systems, numb_steps=20), "-r", "../model.ckpt", status=1)
-    Path("model.ckpt-8.pt").replace("model.ckpt.pt")
-    assert "earlier run" in train(whole_input(systems), "-r", "model.ckpt-4.pt", status=1)
-    assert "training.numb_steps is 12, but was 8" in train(whole_input(systems), "-r", "model.ckpt")
-
-    curve = Path("lcurve.out").read_text()
-    train(whole_input(systems, save_ckpt="second", numb_steps=1))
-    assert Path("lcurve.out.1").read_text() == curve
 
 
 @pytest.mark.parametrize(
@@ -195,11 +119,6 @@ def test_a_restart_from_elsewhere_or_past_a_copied_link_overwrites_nothing(syste
 def test_a_run_that_could_not_end_well_does_not_start(systems, keys, message):
     assert message in train(whole_input(systems, **keys), status=1)
     assert sorted(path.name for path in Path().iterdir()) == ["data", "input.json"]
-
-
-def test_several_processes_are_refused(systems, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "one process" in train(whole_input(systems), status=1)
 
 
 def test_a_bad_validation_frame_costs_no_steps(systems):
@@ -270,16 +189,6 @@ def test_frozen_parts_stay_as_they_are(systems):
     assert changed == {"fitting.net.layers.1", "fitting.head"}
 
 
-def test_a_loss_that_is_not_finite_reaches_no_checkpoint(scratch):
-    systems = [write_labelled("huge", 8, 9, periodic=True)]
-    force = np.load("huge/set.000/force.npy")
-    force[4, 0] = 1e200
-    np.save("huge/set.000/force.npy", force)
-    output = train(whole_input(systems, save_freq=1), status=1)
-    assert "not finite on" in output and "huge/set.000 frame 4" in output
-    assert all(tensor.isfinite().all() for tensor in weights().values())
-
-
 def test_terms_without_labels_are_reported(scratch):
     assert "no training frame has virial" in train(whole_input(mixed_systems("a", labels=["force"])))
     assert np.isnan(np.loadtxt("lcurve.out")[:, [3, 4, 7, 8]]).all()
@@ -310,4 +219,40 @@ def test_bench_reports_on_a_run_and_writes_nothing(systems):
     Path("input.json").write_text(json.dumps(whole_input(systems)))
     report = dptrain_command("bench", "input.json", "--seconds", 0)
     assert "(median of 5;" in report and "for 12 steps" in report and "peak memory" in report
+    assert float(re.search(r"(\S+) GFLOP a step", report)[1]) > 0
     assert sorted(path.name for path in Path().iterdir()) == ["data", "input.json"]
+
+
+def test_accumulated_batches_are_one_large_batch(scratch):
+    systems = [write_labelled(scratch / "data", 9, 12, periodic=True)]
+    for folder, size, batches in (("whole", 6, 1), ("parts", 2, 3)):
+        enter(scratch / folder)
+        config = whole_input(systems, accumulate_batches=batches, numb_steps=5)
+        config["training"]["training_data"]["batch_size"] = size
+        train(config)
+    assert Path("lcurve.out").read_text() == Path("../whole/lcurve.out").read_text()
+    torch.testing.assert_close(weights(), weights("../whole/model.ckpt.pt"), rtol=1e-8, atol=1e-10)
+
+
+def test_lessons_made_ahead_and_late_verdicts_change_nothing(systems, monkeypatch):
+    train(whole_input(systems))
+    enter("ahead")
+    monkeypatch.setattr(prepare, "_workers", lambda ranks: 2)
+    monkeypatch.setattr(prepare, "default_lag", lambda device: 1)
+    train(whole_input(systems))
+    for name in ("model.ckpt-8.pt", "model.ckpt-12.pt"):
+        ours, theirs = (read_checkpoint(Path(folder, name)) for folder in (".", ".."))
+        assert ours.run["training_order"] == theirs.run["training_order"]
+    torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(systems):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    config = whole_input(systems, tensorboard=True, tensorboard_log_dir="board", tensorboard_freq=2)
+    train(config)
+    Path("model.ckpt-12.pt").unlink()
+    train(config)
+    board, curve = events.EventAccumulator("board").Reload(), np.loadtxt("lcurve.out")
+    for tag, column in {"lr": -1, "rmse_f_val": 5, "rmse_f": 6}.items():
+        points = [(each.step, each.value) for each in board.Scalars(f"Default/{tag}")]
+        np.testing.assert_allclose(points, curve[:, [0, column]], rtol=0.05)

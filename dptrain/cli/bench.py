@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from dptrain.cli.common import PATH, logged, read_training_input
+from dptrain.job import Job
 
 
 @click.command()
@@ -15,8 +16,10 @@ from dptrain.cli.common import PATH, logged, read_training_input
 @logged
 def bench(input_path: Path, seconds: float) -> None:
     """Measure the step time and memory of INPUT, and project the length of its run."""
-    config = read_training_input(input_path)
+    job = Job.from_environment()
+    config = read_training_input(input_path, job)
 
     from dptrain.train.bench import bench
 
-    click.echo("\n".join(bench(config, seconds)))
+    for line in bench(config, job, seconds):
+        click.echo(line)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dptrain.errors import StoppedError, UserError
+from dptrain.errors import StoppedError, UserError, message_of
+from dptrain.job import Job
 
 if TYPE_CHECKING:
     from dptrain.config.input import Input
@@ -54,8 +55,7 @@ def logged(command: Callable[..., None]) -> Callable[..., None]:
                 _attach(logging.FileHandler(log_path, encoding="utf-8"))
             command(**options)
         except (UserError, OSError) as error:
-            plain = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}."
-            log.error(plain or error, exc_info=log.isEnabledFor(logging.DEBUG))
+            log.error(message_of(error), exc_info=log.isEnabledFor(logging.DEBUG))
             sys.exit(1)
         except StoppedError as stop:
             log.warning(stop)
@@ -64,16 +64,20 @@ def logged(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def read_training_input(path: Path) -> "Input":
-    """Check an input and, only then, import torch and place its compile cache."""
+def read_training_input(path: Path, job: Job) -> "Input":
+    """Check an input and, only then, import torch, set its threads and place its compile cache."""
     from dptrain.config.load import load_input
 
+    if job.rank > 0 and not log.isEnabledFor(logging.DEBUG):
+        log.setLevel(logging.ERROR)  # the first process speaks for all
     config, notes = load_input(path)
     for note in notes:
         log.info(f"{note}.")
 
     from dptrain.compile.options import use_lasting_cache
+    from dptrain.model.device import limit_threads
 
+    limit_threads(job.cores())
     cache = use_lasting_cache()
     log.debug(f"The compile cache is {cache}.")
     return config

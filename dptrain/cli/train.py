@@ -1,12 +1,16 @@
 """`dptrain train`"""
 
-import os
+import re
 from pathlib import Path
 
 import click
 
 from dptrain.cli.common import PATH, logged, read_training_input
 from dptrain.errors import UserError
+from dptrain.job import Job
+from dptrain.stop import Stop
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def _refuse(context: click.Context, option: click.Parameter, value: object) -> None:
@@ -14,6 +18,23 @@ def _refuse(context: click.Context, option: click.Parameter, value: object) -> N
         raise click.UsageError(
             f"{option.opts[-1]} is not supported. --init-model starts from a model's weights."
         )
+
+
+def _seconds(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
+    # Not "90" or "12:30", which are minutes to Slurm and something else to PBS or to most people.
+    if value is None:
+        return None
+    if plain := re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?) *([smhd])", value.strip()):
+        seconds = float(plain[1]) * _UNITS[plain[2]]
+    elif clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-9]{1,2}):([0-9]{1,2})", value.strip()):
+        seconds = sum(
+            int(part or 0) * unit for part, unit in zip(clock.groups(), _UNITS.values(), strict=True)
+        )
+    else:
+        raise click.BadParameter(
+            "give a number with s, m, h or d, such as 90m, or [DAYS-]HOURS:MINUTES:SECONDS."
+        )
+    return min(seconds, 1000 * _UNITS["d"])
 
 
 @click.command()
@@ -29,6 +50,12 @@ def _refuse(context: click.Context, option: click.Parameter, value: object) -> N
 )
 @click.option("-o", "--output", type=PATH, default="out.json", help="Where the resolved input is written.")
 @click.option("--skip-neighbor-stat", is_flag=True, help="Do not count neighbours first; sel stays as given.")
+@click.option(
+    "--max-time",
+    callback=_seconds,
+    metavar="TIME",
+    help="Save and stop after this long, such as 90m, 23.5h or 1-23:30:00.",
+)
 @click.option("-m", "--mpi-log", expose_value=False, hidden=True)
 @click.option("-t", "--finetune", expose_value=False, hidden=True, callback=_refuse)
 @click.option("--model-branch", expose_value=False, hidden=True, callback=_refuse)
@@ -36,19 +63,23 @@ def _refuse(context: click.Context, option: click.Parameter, value: object) -> N
 @click.option("--force-load", is_flag=True, expose_value=False, hidden=True, callback=_refuse)
 @logged
 def train(
-    input_path: Path, restart: Path | None, init_model: Path | None, output: Path, skip_neighbor_stat: bool
+    input_path: Path,
+    restart: Path | None,
+    init_model: Path | None,
+    output: Path,
+    skip_neighbor_stat: bool,
+    max_time: float | None,
 ) -> None:
-    """Train the model that INPUT, a JSON or YAML file, describes."""
+    """Train the model that INPUT, a JSON or YAML file, describes, or go on with this folder's run of it."""
     if restart is not None and init_model is not None:
         raise click.UsageError("Give either --restart or --init-model.")
-    for variable in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
-        if os.environ.get(variable, "1") != "1":
-            raise UserError(f"{variable} is {os.environ[variable]}, but dptrain trains in one process.")
-    config = read_training_input(input_path)
-    for name, path in (("-o", output), ("training.disp_file", Path(config.training.disp_file))):
-        if path.exists() and path.samefile(input_path):
-            raise UserError(f"{name} is {path}, which would overwrite the input. Name another file.")
+    job, stop = Job.from_environment(), Stop()
+    with stop.listening(max_time):
+        config = read_training_input(input_path, job)
+        for name, path in (("-o", output), ("training.disp_file", Path(config.training.disp_file))):
+            if path.exists() and path.samefile(input_path):
+                raise UserError(f"{name} is {path}, which would overwrite the input. Name another file.")
 
-    from dptrain.train import start
+        from dptrain.train import resume, start
 
-    start.train(config, start.Start(restart, init_model, skip_neighbor_stat, output))
+        start.train(config, resume.Start(restart, init_model, skip_neighbor_stat, output), job, stop)

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import logging
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import dptrain
 from dptrain.compile import internals
 from dptrain.files import replacing
 from dptrain.model.potential import Potential
@@ -51,6 +51,24 @@ def save_program(path: Path, program: internals.Program) -> None:
         scratch.write_bytes(program.to_bytes())
 
 
+def drop_unfinished_libraries() -> None:
+    """Inductor takes any library in its cache for built, also one whose linker was killed.
+
+    A linker writes the header last. One that is still at work holds Inductor's lock on the library.
+    """
+    for path in internals.cache_folder().glob("*/*.so"):
+        if not _has_header(path):
+            with internals.library_lock(path):
+                if not _has_header(path):
+                    path.unlink(missing_ok=True)
+
+
+def _has_header(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return file.read(4).strip(b"\0") != b""
+    return False
+
+
 def _without_seeds(section: Any) -> Any:
     if not isinstance(section, dict):
         return section
@@ -59,6 +77,6 @@ def _without_seeds(section: Any) -> Any:
 
 @cache
 def source_hash() -> str:
-    root = Path(dptrain.__file__).parent
+    root = Path(__file__).parents[1]
     files = sorted(path for name in _SOURCES for path in (root / name).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from dptrain.compile import internals
-from dptrain.compile.cache import load_program, program_path, save_program, source_hash
+from dptrain.compile.cache import (
+    drop_unfinished_libraries,
+    load_program,
+    program_path,
+    save_program,
+    source_hash,
+)
 from dptrain.compile.example import example_graph
 from dptrain.compile.native.operators import start_building
 from dptrain.compile.native.rewrite import use_native_kernels
@@ -65,11 +71,11 @@ class CompiledForceField:
         if not internals.has_cpp_compiler():
             raise CompileError("no C++ compiler was found (install g++, or set CXX to one)")
         path = program_path(model, self._options, training=training, tabulated=tabulated)
+        if model.device.type == "cpu":
+            self._options["post_grad_custom_pre_pass"] = internals.GraphPass(use_native_kernels)
         with _failures_explained():
-            load_kernels = None
-            if model.device.type == "cpu":
-                load_kernels = start_building()
-                self._options["post_grad_custom_pre_pass"] = internals.GraphPass(use_native_kernels)
+            drop_unfinished_libraries()
+            load_kernels = start_building() if model.device.type == "cpu" else None
             program = load_program(path, self._options)
             self.was_cached = program is not None
             if program is None:

@@ -13,7 +13,7 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 from torch import Tensor, fx
-from torch._inductor.codecache import CppCodeCache
+from torch._inductor.codecache import CppCodeCache, get_lock_dir
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -25,8 +25,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils._filelock import FileLock
 from torch.utils._sympy.printers import PythonPrinter
-
 
 Decompositions = dict[Any, Callable[..., Any]]
 Varying = Sequence[tuple[int, ...]]
@@ -165,6 +165,10 @@ def build_library(source: str, flags: Sequence[str]) -> Callable[[], object]:
     load = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=flags)
     pool.shutdown(wait=False)
     return load
+
+
+def library_lock(path: Path) -> AbstractContextManager[Any]:
+    return FileLock(Path(get_lock_dir(), path.name.partition(".")[0] + ".lock"))
 
 
 def cache_folder() -> Path:

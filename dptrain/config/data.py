@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from dptrain.config.report import nearest
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
-from dptrain.config.values import NUMBER, Expect, Numbers, Size, Text, Widths
+from dptrain.config.values import NUMBER, Count, Expect, Numbers, Size, Text, Widths
 
 PROBABILITY_TOLERANCE = 1e-6
 
@@ -51,6 +51,7 @@ BatchSize = Annotated[
     Expect('an integer ≥ 1, a list of them, "auto", "auto:N", "max:N" or "filter:N"'),
     BeforeValidator(_not_mixed),
 ]
+FramesBySystem = Annotated[dict[str, list[Count]], Expect('a table such as {"data/water": [4, 17]}')]
 AutoProb = Annotated[str, Expect("a string"), AfterValidator(_auto_prob)]
 
 SET_PREFIX: ForeignKeys = {"set_prefix": Inert("every set.* folder is read")}
@@ -79,6 +80,9 @@ class DataConfig(Section):
     )
     sys_probs: Numbers | None = Field(
         None, description="Probability of each system, overriding auto_prob. Negative entries share the rest."
+    )
+    exclude_frames: FramesBySystem = Field(
+        {}, description="dptrain only. Frames to leave out, by the path of their system; they count from 0."
     )
 
     def problems(self) -> Problems:

@@ -50,20 +50,16 @@ class TrainingConfig(Section):
         "num_epoch_dict": Unsupported("multi-task training", {}),
         "enable_ema": Unsupported("moving averages of the weights", False),
         "change_bias_after_training": Unsupported("refitting the bias after training", False),
-        "tensorboard": Unsupported("TensorBoard", False),
         "profiling": Unsupported("profiling", False),
         "enable_profiler": Unsupported("profiling", False),
         "zero_stage": Unsupported("sharding over devices", 0),
-        "enable_tf32": Unsupported("TF32 matrix products", False),
         "ema_decay": Inert("it acts only with enable_ema", 0.999),
         "ema_ckpt_keep": Inert("it acts only with enable_ema"),
-        "tensorboard_log_dir": Inert("it acts only with tensorboard", "log"),
-        "tensorboard_freq": Inert("it acts only with tensorboard", 1),
         "profiling_file": Inert("it acts only with profiling", "timeline.json"),
         "stat_file": Inert(_NO_STAT_CACHE),
         "stat_file_mode": Inert(_NO_STAT_CACHE, "update"),
         "mixed_precision": Inert("only DeePMD-kit's TensorFlow backend reads it"),
-        "acc_freq": Inert("only DeePMD-kit's Paddle backend reads it", 1),
+        "acc_freq": Inert("only DeePMD-kit's Paddle backend reads it; see accumulate_batches", 1),
         "neighbor_graph_method": Inert("every method finds the same neighbours", "auto"),
         "numb_test": Inert("validation_data.numb_btch sets how much is validated"),
     }
@@ -73,6 +69,9 @@ class TrainingConfig(Section):
     numb_steps: Count | None = Field(None, description="Length of the run. Give this or numb_epoch.")
     numb_epoch: Positive | None = Field(None, description="The same in passes over the training data.")
     seed: Count | None = Field(None, description="Seed of the order of the batches.")
+    accumulate_batches: Size = Field(
+        1, description="dptrain only. Batches that each process adds up for one step."
+    )
     disp_file: Text = Field("lcurve.out", description="File of the learning curve.")
     disp_freq: Size = Field(1000, description="Steps between its rows.")
     disp_training: bool = Field(True, description="False writes no rows.")
@@ -80,9 +79,14 @@ class TrainingConfig(Section):
     disp_avg: bool = Field(False, description="Report mean training errors since the last row.")
     save_ckpt: Text = Field("model.ckpt", description="Start of the checkpoints' names.")
     save_freq: Size = Field(1000, description="Steps between checkpoints.")
+    save_minutes: Positive = Field(10.0, description="dptrain only. The longest time between checkpoints.")
     save_dir: Text | None = Field(None, description="Folder for the numbered checkpoints.")
     max_ckpt_keep: Integer = Field(5, description="Checkpoints to keep; below 1 keeps all.")
     ckpt_keep_ratio: Share | None = Field(None, description="Share of them to keep; overrides max_ckpt_keep.")
+    tensorboard: bool = Field(False, description="Write the errors for TensorBoard too.")
+    tensorboard_log_dir: Text = Field("log", description="Folder for that.")
+    tensorboard_freq: Size = Field(1, description="Steps between its training errors.")
+    enable_tf32: bool = Field(False, description="Let CUDA round the factors of float32 products to TF32.")
     gradient_max_norm: GradientNorm = Field(0.0, description="Clip the gradient to this L2 norm; 0 is off.")
     enable_compile: bool | None = Field(
         None,

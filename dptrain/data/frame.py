@@ -12,7 +12,9 @@ class Frame:
     Attributes:
         labels: Any of `energy` () in eV, `force` (atoms, 3) in eV/Å, `virial` (3, 3) in eV,
             `atom_ener` (atoms,) in eV, `atom_pref` (atoms,) and `atom_ener_coeff` (atoms,).
+        source: The name of its system and its number there.
     """
 
     structure: Structure
     labels: dict[str, Floats] = field(default_factory=dict)
+    source: tuple[str, int] = ("", 0)

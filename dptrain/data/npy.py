@@ -67,7 +67,8 @@ class NpySystem:
                 values = {name: array[k, ...] for name, array in arrays.items()}
                 labels = {label: values.pop(label) for label in LABELS if label in values}
                 origin = f"{part.folder} frame {row}"
-                frames[place] = Frame(Structure(atype=self._atype.copy(), origin=origin, **values), labels)
+                structure = Structure(atype=self._atype.copy(), origin=origin, **values)
+                frames[place] = Frame(structure, labels, (self.name, int(indices[place])))
         return [frames[place] for place in range(len(indices))]
 
     def check_values(self) -> None:

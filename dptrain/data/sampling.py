@@ -3,8 +3,9 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +18,25 @@ _CHOOSING, _SHUFFLING, _STATISTICS = range(3)
 _DRAWS_PER_BLOCK = 1024
 
 
+class Draw(NamedTuple):
+    """A batch that has been chosen and not yet read."""
+
+    system: System
+    indices: list[int]
+
+    def read(self) -> list[Frame]:
+        return self.system.frames(self.indices)
+
+    def cost(self) -> int:
+        """Roughly in edges: about 100 for an atom in bulk, and 50 for the atom itself."""
+        atoms = self.system.n_atoms
+        return len(self.indices) * atoms * (50 + (100 if self.system.periodic else min(atoms, 100)))
+
+
 class Sampler:
     """An endless, seeded sequence of batches, each from one system.
 
-    Every random number is a function of the seed and of counters, so those are the whole state.
+    Every random number is a function of the seed and of the number of `draws`, so those are the whole state.
 
     Attributes:
         systems: Those given, less any that `filter:N` removes.
@@ -50,23 +66,33 @@ class Sampler:
         ).tolist()
         cumulative = np.cumsum(self.probabilities)
         self._cumulative = cumulative / cumulative[-1]
-        self._start_at(seed, [0] * len(self.systems))
+        self._seed = seed
+        self.seek(0)
 
-    def next_batch(self) -> list[Frame]:
-        """Draw a system by its probability and return its next shuffled batch."""
-        block, place = divmod(self._draws, _DRAWS_PER_BLOCK)
+    def draw(self) -> Draw:
+        """Choose a system by its probability, and its next shuffled batch."""
+        block, place = divmod(self.draws, _DRAWS_PER_BLOCK)
         if place == 0 or not self._choices:
-            uniform = self._generator(_CHOOSING, block).random(_DRAWS_PER_BLOCK)
-            self._choices = np.searchsorted(self._cumulative, uniform, side="right").tolist()
+            self._choices = self._choose(block).tolist()
         chosen = self._choices[place]
 
         system, size = self.systems[chosen], self.batch_sizes[chosen]
-        passes, batch = divmod(self._taken[chosen], self._n_batches[chosen])
+        passes, batch = divmod(int(self._taken[chosen]), self._n_batches[chosen])
         if batch == 0 or chosen not in self._orders:
             self._orders[chosen] = self._generator(_SHUFFLING, chosen, passes).permutation(system.n_frames)
-        self._draws += 1
+        self.draws += 1
         self._taken[chosen] += 1
-        return system.frames(self._orders[chosen][batch * size : (batch + 1) * size].tolist())
+        return Draw(system, self._orders[chosen][batch * size : (batch + 1) * size].tolist())
+
+    def next_batch(self) -> list[Frame]:
+        return self.draw().read()
+
+    def seek(self, draws: int) -> None:
+        """Go to where that many batches have been drawn."""
+        self.draws, self._taken = draws, np.zeros(len(self.systems), np.int64)
+        self._choices, self._orders = [], {}
+        for block, first in enumerate(range(0, draws, _DRAWS_PER_BLOCK)):
+            np.add.at(self._taken, self._choose(block)[: draws - first], 1)
 
     def steps_for_epochs(self, epochs: float) -> int:
         """Return the steps in which every system that can be drawn expects `epochs` passes or more."""
@@ -83,29 +109,26 @@ class Sampler:
 
     def state(self) -> dict[str, Any]:
         """Return the position in the sequence as plain data."""
-        return {"data": self._fingerprint(), "seed": self._seed, "batches_taken": list(self._taken)}
+        return {"data": self._fingerprint, "seed": self._seed, "draws": self.draws}
 
     def restore(self, state: dict[str, Any]) -> bool:
         """Continue from `state`, under its seed.
 
         Returns False, and starts from the beginning, if it was saved for other systems or batch sizes.
         """
-        if state.get("data") != self._fingerprint():
-            self._start_at(self._seed, [0] * len(self.systems))
-            return False
-        self._start_at(state["seed"], list(state["batches_taken"]))
-        return True
+        same = state.get("data") == self._fingerprint
+        self._seed = state["seed"] if same else self._seed
+        self.seek(state["draws"] if same else 0)
+        return same
 
-    def _start_at(self, seed: int, taken: list[int]) -> None:
-        self._seed = seed
-        self._taken = taken
-        self._draws = sum(taken)
-        self._choices = []
-        self._orders = {}
+    def _choose(self, block: int) -> Ints:
+        uniform = self._generator(_CHOOSING, block).random(_DRAWS_PER_BLOCK)
+        return np.searchsorted(self._cumulative, uniform, side="right")
 
     def _generator(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
 
+    @cached_property
     def _fingerprint(self) -> str:
         # Only the last part of each path counts, so that moving the data does not reset the order.
         facts = [(Path(system.name).name, system.n_atoms, system.n_frames) for system in self.systems]

@@ -1,7 +1,9 @@
 """The checkpoint file: tensors and plain data under a format number."""
 
+import io
 import pickle
 import zipfile
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,17 @@ from dptrain.config.load import parse_model
 from dptrain.errors import UserError
 from dptrain.files import replacing
 from dptrain.formats.dp.container import is_hdf5
+from dptrain.formats.migrations import upgraded
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.survey import Survey
 from dptrain.model.potential import Potential
 
 # Raise this, and add a migration, whenever the layout or the name or shape of a weight changes.
-FORMAT = 1
+FORMAT = 2
+
+
+class DamagedCheckpointError(UserError):
+    pass
 
 
 class DeepmdCheckpointError(UserError):
@@ -37,6 +44,11 @@ class Checkpoint:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(checkpoint_to_bytes(checkpoint))  # torch's own writer garbles "disk full"
+
+
+def checkpoint_to_bytes(checkpoint: Checkpoint) -> bytes:
     stored = checkpoint.stored
     content = {
         "dptrain_format": FORMAT,
@@ -47,8 +59,12 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "survey": asdict(stored.survey),
         "run": checkpoint.run,
     }
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save(content, file)
+    torch.save(content, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def checkpoint_from_bytes(content: bytes) -> Checkpoint:
+    return _parse(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True), "a checkpoint")
 
 
 def is_torch_data(path: Path) -> bool:
@@ -74,19 +90,27 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise UserError(
             f"{path} has format {content['dptrain_format']}, from a newer dptrain; upgrade to read it."
         )
-    model = Potential(parse_model(content["model"], str(path)))
+    return _parse(upgraded(content), str(path))
+
+
+def _parse(content: dict[str, Any], name: str) -> Checkpoint:
+    model = Potential(parse_model(content["model"], name))
     model.load_state_dict(content["weights"])
     stored = StoredModel(model, Survey(**content["survey"]), content["maker"], content["steps"])
     return Checkpoint(stored, content["run"])
 
 
 def _load(path: Path) -> Any:
+    stored = io.BytesIO(path.read_bytes())  # an error in reading is the file system's, and no damage
     try:
-        with zipfile.ZipFile(path) as archive:  # torch does not look at the checksums
+        with zipfile.ZipFile(stored) as archive:  # torch does not look at the checksums
             if (member := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(f"wrong checksum in {member}")
-        return torch.load(path, map_location="cpu", weights_only=True)
+        stored.seek(0)
+        return torch.load(stored, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} holds Python objects, so it is no checkpoint and was not loaded.") from error
-    except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
-        raise UserError(f"{path} is damaged, cut short or not a checkpoint ({error}).") from error
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError, OSError) as error:
+        raise DamagedCheckpointError(
+            f"{path} is damaged, cut short or not a checkpoint ({error})."
+        ) from error

@@ -25,8 +25,14 @@ from dptrain.graph.structure import Floats, Ints, Structure
 _CPU = torch.device("cpu")
 
 
-def build_batch(structures: Sequence[Structure], spec: GraphSpec, device: torch.device = _CPU) -> Batch:
-    """Pack structures of any sizes, periodic or not, into one graph."""
+def build_batch(
+    structures: Sequence[Structure],
+    spec: GraphSpec,
+    device: torch.device = _CPU,
+    *,
+    found: Sequence[Edges] | None = None,
+) -> Batch:
+    """Pack structures of any sizes, periodic or not, into one graph. Their edges may have been `found`."""
     sizes = [len(structure.atype) for structure in structures]
     frame = np.repeat(np.arange(len(sizes)), sizes)
     atype = np.concatenate([structure.atype for structure in structures])
@@ -36,7 +42,7 @@ def build_batch(structures: Sequence[Structure], spec: GraphSpec, device: torch.
     order = np.resize(order, max(len(order), MIN_SIZE))  # a lone atom gets a twin that nothing reads
     atype = atype[order]
 
-    found = [find_edges(structure, spec.lists[0].rcut) for structure in structures]
+    found = found or [find_edges(structure, spec.lists[0].rcut) for structure in structures]
     edges = Edges(*map(np.concatenate, zip(*found, strict=True)))
     offset = np.repeat(np.cumsum(sizes) - sizes, [len(each.center) for each in found])
     edges = edges._replace(center=position[edges.center + offset], neighbor=position[edges.neighbor + offset])
@@ -54,13 +60,8 @@ def build_batch(structures: Sequence[Structure], spec: GraphSpec, device: torch.
         grid=None,
         **extras,
     )
-    return Batch(
-        graph.to(device),
-        torch.from_numpy(position).to(device),
-        torch.from_numpy(frame).to(device),
-        n_frames=len(sizes),
-        shortest=float(edges.distance.min(initial=np.inf)),
-    )
+    shortest = float(edges.distance.min(initial=np.inf))
+    return Batch(graph, torch.from_numpy(position), torch.from_numpy(frame), len(sizes), shortest).to(device)
 
 
 def _per_atom(structure: Structure, name: str, extra: Extra) -> Floats:
@@ -144,9 +145,11 @@ def _lay_out(edges: Edges, empty: Ints, atype: Ints, each: ListSpec, spec: Graph
         indices = {"center": layout.key, "first": first, "second": second}
     else:
         layout = one_row_each(edges.center, n_atoms)
+    # A zero vector in a dead slot would give NaN gradients, however the result is masked.
+    vector = _fill(layout, edges.vector, (each.rcut + 1, 0, 0)).numpy().mT
     rows = Rows(
-        # A zero vector in a dead slot would give NaN gradients, however the result is masked.
-        vector=_fill(layout, edges.vector, (each.rcut + 1, 0, 0)).mT.to(spec.dtype).contiguous(),
+        # By NumPy, since torch would start a team of threads for each thread that builds batches.
+        vector=torch.from_numpy(vector.astype(f"f{spec.dtype.itemsize}", order="C")),
         neighbor=_fill(layout, edges.neighbor, 0),
         live=_fill(layout, np.ones(len(layout.slot), bool), False),
         empty=torch.from_numpy(empty),

@@ -17,6 +17,15 @@ _VARYING: dict[str, tuple[int, ...]] = {
 }
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device without waiting for it, which takes pinned memory."""
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu
+        else tensor.to(device)
+    )
+
+
 class Rows(NamedTuple):
     """A neighbour list, as rows of equal width whose spare slots are dead.
 
@@ -108,7 +117,7 @@ class Graph(NamedTuple):
         # Group sizes steer a loop on the host; on a device, reading them would stall it.
         return Graph.unflatten(
             {
-                name: tensor if name.endswith("group_sizes") else tensor.to(device, non_blocking=True)
+                name: tensor if name.endswith("group_sizes") else send(tensor, device)
                 for name, tensor in self.flatten().items()
             }
         )
@@ -128,3 +137,7 @@ class Batch(NamedTuple):
     frame: Tensor
     n_frames: int
     shortest: float
+
+    def to(self, device: torch.device) -> "Batch":
+        position, frame = send(self.position, device), send(self.frame, device)
+        return self._replace(graph=self.graph.to(device), position=position, frame=frame)

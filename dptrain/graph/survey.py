@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dptrain.graph.edges import find_edges
+from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.structure import Structure
 
 
@@ -37,14 +37,23 @@ class Survey:
         """Whether some atom had more neighbours than this resolved capacity has room for."""
         return key in self.largest and bool(np.any(np.array(self.largest[key]) > sel))
 
-    def add(self, structure: Structure, lists: Mapping[str, Counted], n_types: int) -> None:
-        edges = find_edges(structure, max(each.rcut for each in lists.values()))
-        self.types = sorted({*self.types, *np.unique(structure.atype).tolist()})
-        if len(edges.distance):
-            self.shortest = float(edges.distance.min(initial=self.shortest or np.inf))
+    def add(
+        self, structure: Structure, lists: Mapping[str, Counted], n_types: int, edges: Edges | None = None
+    ) -> None:
+        """`edges` are those within the longest cutoff, if they have been found already."""
+        if edges is None:
+            edges = find_edges(structure, max(each.rcut for each in lists.values()))
+        largest = {}
         for name, each in lists.items():
             kinds = n_types if each.per_type else 1
             key = edges.center * kinds + structure.atype[edges.neighbor] % kinds
             counts = np.bincount(key[edges.distance <= each.rcut], minlength=len(structure.atype) * kinds)
-            most = counts.reshape(-1, kinds).max(axis=0)
+            largest[name] = counts.reshape(-1, kinds).max(axis=0).tolist()
+        shortest = float(edges.distance.min()) if len(edges.distance) else None
+        self.merge(Survey(largest, shortest, np.unique(structure.atype).tolist()))
+
+    def merge(self, other: "Survey") -> None:
+        self.types = sorted({*self.types, *other.types})
+        self.shortest = min(filter(None, (self.shortest, other.shortest)), default=None)
+        for name, most in other.largest.items():
             self.largest[name] = np.maximum(most, self.largest.get(name, 0)).tolist()

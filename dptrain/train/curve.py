@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import count
 from pathlib import Path
 
-from dptrain.files import replacing
+from dptrain.files import replacing, set_aside
 
 Errors = Mapping[str, float]
 
 
 class Curve:
-    """Opens the file for a run that has done `step` steps. Rows past that step are about to be redone."""
+    """Opens the file for a run that has done `step` steps.
 
-    def __init__(self, path: Path, columns: Sequence[str], *, validated: bool, step: int) -> None:
+    If the file is the run's `own`, its rows past that step are about to be redone. Another run's is kept.
+    """
+
+    def __init__(self, path: Path, columns: Sequence[str], *, validated: bool, step: int, own: bool) -> None:
         self.path, self.columns = path, columns
         sides = ("val", "trn") if validated else ("trn",)
         names = "".join("  " + "".join(f" {f'{column}_{side}':>11}" for side in sides) for column in columns)
@@ -21,9 +23,9 @@ class Curve:
             f"# step {names}   lr      ",
             "# If there is no available reference data, rmse_*_{val,trn} will print nan",
         ]
-        if step == 0 and path.is_file():  # another run's, which is kept
-            path.rename(next(name for n in count(1) if not (name := Path(f"{path}.{n}")).exists()))
-        lines = _lines_until(path, step) if step and path.exists() else []
+        if not own:
+            set_aside(path)
+        lines = _lines_until(path, step) if path.exists() else []
         if [line for line in lines if line.startswith("#")][-2:] != header:
             lines += header
         with replacing(path) as scratch:
@@ -40,9 +42,8 @@ class Curve:
 
 
 def _lines_until(path: Path, step: int) -> list[str]:
-    lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[
-        :-1
-    ]  # a kill can cut the last short
+    # A kill can cut the last line short.
+    lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
     return [
         line
         for line in lines

@@ -1,13 +1,14 @@
 """The data of a run: opening it, and learning what the model has to be ready for."""
 
+import hashlib
 import logging
-import secrets
 import time
 from collections.abc import Sequence
 
 from dptrain.config.data import DataConfig
 from dptrain.config.input import Input
 from dptrain.config.model import ModelConfig
+from dptrain.data.exclude import without_frames
 from dptrain.data.find import find_systems
 from dptrain.data.sampling import Sampler
 from dptrain.data.summary import describe
@@ -18,16 +19,15 @@ from dptrain.train.loss import Loss
 
 log = logging.getLogger(__name__)
 
-_FRAMES_IN_MEMORY = 256
+_FRAMES_IN_MEMORY, _DIGESTED_SYSTEMS = 256, 64
 
 
-def open_data(config: Input) -> tuple[Sampler, Sampler | None]:
+def open_data(config: Input, seed: int) -> tuple[Sampler, Sampler | None]:
     """Return the samplers of the training and validation data, and log what they hold."""
     training, needs = config.training, Needs.of(config.model)
-    seed = secrets.randbits(32) if training.seed is None else training.seed
 
     def sampler(title: str, data: DataConfig, seed: int) -> Sampler:
-        systems = find_systems(data.systems, needs, data.rglob_patterns)
+        systems = without_frames(find_systems(data.systems, needs, data.rglob_patterns), data.exclude_frames)
         opened = Sampler(systems, data.batch_size, data.auto_prob, data.sys_probs, seed=seed)
         for line in describe(title, opened):
             log.info(line)
@@ -38,6 +38,17 @@ def open_data(config: Input) -> tuple[Sampler, Sampler | None]:
         sampler("Training data", training.training_data, seed),
         None if validation is None else sampler("Validation data", validation, seed + 1),
     )
+
+
+def content_digest(systems: Sequence[System]) -> str:
+    """Tells data that was labelled or made anew under the old names, from a few frames of a few systems."""
+    digest = hashlib.sha256()
+    for system in systems[:: 1 + len(systems) // _DIGESTED_SYSTEMS]:
+        for frame in system.frames([0, system.n_frames // 2, system.n_frames - 1]):
+            labels = (frame.labels[name] for name in sorted(frame.labels))
+            for values in (frame.structure.coord, frame.structure.atype, *labels):
+                digest.update(values.tobytes())
+    return digest.hexdigest()
 
 
 def check_labels(loss: Loss, sampler: Sampler) -> None:

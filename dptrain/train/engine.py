@@ -3,6 +3,8 @@
 import logging
 import time
 
+import torch
+
 from dptrain.compile.check import check_against_eager
 from dptrain.compile.force_field import CompiledForceField, CompileError
 from dptrain.config.training import TrainingConfig
@@ -20,11 +22,13 @@ class Engine:
     While training is tabulated, the exact form is needed only now and then, and runs eagerly.
 
     Attributes:
+        tabulated: Whether the form that it was last asked to compile has a table.
         seconds: The time spent on compiling and checking.
     """
 
     def __init__(self, model: Potential, config: TrainingConfig) -> None:
         self._model, self._config, self.seconds = model, config, 0.0
+        self.tabulated = False
         self._compiled: CompiledForceField | None = None
 
     def __call__(self, graph: Graph, *, training: bool) -> AtomTerms:
@@ -34,6 +38,14 @@ class Engine:
 
     def compile(self, real: Graph) -> None:
         """Compile the form that `real`, a training batch, asks for, and check it on that batch."""
+        self.tabulated = real.grid is not None
+        if self._model.device.type != "cuda":
+            return self._compile(real)
+        torch.set_float32_matmul_precision("highest")  # TF32 would hide a fault from the check
+        self._compile(real)
+        torch.set_float32_matmul_precision("high" if self._config.enable_tf32 else "highest")
+
+    def _compile(self, real: Graph) -> None:
         if self._config.enable_compile is False:
             unused = " training.compile_options has no effect." if self._config.compile_options else ""
             log.info(f"Training eagerly, since training.enable_compile is false.{unused}")
@@ -58,9 +70,9 @@ class Engine:
                 ) from failure
             log.warning(f"Training eagerly, which is slower. The compiled model cannot be used: {failure}.")
         else:
-            self._compiled = compiled
+            self._compiled, verb = compiled, "Loaded" if compiled.was_cached else "Compiled"
             log.info(
-                f"Compiled in {built - start:.1f} s. On a real batch, outputs and gradients match "
+                f"{verb} in {built - start:.1f} s. On a real batch, outputs and gradients match "
                 f"eager mode to {error:.0e} (checked in {time.perf_counter() - built:.1f} s)."
             )
         self.seconds += time.perf_counter() - start

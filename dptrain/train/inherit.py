@@ -20,16 +20,15 @@ _SPENT = {
 }
 # These may change from run to run.
 _CHANGEABLE = {"trainable", "trainable_ln", "truncate_neighbors"}
+# Tables whose keys are the user's.
+_MAPPINGS = ("exclude_frames", "compile_options")
 
 
 def inherit_model(wanted: ModelConfig, stored: Potential, source: Path) -> Potential:
     """Return a model with the weights, statistics and capacities of `stored`."""
-    section, before = wanted.model_dump(mode="json"), stored.config.model_dump(mode="json")
-    if "truncate_neighbors" not in wanted.model_fields_set:
-        section["truncate_neighbors"] = stored.config.truncate_neighbors
-    if wanted.descriptor.type == stored.config.descriptor.type:
-        _keep_capacities(section, wanted, stored.config, source)
-
+    (section, kept), before = _as_wanted(wanted, stored.config), stored.config.model_dump(mode="json")
+    for line in kept:
+        log.info(f"{line}, as in {source}.")
     if differences := list(differing_keys(section, before, "model", _SPENT | _CHANGEABLE)):
         raise UserError(
             f"The input does not describe the model in {source}:\n  "
@@ -45,6 +44,21 @@ def inherit_model(wanted: ModelConfig, stored: Potential, source: Path) -> Poten
     return model
 
 
+def model_changes(wanted: ModelConfig, stored: ModelConfig, *, inherited: bool) -> list[str]:
+    """A line for each key that would have given a run another model. An `inherited` one had fewer."""
+    section, before = _as_wanted(wanted, stored)[0], stored.model_dump(mode="json")
+    return list(differing_keys(section, before, "model", _SPENT if inherited else set()))
+
+
+def _as_wanted(wanted: ModelConfig, stored: ModelConfig) -> tuple[dict[str, Any], list[str]]:
+    """The input's section, with what it leaves open taken from the stored one, and notes on that."""
+    section = wanted.model_dump(mode="json")
+    if "truncate_neighbors" not in wanted.model_fields_set:
+        section["truncate_neighbors"] = stored.truncate_neighbors
+    same_kind = wanted.descriptor.type == stored.descriptor.type
+    return section, list(_keep_capacities(section, wanted, stored)) if same_kind else []
+
+
 def _with_changes(before: Any, wanted: Any) -> Any:
     if not isinstance(before, dict) or not isinstance(wanted, dict):
         return before
@@ -55,7 +69,7 @@ def _with_changes(before: Any, wanted: Any) -> Any:
 
 def differing_keys(ours: Any, theirs: Any, path: str, ignored: set[str]) -> Iterator[str]:
     """A line for each key in which an input differs from a stored one."""
-    if isinstance(ours, dict) and isinstance(theirs, dict):
+    if isinstance(ours, dict) and isinstance(theirs, dict) and not path.endswith(_MAPPINGS):
         for key in ["type"] if ours.get("type") != theirs.get("type") else ours:
             if key not in ignored:
                 yield from differing_keys(ours[key], theirs.get(key), f"{path}.{key}", ignored)
@@ -63,7 +77,7 @@ def differing_keys(ours: Any, theirs: Any, path: str, ignored: set[str]) -> Iter
         yield f"{path} is {json.dumps(ours)}, but was {json.dumps(theirs)}"
 
 
-def _keep_capacities(section: dict[str, Any], wanted: ModelConfig, stored: ModelConfig, source: Path) -> None:
+def _keep_capacities(section: dict[str, Any], wanted: ModelConfig, stored: ModelConfig) -> Iterator[str]:
     """A capacity divides the sums, so it cannot change. The first run may have chosen or raised it."""
     kept = stored.descriptor.neighbor_lists()
     for key, request in wanted.descriptor.neighbor_lists().items():
@@ -76,4 +90,4 @@ def _keep_capacities(section: dict[str, Any], wanted: ModelConfig, stored: Model
             for parent in parents:
                 owner = owner[parent]
             owner[name] = kept[key].sel
-            log.info(f"model.descriptor.{key} is {kept[key].sel}, as in {source}.")
+            yield f"model.descriptor.{key} is {kept[key].sel}"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dptrain.data.frame import Frame
+from dptrain.graph.graph import send
 
 _PER_FRAME = ("energy", "virial")
 
@@ -29,8 +30,12 @@ class Labels(NamedTuple):
     named: dict[str, Label]
     sizes: Tensor
 
+    def to(self, device: torch.device) -> "Labels":
+        named = {name: Label(*(send(part, device) for part in label)) for name, label in self.named.items()}
+        return Labels(named, send(self.sizes, device))
 
-def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int], device: torch.device) -> Labels:
+
+def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int]) -> Labels:
     """A frame counts only in the labels that it has, and atoms of the excluded types in none."""
     counted = [~np.isin(frame.structure.atype, excluded_types) for frame in frames]
     sizes = np.array([each.sum() for each in counted], np.float64)
@@ -47,7 +52,5 @@ def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int], devic
             )
             weights.append(rows * float(value is not None))
         if (weight := np.concatenate(weights)).any():
-            named[name] = Label(
-                torch.from_numpy(np.concatenate(values)).to(device), torch.from_numpy(weight).to(device)
-            )
-    return Labels(named, torch.from_numpy(np.maximum(sizes, 1)).to(device))
+            named[name] = Label(torch.from_numpy(np.concatenate(values)), torch.from_numpy(weight))
+    return Labels(named, torch.from_numpy(np.maximum(sizes, 1)))

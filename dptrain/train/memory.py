@@ -1,7 +1,11 @@
-"""Keeping the memory of one step for the next."""
+"""Keeping the memory of one step for the next, and saying so when there is too little."""
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dptrain.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -12,3 +16,28 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU torch raises a plain `RuntimeError`, and compiled code says only which call failed."""
+    signs = ("can't allocate memory", "std::bad_alloc", "aoti_torch_empty_strided", "out of memory")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def memory_advice(when: str) -> str:
+    return (
+        f"The memory ran out {when}. Ask for more, or lower training_data.batch_size and raise "
+        "training.accumulate_batches to match; a run that has begun then continues with --restart."
+    )
+
+
+@contextmanager
+def memory_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise UserError(memory_advice("while the run was being set up")) from error
+        raise

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from types import TracebackType
 
 from tqdm import tqdm
 
@@ -31,10 +30,7 @@ class Progress:
         self._clock, self._start = clock, clock()
         self._last_report = first_step, self._start
 
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def close(self) -> None:
         self._bar.close()
         steps, seconds = self._step - self._first, self._clock() - self._start
         if self._timed and steps:

@@ -1,133 +1,157 @@
-"""A training run: its state, and the loop that advances it."""
+"""A training run: its state, and the step that advances it."""
 
-import logging
 import time
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import torch
 
 from dptrain.config.input import Input
+from dptrain.data.groups import Position, order_state
 from dptrain.data.sampling import Sampler
-from dptrain.errors import StoppedError, UserError
+from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.survey import Survey
 from dptrain.train.averages import Averages
-from dptrain.train.curve import Curve
-from dptrain.train.inherit import differing_keys
-from dptrain.train.learner import Learner
-from dptrain.train.progress import Progress
+from dptrain.train.blame import not_finite
+from dptrain.train.feed import Feed
+from dptrain.train.learner import Errors, Learner
+from dptrain.train.lesson import Lesson
+from dptrain.train.optimizer import Verdict
+from dptrain.train.ranks import Ranks
 from dptrain.train.schedule import Schedule
-from dptrain.train.stop import stop_requests
-from dptrain.train.store import CheckpointStore
 
-log = logging.getLogger(__name__)
+
+class Turn(NamedTuple):
+    """What the ranks have agreed on before a step.
+
+    Attributes:
+        lessons: This rank's.
+        totals: The sum of the `counts` of all ranks' lessons.
+        after: The position in the data once they are used.
+        wishes: The largest that any rank had of each.
+    """
+
+    lessons: list[Lesson]
+    totals: list[float]
+    after: Position
+    wishes: list[float]
+
+
+class _Unsettled(NamedTuple):
+    """A step whose verdict has not been read, and what it takes to go back to before it."""
+
+    verdict: Verdict
+    step: int
+    turn: Turn
+    recent: Averages
 
 
 @dataclass
 class Run:
-    """Everything that a run holds between steps.
+    """Everything that a run holds between steps. Every rank has one, and calls its methods in step.
 
     Attributes:
         config: The input, with the model's capacities resolved.
-        surveyed: Whether `survey` covers all the training data. If not, batches are added as they come.
+        facts: What its checkpoints record and no step changes; see `resume.py`.
         step: How many steps are done.
         recent: The training errors for the next row of the learning curve.
+        lag: How many steps the host may be ahead of the verdicts. With 1, a device never waits for it.
     """
 
     config: Input
+    ranks: Ranks
     learner: Learner
     schedule: Schedule
     training: Sampler
     validation: Sampler | None
-    store: CheckpointStore
+    feed: Feed
     survey: Survey
-    surveyed: bool
-    step: int = 0
-    recent: Averages = field(default_factory=Averages)
+    facts: dict[str, Any]
+    step: int
+    recent: Averages
+    lag: int
+    _unsettled: deque[_Unsettled] = field(default_factory=deque)
 
-    def finish(self) -> None:
-        """Do the steps that are left."""
-        with stop_requests() as stops:
-            first = self.step
-            try:
-                self._loop(stops)
-            except UserError:  # bad data, which never reached the weights
-                if self.step > first:
-                    log.info(f"Saved {self._save()}.")
-                raise
-            log.info(f"Saved {self._save()}.")
-        if self.step < self.schedule.n_steps:
-            raise StoppedError(
-                f"Stopped by {stops[0]} after step {self.step} of {self.schedule.n_steps}. "
-                f"Continue with --restart {self.config.training.save_ckpt}."
-            )
+    def meet(self, wishes: Sequence[float] = ()) -> Turn:
+        """Read the next step's data, and agree with the other ranks on it, on the table and on `wishes`."""
+        table, n_terms = self.learner.table, len(self.learner.loss.terms)
+        read, after = self.feed.take()
+        lessons, failure = [], None
+        try:
+            lessons = read() if self.step < self.schedule.n_steps else []
+        except (UserError, OSError) as error:
+            failure = error
+        counts = [sum(lesson.counts[term] for lesson in lessons) for term in range(n_terms)]
+        try:
+            everyone = self.ranks.exchange([*counts, *wishes, *table.summary()], failure)
+        except UserError:
+            self.settle()
+            self.feed.position = after  # a restart goes on with the next batch
+            raise
+        largest = everyone[:, n_terms:].amax(0).tolist()
+        table.agree(largest[len(wishes) :], self.learner.model)
+        return Turn(lessons, everyone[:, :n_terms].sum(0).tolist(), after, largest[: len(wishes)])
 
-    def _loop(self, stops: Sequence[str]) -> None:
-        options, n_steps = self.config.training, self.schedule.n_steps
-        columns, validated = self.learner.loss.columns, self.validation is not None
-        curve = Curve(Path(options.disp_file), columns, validated=validated, step=self.step)
-        with Progress(self.step, n_steps, self.clock, timed=options.time_training) as progress:
-            while self.step < n_steps and not stops:
-                rate = self.schedule(self.step)
-                self.advance(rate)
-                progress.advance()
-                if options.disp_training and (self.step == 1 or self.step % options.disp_freq == 0):
-                    errors = self.recent.means(), self._validate(rate)
-                    self.recent = Averages()
-                    curve.add(self.step, *errors, rate)
-                    progress.report(*errors, rate)
-                if self.step % options.save_freq == 0 and self.step < n_steps:
-                    self._save()
-
-    def advance(self, rate: float) -> None:
-        """Do one step."""
-        frames, model = self.training.next_batch(), self.config.model
-        for frame in [] if self.surveyed else frames:
-            self.survey.add(frame.structure, model.descriptor.neighbor_lists(), len(model.type_map))
-        errors = self.learner.step(self.learner.lesson(frames), rate, self.step)
-        if not self.config.training.disp_avg:
-            self.recent = Averages()
+    def advance(self, turn: Turn, rate: float) -> Errors:
+        """Do one step, and return the errors of its batch."""
+        lessons = [lesson.to(self.learner.model.device) for lesson in turn.lessons]
+        errors, verdict = self.learner.step(lessons, turn.totals, rate, self.step)
+        if verdict is not None:
+            self._unsettled.append(_Unsettled(verdict, self.step, turn, self.recent))
+        for lesson in lessons:
+            if lesson.survey is not None:
+                self.survey.merge(lesson.survey)
+        self.recent = self.recent.copy() if self.config.training.disp_avg else Averages()
         self.recent.add(errors)
-        self.step += 1
+        self.step, self.feed.position = self.step + 1, turn.after
+        self.settle(self.lag)
+        return errors
 
-    def restore(self, step: int, state: dict[str, Any]) -> None:
-        self.step, self.recent = step, Averages(state["recent_errors"])
-        for name, section in self.config.model_dump(mode="json", exclude={"model"}).items():
-            for line in differing_keys(section, state["input"][name], name, ignored={"seed", "systems"}):
-                log.info(f"{line}.")
-        self.learner.restore(state)
-        if not self.training.restore(state["training_order"]):
-            log.info("The training data or its batch sizes have changed, so its order starts afresh.")
-        elif self.config.training.seed != state["input"]["training"]["seed"]:
-            log.info("training.seed has no effect: the batches go on in the order of the checkpoint.")
-        if self.validation is not None:
-            self.validation.restore(state["validation_order"])
+    def settle(self, lag: int = 0) -> None:
+        """Read the verdicts of all but the last `lag` steps. If one was refused, go back to it and raise."""
+        while len(self._unsettled) > lag:
+            verdict, step, turn, recent = self._unsettled.popleft()
+            if verdict.refused():
+                self._unsettled.clear()
+                self.step, self.recent, self.feed.position = step, recent, turn.after
+                frames = [frame for lesson in turn.lessons for frame in lesson.frames]
+                raise not_finite(step + 1, frames, self.schedule(step), self.learner, self.ranks)
 
-    def clock(self) -> float:
-        """Seconds that leave out compilation."""
-        return time.perf_counter() - self.learner.engine.seconds
-
-    def _save(self) -> Path:
-        state = {
-            "input": self.config.model_dump(mode="json", exclude={"model"}),
-            **self.learner.state(),
-            "training_order": self.training.state(),
-            "validation_order": {} if self.validation is None else self.validation.state(),
-            "recent_errors": self.recent.state(),
-        }
-        stored = StoredModel(self.learner.model, self.survey, THIS_PROGRAM, self.step)
-        return self.store.save(Checkpoint(stored, state), self.schedule.n_steps)
-
-    def _validate(self, rate: float) -> dict[str, float] | None:
+    def validate(self, rate: float) -> dict[str, float] | None:
         data = self.config.training.validation_data
         if self.validation is None or data is None:
             return None
         errors = Averages()
         for _ in range(data.numb_btch):
             frames = self.validation.next_batch()
-            errors.add(
-                self.learner.errors(self.learner.lesson(frames), rate), weight=len(frames[0].structure.atype)
-            )
+            lesson = self.learner.lesson(frames)
+            errors.add(self.learner.errors(lesson, rate), weight=len(frames[0].structure.atype))
         return errors.means()
+
+    def checkpoint(self) -> Checkpoint:
+        """The state after the last step. Only the leading rank's has the place in the validation data."""
+        self.settle()
+        for other in [] if self.facts["surveyed"] else self.ranks.collect(asdict(self.survey)):
+            self.survey.merge(Survey(**other))
+        state = self.facts | {
+            "input": self.config.model_dump(mode="json", exclude={"model"}),
+            "n_steps": self.schedule.n_steps,
+            "optimizer": self.learner.optimizer.state(),
+            "table": asdict(self.learner.table),
+            "training_order": order_state(self.training, self.feed.position),
+            "validation_order": {} if self.validation is None else self.validation.state(),
+            "recent_errors": self.recent.state(),
+        }
+        return Checkpoint(StoredModel(self.learner.model, self.survey, THIS_PROGRAM, self.step), state)
+
+    def clock(self) -> float:
+        """Seconds that leave out compilation."""
+        return time.perf_counter() - self.learner.engine.seconds
+
+
+def default_lag(device: torch.device) -> int:
+    return int(device.type != "cpu")

@@ -1,79 +1,124 @@
 """A run's checkpoints on disk, under DeePMD-kit's names."""
 
+import logging
 import math
 import os
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dptrain.config.training import TrainingConfig
 from dptrain.errors import UserError
-from dptrain.files import replacing
+from dptrain.files import drop_partial, replacing, set_aside
 from dptrain.formats.any_model import POINTER
-from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
+from dptrain.formats.checkpoint import Checkpoint, DamagedCheckpointError, read_checkpoint, write_checkpoint
+from dptrain.train.lock import locked
+
+log = logging.getLogger(__name__)
 
 
 class CheckpointStore:
-    """`NAME-STEP.pt` for each step kept, a link `NAME.pt` to the newest, and the file `checkpoint`."""
+    """`NAME-STEP.pt` for each step kept, a link `NAME.pt` to the newest, and the file `checkpoint`.
+
+    Attributes:
+        interim: The steps that were saved because of the time or a stop. They take no place among the
+            `max_ckpt_keep` others, and go once there are two later checkpoints.
+    """
 
     def __init__(self, config: TrainingConfig) -> None:
         self._config = config
-        self._link = Path(f"{config.save_ckpt}.pt")
+        self.link = Path(f"{config.save_ckpt}.pt")
         self._name = Path(config.save_ckpt).name
-        self._folder = self._link.parent if config.save_dir is None else Path(config.save_dir)
+        self._folder = self.link.parent if config.save_dir is None else Path(config.save_dir)
+        self._damaged: list[Path] = []
+        self.interim: list[int] = []
 
     def saved(self) -> dict[int, Path]:
-        """The numbered checkpoints, by rising step."""
+        """The numbered checkpoints, by rising step, less those that were found damaged."""
         pattern = re.compile(re.escape(self._name) + r"-([0-9]+)\.pt")
         matches = ((pattern.fullmatch(path.name), path) for path in self._folder.glob("*.pt"))
-        return dict(sorted((int(match[1]), path) for match, path in matches if match))
+        return dict(
+            sorted((int(match[1]), path) for match, path in matches if match and path not in self._damaged)
+        )
 
-    def claim(self, restart: Path | None, step: int) -> None:
-        """Stop a run that starts at `step` if it could not save, or would replace or prune another's work."""
-        self._refuse_to_overwrite(restart, step)
-        try:
-            if (
-                Path(POINTER).resolve() in (self._folder.resolve(), *self._folder.resolve().parents)
-                or Path(POINTER).is_dir()
-            ):
-                raise OSError(f"the name {POINTER} is needed for a file")
-            for folder in (self._folder, self._link.parent, Path()):
-                folder.mkdir(parents=True, exist_ok=True)
-                with TemporaryDirectory(dir=folder) as scratch:
-                    Path(scratch, "link").symlink_to("target")
-        except OSError as error:
-            raise UserError(
-                f"Checkpoints cannot be saved in {self._folder}: {error}. "
-                "Change training.save_ckpt or save_dir."
-            ) from error
+    def describe_last(self) -> str:
+        saved = list(self.saved().values())
+        return f"The last good checkpoint is {saved[-1]}." if saved else "No checkpoint has been saved."
 
-    def _refuse_to_overwrite(self, restart: Path | None, step: int) -> None:
-        saved = self.saved()
-        own = [*saved.values(), *([self._link] if self._link.exists() else [])]
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make sure that checkpoints can be saved, and that no other job does so meanwhile."""
+        with ExitStack() as stack:
+            try:
+                pointer, own = Path(POINTER).resolve(), self._folder.resolve()
+                if pointer in (own, *own.parents) or pointer.is_dir():
+                    raise OSError(f"the name {POINTER} is needed for a file")
+                stack.enter_context(locked(Path(".dptrain.lock")))
+                for folder in {self._folder.resolve(), self.link.parent.resolve()}:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    # A folder of checkpoints may serve several runs, under different names.
+                    stack.enter_context(locked(folder / f".dptrain-{self._name}.lock"))
+                    with TemporaryDirectory(dir=folder) as scratch:
+                        Path(scratch, "link").symlink_to("target")
+                    drop_partial(folder, re.escape(self._name) + r"(-[0-9]+)?\.pt")
+                drop_partial(Path(), POINTER)
+            except OSError as error:
+                raise UserError(
+                    f"Checkpoints cannot be saved in {self._folder}: {error}. "
+                    "Change training.save_ckpt or save_dir."
+                ) from error
+            yield
+
+    def newest(self) -> tuple[Path, Checkpoint] | None:
+        """The sound checkpoint with the highest step."""
+        found = []
         # A link that was copied has become a checkpoint in its own right.
-        allowed = own if self._link.is_symlink() or not self._link.exists() else [self._link]
-        if own and (restart is None or not any(restart.samefile(path) for path in allowed)):
-            raise UserError(
-                f"{own[-1]} belongs to an earlier run, which this one would overwrite. "
-                f"Continue that run with --restart {self._config.save_ckpt}, or train in another folder."
-            )
-        if later := [str(path) for number, path in saved.items() if number > step]:
-            raise UserError(
-                f"Restarting from {restart} at step {step} would overwrite {', '.join(later)}. "
-                "Restart from the newest checkpoint, move the later ones away, or train in another folder."
-            )
+        copied = [self.link] if self.link.exists() and not self.link.is_symlink() else []
+        for candidates in (reversed(self.saved().values()), copied):
+            for path in candidates:
+                try:
+                    found.append((path, read_checkpoint(path)))
+                    break
+                except DamagedCheckpointError as error:
+                    log.warning(error)
+                    self._damaged.append(path)
+        if self._damaged and not found:
+            raise UserError("No checkpoint of this run is sound. Move them away to start afresh.")
+        return max(found, key=lambda each: each[1].stored.steps or 0, default=None)
 
-    def save(self, checkpoint: Checkpoint, n_steps: int) -> Path:
-        path = self._folder / f"{self._name}-{checkpoint.stored.steps}.pt"
+    def resume(self, path: Path) -> None:
+        """Go on from `path`, the newest. A job may have been killed before it pointed to that."""
+        for each in self._damaged:
+            set_aside(kept := Path(f"{each}.damaged"))
+            each.rename(kept)
+            log.info(f"{each} is kept as {kept}.")
+        self._damaged = []
+        if path != self.link:
+            self._point_to(path)
+
+    def save(self, checkpoint: Checkpoint, n_steps: int) -> None:
+        step = checkpoint.stored.steps or 0
+        if step % self._config.save_freq and step < n_steps:
+            self.interim.append(step)
+        checkpoint.run["interim"] = self.interim
+        path = self._folder / f"{self._name}-{step}.pt"
         write_checkpoint(path, checkpoint)
-        with replacing(self._link) as scratch:
-            scratch.symlink_to(os.path.relpath(path.resolve(), self._link.parent.resolve()))
-        with replacing(Path(POINTER)) as scratch:
-            scratch.write_text(str(path), encoding="utf-8")
+        self._point_to(path)
 
         keep, ratio = self._config.max_ckpt_keep, self._config.ckpt_keep_ratio
         if ratio is not None:
             keep = max(1, math.ceil(ratio * math.ceil(n_steps / self._config.save_freq)))
-        for old in list(self.saved().values())[:-keep] if keep > 0 else []:
-            old.unlink()
-        return path
+        saved = self.saved()
+        regular = [each for each in saved if each not in self.interim]
+        kept = {*regular[-max(keep, 0) :], *list(saved)[-1 if keep == 1 else -2 :]}
+        for old in saved.keys() - kept:
+            saved[old].unlink()
+        self.interim = [each for each in self.interim if each in kept]
+
+    def _point_to(self, path: Path) -> None:
+        with replacing(self.link) as scratch:
+            scratch.symlink_to(os.path.relpath(path.resolve(), self.link.parent.resolve()))
+        with replacing(Path(POINTER)) as scratch:
+            scratch.write_text(str(path), encoding="utf-8")

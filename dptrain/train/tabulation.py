@@ -5,6 +5,7 @@ as good as the exact form, in a fraction of its time and memory.
 """
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -68,14 +69,20 @@ class Tabulation:
             return True
         return step % _WATCH_EVERY == 0 and self._tail(model) > _TAIL_GROWTH * self.tail
 
-    def tune(self, model: Potential, batch: Batch, gradient: Gradient) -> None:
-        """Refine the table until the batch's gradient is right; give it up if no size will do."""
-        before, outgrown = self.points, batch.shortest < self.reach
+    def tune(self, model: Potential, batch: Batch, gradient: Gradient) -> bool:
+        """Refine the table until the batch's gradient is right; give it up if no size will do.
+
+        Returns False, and changes nothing, if the gradient is not finite.
+        """
+        before, reach, outgrown = self.points, self.reach, batch.shortest < self.reach
         if outgrown:
             self.reach = _REACH * batch.shortest
         for points in (size for size in _SIZES if before <= size <= self.limit):
             self.points = points
             error, rounding = self._measure(batch.graph, gradient)
+            if not math.isfinite(error):
+                self.points, self.reach = before, reach
+                return False
             log.debug(f"A table of {points} points has an error of {error:.1e}; rounding is {rounding:.1e}.")
             good = error <= max(_TRIGGER, _ROUNDINGS_TRIGGER * rounding)
             # With a new reach, the first errors are those of tables that nothing has been trained with.
@@ -93,10 +100,23 @@ class Tabulation:
                 "From here on the nets are computed exactly."
             )
             self.points = 0
-            return
+            return True
         self.tail = self._tail(model)
         if self.points != before or self.checks == 1:
             log.info(f"The embedding is tabulated on {self.points} points (gradient error {error:.0e}).")
+        return True
+
+    def summary(self) -> list[float]:
+        """Numbers of which the largest over all ranks describe a table that suits them all."""
+        own = [self.points, self.reach, self.checks]
+        return [self.worst, *own, *(-each for each in own)]
+
+    def agree(self, largest: Sequence[float], model: Potential) -> None:
+        """Become that table, so that one rank's state stands for all in a checkpoint."""
+        self.worst, most, least = largest[0], list(largest[1:4]), [-each for each in largest[4:]]
+        self.points, self.reach, self.checks = int(most[0]) if least[0] else 0, least[1], int(most[2])
+        if self.points and most != least:
+            self.tail = self._tail(model)
 
     def report(self) -> None:
         if self.checks > 1:
@@ -106,8 +126,6 @@ class Tabulation:
         """The gradient's relative error and, in float32, what the last bit of the edge vectors does to it."""
         finer = graph.with_table(2 * self.points, self.reach)
         reference, rounding = gradient(finer), 0.0
-        if not reference.isfinite().all():
-            raise FloatingPointError
         if graph.lists[0].vector.dtype == torch.float32:
             nudged = [rows.vector.nextafter(torch.ones_like(rows.vector)) for rows in graph.lists]
             rounding = _relative_error(gradient(finer.with_vectors(nudged)), reference)

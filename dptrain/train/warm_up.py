@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from dptrain.train.lesson import Lesson
 from dptrain.train.run import Run
 from dptrain.train.tabulation import Tabulation
 
@@ -11,15 +12,16 @@ _PROBED_SYSTEMS = 50
 def warm_up(run: Run) -> None:
     learner, sampler = run.learner, run.training
     probe, best, edges, share = None, (False, -1), 0.0, 0.0
-    for frames, chance in islice(
-        zip(sampler.statistics_sample(1), sampler.probabilities, strict=True), _PROBED_SYSTEMS
-    ):
-        lesson = learner.lesson(frames)
-        size = int(lesson.batch.graph.lists[0].live.sum())
-        edges, share = edges + chance * size, share + chance
-        # Checks are made on the batch that tells most: one with labels, and with many edges.
-        if (merit := (learner.loss.can_learn_from(lesson.labels.named), size)) > best:
-            probe, best = lesson, merit
+    with run.ranks.together():
+        for frames, chance in islice(
+            zip(sampler.statistics_sample(1), sampler.probabilities, strict=True), _PROBED_SYSTEMS
+        ):
+            lesson = learner.lesson(frames)
+            size = int(lesson.batch.graph.lists[0].live.sum())
+            edges, share = edges + chance * size, share + chance
+            # Checks are made on the batch that tells most: one with labels, and with many edges.
+            if (merit := (any(lesson.counts), size)) > best:
+                probe, best = lesson, merit
     assert probe is not None
 
     if not run.config.training.enable_tabulation:
@@ -28,4 +30,12 @@ def warm_up(run: Run) -> None:
         learner.table = Tabulation.suited_to(learner.model, edges / share)
         if learner.table.points:
             learner.tune_table(probe, run.config.learning_rate.start_lr)
-    learner.compile(probe)
+    compile_in_turn(run, probe)
+
+
+def compile_in_turn(run: Run, probe: Lesson) -> None:
+    """One process on each node compiles, and the others then find its work in the cache."""
+    for first in (True, False):
+        with run.ranks.together():
+            if first == (run.ranks.job.local_rank == 0):
+                run.learner.compile(probe)

@@ -21,7 +21,7 @@ def _declared(shape: Shape) -> Shape:
     """Declare the operator that a function names; the function gives the shape of its result."""
     name = f"dptrain_native::{shape.__name__}"
     # The kernels take any strides, so Inductor need not copy their inputs.
-    tags = (torch.Tag.flexible_layout,)  # type: ignore[attr-defined]
+    tags = (torch.Tag.flexible_layout,)
     torch.library.define(name, torch.library.infer_schema(shape, mutates_args=()), tags=tags)
     torch.library.register_fake(name, shape)
     return shape

@@ -1,0 +1,31 @@
+"""Bringing the content of an older checkpoint up to the present format, one number at a time."""
+
+from typing import Any
+
+Content = dict[str, Any]
+
+
+def _to_2(content: Content) -> None:
+    """Format 1 knew one batch for each step, and nothing of how its run had begun."""
+    run = content["run"]
+    training = run["input"]["training"]
+    training |= {"accumulate_batches": 1, "save_minutes": 10.0, "enable_tf32": False}
+    training |= {"tensorboard": False, "tensorboard_log_dir": "log", "tensorboard_freq": 1}
+    for data in filter(None, (training["training_data"], training["validation_data"])):
+        data["exclude_frames"] = {}
+    for order in filter(None, (run["training_order"], run["validation_order"])):
+        order["draws"] = sum(order.pop("batches_taken"))
+    run["training_order"] |= {"steps": 0, "size": 1}
+    run |= {
+        "origins": None,
+        "data": None,
+        "surveyed": False,
+        "interim": [],
+        "n_steps": training["numb_steps"],
+    }
+
+
+def upgraded(content: Content) -> Content:
+    for migrate in [_to_2][content["dptrain_format"] - 1 :]:
+        migrate(content)
+    return content

@@ -1,0 +1,59 @@
+"""Stopping when a scheduler or the user asks, so that no work is lost."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dptrain.errors import StoppedError
+
+log = logging.getLogger(__name__)
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+REASONS = (*(each.name for each in _SIGNALS), "--max-time")
+
+
+class Stop:
+    """Listens for requests to stop. They end the process at once, except while there is unsaved work.
+
+    Attributes:
+        reason: One of `REASONS`, once a request has come.
+    """
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._waits = False
+
+    @contextmanager
+    def listening(self, seconds: float | None) -> Iterator[None]:
+        """Take signals as requests, and the passing of `seconds` too."""
+        before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        timer = threading.Timer(seconds or 0, self._request, [REASONS[-1]])
+        if seconds is not None:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def wait_for_step(self, waits: bool) -> None:
+        """Say whether there is work to save, so that a request must wait for the end of a step."""
+        self._waits = waits
+        if self.reason is not None:
+            self._request(self.reason)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        # torchrun passes on a Ctrl-C that its processes have already had from the terminal.
+        if number == signal.SIGINT and self.reason == "SIGINT" and "RANK" not in os.environ:
+            raise KeyboardInterrupt
+        self._request(signal.Signals(number).name)
+
+    def _request(self, reason: str) -> None:
+        self.reason = self.reason or reason
+        if not self._waits:
+            log.warning(f"Stopped by {reason} while starting or compiling. Run the same command to go on.")
+            os._exit(StoppedError.status)  # an exception would wait for the C++ compiler

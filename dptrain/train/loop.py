@@ -1,0 +1,108 @@
+"""The loop of a run: steps, reports and checkpoints, until the end or a reason to stop."""
+
+import logging
+import time
+from contextlib import closing, nullcontext
+
+from dptrain.errors import StoppedError, UserError, message_of
+from dptrain.stop import REASONS, Stop
+from dptrain.train.memory import is_out_of_memory, memory_advice
+from dptrain.train.reports import Reports
+from dptrain.train.run import Run
+from dptrain.train.store import CheckpointStore
+from dptrain.train.warm_up import compile_in_turn
+
+log = logging.getLogger(__name__)
+
+# A job that is killed without warning after a few minutes should still have advanced.
+_FIRST_SAVE_MINUTES = 1.0
+
+
+class Loop:
+    """Every rank runs it. The leading one writes."""
+
+    def __init__(self, run: Run, store: CheckpointStore, stop: Stop) -> None:
+        self._run, self._store, self._stop, self._options = run, store, stop, run.config.training
+        self._saved_step = run.step
+        self._save_at = time.monotonic() + 60 * min(_FIRST_SAVE_MINUTES, self._options.save_minutes)
+        self._reports: Reports | None = None
+
+    def finish(self, *, resumed: bool) -> None:
+        """Do the steps that are left. If `resumed`, the folder's reports are this run's own."""
+        run = self._run
+        self._stop.wait_for_step(True)
+        with run.ranks.together():
+            self._reports = Reports(run, resumed=resumed) if run.ranks.leads else None
+        try:
+            with closing(self._reports) if self._reports else nullcontext():
+                reason = self._steps()
+            if run.step > self._saved_step or run.schedule.n_steps == 0:
+                self._save()
+        except Exception as error:
+            if (explained := self._explain(error)) is None:
+                raise
+            raise explained from error
+        if reason is not None:
+            raise StoppedError(
+                f"Stopped by {reason} after step {run.step} of {run.schedule.n_steps}. "
+                f"{self._store.describe_last()} Run the same command to go on."
+            )
+        log.info(f"Finished. {self._store.describe_last()}")
+
+    def _steps(self) -> str | None:
+        """Return the reason for stopping early, if there is one."""
+        run, options = self._run, self._options
+        while True:
+            asked = 0 if self._stop.reason is None else 1 + REASONS.index(self._stop.reason)
+            turn = run.meet([asked, time.monotonic() >= self._save_at])
+            reason, overdue = turn.wishes
+            if run.step >= run.schedule.n_steps:
+                return None
+            if reason:
+                return REASONS[int(reason) - 1]
+            recompile = run.learner.engine.tabulated and not run.learner.table.points
+            if run.step > self._saved_step and (overdue or recompile or run.step % options.save_freq == 0):
+                self._save()
+            if recompile:
+                self._stop.wait_for_step(False)
+                compile_in_turn(run, turn.lessons[0])
+                self._stop.wait_for_step(True)
+
+            rate = run.schedule(run.step)
+            errors = run.advance(turn, rate)
+            shown = options.disp_training and (run.step == 1 or run.step % options.disp_freq == 0)
+            if shown:
+                run.settle()
+            if self._reports is not None:
+                self._reports.after_step(errors, rate)
+            if shown:
+                with run.ranks.together():
+                    if self._reports is not None:
+                        self._reports.add_row(run.recent.means(), run.validate(rate), rate)
+                run.recent.clear()
+
+    def _save(self) -> None:
+        run = self._run
+        checkpoint = run.checkpoint()
+        self._saved_step = run.step  # also if it fails, since a second try would fail too
+        with run.ranks.together():
+            if self._reports is not None:
+                self._reports.flush()
+                self._store.save(checkpoint, run.schedule.n_steps)
+        self._save_at = time.monotonic() + 60 * self._options.save_minutes
+
+    def _explain(self, error: Exception) -> UserError | None:
+        """Save the steps before an error that is not a fault of ours, and say where they are."""
+        run = self._run  # saving takes all ranks, and only a `UserError` has reached them all
+        if is_out_of_memory(error):
+            message, can_save = memory_advice(f"in step {run.step + 1}"), run.ranks.size == 1
+        elif isinstance(error, UserError | OSError):
+            message, can_save = message_of(error), run.ranks.size == 1 or isinstance(error, UserError)
+        else:
+            return None
+        if can_save and run.step > self._saved_step:
+            try:
+                self._save()
+            except UserError as second:
+                log.warning(f"The steps since the last checkpoint could not be saved: {second}")
+        return UserError(f"{message}\n{self._store.describe_last()}")

@@ -1,0 +1,110 @@
+"""The C++ kernels against torch, on seeded shapes around every size at which they change their way."""
+
+import numpy as np
+import pytest
+import torch
+
+from dptrain.compile.native.operators import start_building
+from dptrain.graph.grid import make_grid
+from dptrain.model import grouped, series
+from dptrain.model.silut import silut
+
+native = torch.ops.dptrain_native
+pytestmark = pytest.mark.xdist_group("kernels")
+
+SIZES = [1, 2, 3, 5, 6, 7, 8, 9, 12, 13, 16, 17, 25, 64, 95, 97, 101, 159, 161, 240, 330, 1100]
+
+
+@pytest.fixture(
+    params=[(torch.float64, 1), (torch.float64, 2), (torch.float32, 3), (torch.float64, 12)], ids=str
+)
+def dtype(request):
+    start_building()()
+    before = torch.get_num_threads()
+    torch.manual_seed(0)
+    torch.set_num_threads(request.param[1])
+    yield request.param[0]
+    torch.set_num_threads(before)
+
+
+def strided(rng, dtype, *shape):
+    """Contiguous, transposed, part of a wider tensor, with gaps, or one row repeated."""
+    *lead, rows, columns = shape
+    match rng.integers(6):
+        case 0 | 1:
+            return torch.randn(shape, dtype=dtype)
+        case 2:
+            return torch.randn(*lead, columns, rows, dtype=dtype).mT
+        case 3:
+            return torch.randn(*lead, rows, columns + 3, dtype=dtype)[..., 1:-2]
+        case 4:
+            return torch.randn(*lead, rows, 2 * columns, dtype=dtype)[..., ::2]
+    return torch.randn(1, columns, dtype=dtype).expand(shape)
+
+
+def assert_close(actual, expected):
+    assert actual.is_contiguous()
+    scale = 1e-13 if actual.dtype == torch.float64 else 2e-5
+    torch.testing.assert_close(actual, expected, rtol=0, atol=scale * max(10, float(expected.abs().max())))
+
+
+def test_products(dtype):
+    rng = np.random.default_rng(0)
+    long = [(20_000, 32, 64, 32), (32, 20_000, 64, 7), (8, 4, 40_000, 4), (11, 1600, 240, 3)]
+    for rows, depth, columns, second in [*rng.choice(SIZES, (150, 4)).tolist(), *long]:
+        lead = (
+            [int(rng.choice([1, 3, 40]))]
+            if rows * columns < 5000 and depth < 500 and rng.random() < 0.5
+            else []
+        )
+        a, c = (strided(rng, dtype, *lead, rows, each) for each in (depth, second))
+        b, d = (strided(rng, dtype, *lead, each, columns) for each in (depth, second))
+        assert_close(native.matmul(a, b, None, None), a @ b)
+        assert_close(native.matmul(a, b, c, d), a @ b + c @ d)
+
+
+def test_grouped_products(dtype):
+    rng = np.random.default_rng(1)
+    for n_in, n_out in rng.choice(SIZES[:-1], (30, 2)).tolist():
+        sizes = torch.tensor(rng.choice([0, 0, 1, 7, 60], 5).tolist() + [2])  # noqa: RUF005
+        groups, rows = int(rng.choice([2, 3, 6])), [int(sizes.sum()), *[4][: rng.integers(2)]]
+        x, z = (strided(rng, dtype, *rows, n_in) for _ in range(2))
+        y, w = (strided(rng, dtype, *rows, n_out) for _ in range(2))
+        weights = strided(rng, dtype, groups, n_in, n_out)
+        for factor, transposed in ((x, False), (y, True)):
+            expected = grouped.grouped_matmul(factor, weights, sizes, transposed)
+            assert_close(native.grouped_matmul(factor, weights, sizes, transposed), expected)
+        first, second = (grouped._grouped_outer(*pair, sizes, groups) for pair in ((x, y), (z, w)))
+        assert_close(native.grouped_outer(x, y, sizes, groups, None, None), first)
+        assert_close(native.grouped_outer(x, y, sizes, groups, z, w), first + second)
+
+
+def test_scatters(dtype):
+    rng = np.random.default_rng(2)
+    for rows, count, width in [(2, 2, 1), (7, 300, 3), (5, 4000, 64), (300, 4000, 101)]:
+        base, values = strided(rng, dtype, rows, width), strided(rng, dtype, count, width)
+        index = torch.randint(rows, (count,))
+        assert_close(native.index_add(base, index, values), base.index_add(0, index, values))
+    with pytest.raises(RuntimeError, match="out of range"):
+        native.index_add(base, index + rows, values)
+
+
+@pytest.mark.parametrize(("width", "points"), [(2, 16), (7, 24), (8, 48), (37, 160)])
+def test_series(dtype, width, points):
+    rng, orders = np.random.default_rng(width), make_grid(points, 1.0, torch.device("cpu")).orders
+    u, k = 2 * torch.rand(50, width, dtype=dtype) - 1, torch.arange(points)[:, None]
+    angle = u.double().acos()[:, None]
+    polynomials = torch.cos((k - k % 8) * angle) * torch.cos(k % 8 * angle)
+    edges, coefficients = strided(rng, dtype, 50, 5, width), strided(rng, dtype, 50, 5, points)
+    tolerance = {"rtol": 0, "atol": 1e-10 if dtype == torch.float64 else 1e-2}
+    for project, evaluate in ((native.project, native.evaluate), (series.project, series.evaluate)):
+        actual = project(edges, u, orders.to(dtype)), evaluate(coefficients, u, orders.to(dtype))
+        expected = edges.double() @ polynomials.mT, coefficients.double() @ polynomials
+        torch.testing.assert_close([each.double() for each in actual], list(expected), **tolerance)
+
+
+@pytest.mark.parametrize("threshold", [0.4, 3.0])
+def test_siluts_derivatives_are_those_of_finite_differences(threshold):
+    x = torch.linspace(-6, 7, 30, dtype=torch.float64, requires_grad=True)
+    for order in (0, 1):
+        assert torch.autograd.gradcheck(silut, (x, threshold, order), atol=1e-8, rtol=1e-6)

@@ -1,0 +1,204 @@
+"""Training in several processes, over Gloo."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from inputs import assert_same_run, train, weights, whole_input, write_labelled
+from processes import assert_ends, folder_with, free_port, ranks, running, wait_until
+
+from dptrain import job as job_module
+from dptrain.config.load import load_input
+from dptrain.data.groups import Groups, order_state, resume_order
+from dptrain.errors import UserError
+from dptrain.formats.checkpoint import read_checkpoint
+from dptrain.job import Job
+from dptrain.train.data import open_data
+from dptrain.train.learner import Learner
+from dptrain.train.ranks import Ranks
+from dptrain.train.schedule import Schedule
+
+
+def sampler(folder):
+    return open_data(load_input(folder / "input.json")[0], seed=3)[0]
+
+
+def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(scratch):
+    # One batch in each system, of different sizes and with different labels, and a window that holds both.
+    systems = [
+        write_labelled(scratch / "cell", 20, 1, periodic=True),
+        write_labelled(scratch / "cluster", 5, 3, periodic=False, labels=("energy", "force")),
+    ]
+    config = whole_input(systems, numb_steps=32, save_freq=1, max_ckpt_keep=0, enable_compile=True, seed=4)
+    config["optimizer"] = {"adam_beta1": 0}  # the first moment is then the gradient
+    folder = folder_with(config, "run")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--master-port", free_port()]
+    commands = [
+        [*launch, "--master-addr", "127.0.0.1", "--node-rank", n, "-m", "dptrain", "train", "input.json"]
+        for n in "01"
+    ]
+    with running(folder, commands[0]) as first, running(folder, commands[1], "log1") as second:
+        assert_ends([first, second], 0)
+        assert "in each of 2 processes" in first.output() and "no recompilation" in first.output()
+
+    config = load_input(folder / "input.json")[0]
+    groups, mixed = Groups(open_data(config, seed=4)[0], 2), 0
+    next(groups)
+    for step in range(2, 33):
+        draws = next(groups)
+        if draws[0].system is draws[1].system and step > 2:
+            continue
+        mixed += draws[0].system is not draws[1].system
+        before, after = (read_checkpoint(folder / f"model.ckpt-{n}.pt") for n in (step - 1, step))
+        learner = Learner(before.stored.model, config, Ranks(Job()))
+        lesson = learner.lesson([frame for draw in draws for frame in draw.read()])
+        learner.step([lesson], lesson.counts, Schedule(config.learning_rate, 32)(step - 1), 0)
+        for name, moments in learner.optimizer.state().items():
+            expected = moments["exp_avg"]
+            assert (after.run["optimizer"][name]["exp_avg"] - expected).norm() < 1e-9 * expected.norm()
+    assert mixed
+
+
+def test_a_signal_to_one_rank_stops_both_and_they_go_on_as_if_unbroken(systems):
+    config = whole_input(systems, numb_steps=150, save_freq=1000, disp_avg=True)
+    unbroken, stopped = folder_with(config, "unbroken"), folder_with(config, "stopped")
+    with ranks(unbroken) as both:
+        assert_ends(both, 0)
+        assert both[1].output() == ""
+    with ranks(stopped) as both:
+        wait_until(lambda: "step 4/" in both[0].output(), both[0])
+        both[1].send_signal(signal.SIGTERM)
+        assert_ends(both, 75, timeout=30)
+    alone = Path(shutil.copytree(stopped, "alone", symlinks=True))
+    with ranks(stopped) as both:
+        assert_ends(both, 0)
+    assert_same_run(stopped, unbroken)
+
+    os.chdir(alone)  # one process that takes both batches of each step
+    train(config | {"training": config["training"] | {"accumulate_batches": 2}})
+    torch.testing.assert_close(weights(), weights("../unbroken"), rtol=1e-7, atol=1e-9)
+    assert "at step 150 of 160" in train(config | {"training": config["training"] | {"numb_steps": 160}})
+
+
+@pytest.mark.parametrize(("victim", "moment"), [(0, "step 2/"), (1, "Compiling")])
+def test_a_rank_that_is_killed_ends_the_other(systems, scratch, monkeypatch, victim, moment):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(scratch / "cache"))
+    config = whole_input(systems, numb_steps=10**8, save_freq=1000, enable_compile=moment == "Compiling")
+    with ranks(folder_with(config, "run")) as both:
+        wait_until(lambda: moment in both[0].output(), both[0])
+        both.pop(victim).kill()
+        assert_ends(both, 1, timeout=15)
+        assert "Another process of this run has ended" in both[0].output()
+
+
+def test_a_frame_that_is_not_finite_on_one_rank_stops_both_with_its_name(scratch):
+    folder = folder_with(
+        whole_input([write_labelled(scratch / "huge", 8, 30, periodic=True)], numb_steps=40), "run"
+    )
+    force = np.load("huge/set.000/force.npy")
+    force[4, 0] = 1e200
+    np.save("huge/set.000/force.npy", force)
+    with ranks(folder) as both:
+        assert_ends(both, 1)
+        assert all("huge/set.000 frame 4. " in each.output() for each in both)
+    assert all(tensor.isfinite().all() for tensor in weights(folder).values())
+
+
+def test_steps_hold_every_batch_once_and_batches_of_like_cost(systems):
+    folder = folder_with(whole_input(systems), "run")
+    plain, groups = sampler(folder), Groups(sampler(folder), 4)
+    drawn, steps = [plain.draw() for _ in range(256)], [next(groups) for _ in range(64)]
+    dealt = [draw for step in steps for draw in step]
+    assert sorted((d.system.name, d.indices) for d in dealt) == sorted(
+        (d.system.name, d.indices) for d in drawn
+    )
+
+    def efficiency(draws):
+        costs = np.reshape([draw.cost() for draw in draws], (-1, 4))
+        return costs.mean() / costs.max(1).mean()
+
+    assert efficiency(drawn) < 0.8 < 0.95 < efficiency(dealt)
+
+
+@pytest.mark.parametrize("taken", [0, 5, 32, 40])
+def test_the_order_goes_on_from_any_step_and_repeats_nothing_with_another_size(systems, taken):
+    folder = folder_with(whole_input(systems), "run")
+    groups = Groups(first := sampler(folder), 3)
+    for _ in range(taken):
+        next(groups)
+    state, used = order_state(first, groups.position()), first.draws
+    resumed, same = resume_order(sampler(folder), state, 3)
+    assert same
+    for _ in range(40):
+        assert [(d.system.name, d.indices) for d in next(resumed)] == [
+            (d.system.name, d.indices) for d in next(groups)
+        ]
+    assert resume_order(sampler(folder), state, 2)[0].position().draws == used
+
+
+@pytest.fixture
+def environment(monkeypatch, tmp_path):
+    """Set a launcher's variables on a node of 64 cores, and return the job."""
+
+    def job(affinity=64, quota="max 100000", **variables):
+        monkeypatch.setattr(os, "environ", {name: str(value) for name, value in variables.items()})
+        monkeypatch.setattr(os, "cpu_count", lambda: 64)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(affinity))
+        monkeypatch.setattr(job_module, "_QUOTA", tmp_path / "cpu.max")
+        (tmp_path / "cpu.max").write_text(quota)
+        return Job.from_environment()
+
+    return job
+
+
+SRUN = {
+    "SLURM_STEP_NUM_TASKS": 11,
+    "SLURM_PROCID": 9,
+    "SLURM_LOCALID": 1,
+    "SLURM_NODEID": 2,
+    "SLURM_JOB_ID": 7,
+}
+SRUN |= {
+    "SLURM_STEP_ID": 0,
+    "SLURM_STEP_TASKS_PER_NODE": "4(x2),3",
+    "SLURM_STEP_NODELIST": "r[2-3]n[07-09,12],x1",
+}
+TORCHRUN = {
+    "RANK": 5,
+    "WORLD_SIZE": 8,
+    "LOCAL_RANK": 1,
+    "LOCAL_WORLD_SIZE": 4,
+    "MASTER_ADDR": "a",
+    "MASTER_PORT": 9,
+}
+
+
+def test_the_launcher_is_read_from_the_environment(environment):
+    assert environment(**SRUN) == Job(9, 11, 1, 3, "r2n07", 15427)
+    assert environment(**SRUN, **TORCHRUN) == Job(5, 8, 1, 4, "a", 9)
+    assert environment(SLURM_NTASKS=8, SLURM_PROCID=0) == Job()  # a batch script without srun
+    with pytest.raises(UserError, match="RANK is not set"):
+        environment(WORLD_SIZE=2)
+
+
+@pytest.mark.parametrize(
+    ("variables", "cores"),
+    [
+        ({}, 64),
+        ({"affinity": 6}, 6),
+        ({"quota": "250000 100000"}, 3),
+        ({"SLURM_PROCID": 0, "SLURM_CPUS_ON_NODE": 8}, 8),
+        ({"NSLOTS": 4}, 4),
+        (SRUN | {"SLURM_CPUS_PER_TASK": 5, "SLURM_CPUS_ON_NODE": 15, "affinity": 5}, 5),
+        (SRUN | {"SLURM_CPUS_ON_NODE": 12}, 4),
+        (TORCHRUN | {"affinity": 32}, 8),
+        (TORCHRUN | {"SLURM_PROCID": 0, "SLURM_CPUS_PER_TASK": 16}, 4),
+    ],
+)
+def test_threads_follow_the_allocation(environment, variables, cores):
+    assert environment(**variables).cores() == cores
