@@ -103,7 +103,7 @@ class Program:
             names = ", ".join(map(str, sizes))
             with (
                 torch._guards.tracing(torch._guards.TracingContext(mode)),
-                _backward_at_once(),
+                _backward_settings(),
                 mock.patch.dict(select_decomp_table(), decompositions),
             ):
                 artifact = standalone_compile(
@@ -134,9 +134,15 @@ def _separate_sizes() -> AbstractContextManager[None]:
     return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
 
 
-def _backward_at_once() -> AbstractContextManager[None]:
-    """torch 2.11 would compile the backward pass when it first runs, too late to be stored."""
-    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+def _backward_settings() -> AbstractContextManager[None]:
+    return torch._functorch.config.patch(
+        # torch 2.11 would compile the backward pass when it first runs, too late to be stored.
+        force_non_lazy_backward_lowering=True,
+        # Keep the results of matrix products only, and compute activations again from those.
+        ban_recompute_used_far_apart=False,
+        ban_recompute_long_fusible_chains=False,
+        ban_recompute_materialized_backward=False,
+    )
 
 
 @contextmanager
