@@ -51,7 +51,14 @@ def test_files_from_windows_are_read(tmp_path: Path) -> None:
 
 UNSOUND = {
     "suffix.txt": ("{}", "must end in .json"),
-    "comma.json": ('{\n"model": {},\n}', "invalid JSON"),
+    "comma.json": ('{\n"model": {},\n}', "remove the comma"),
+    "comment.json": ('{\n// water\n"model": {}}', "line 2, column 1: invalid JSON: it has no comments"),
+    "remark.json": ('{"model": {} # water\n}', "no comments"),
+    "quotes.json": ("{“model”: {}}", "straight double quotes"),
+    "python.json": ('{"model": True}', "write true"),
+    "windows.json": ('{"model": "C:\\data"}', "backslash"),
+    "point.json": ('{"model": 6.}', "digit on each side"),
+    "open.json": ('{"model": {}', "ends too soon"),
     "list.json": ("[]", "must be a table"),
     "twice.json": ('{"loss": {"type": "ener", "type": "ener"}}', "loss.type is given more than once"),
     "infinite.json": ('{"loss": {"start_pref_f": 1e999}}', "loss.start_pref_f = Infinity"),

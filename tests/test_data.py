@@ -128,10 +128,8 @@ FAULTS = {
     "utf-16": (write("type.raw", "0 1 1 1".encode("utf-16")), "not UTF-8"),
     "two spellings": (save("atomic_pref", np.ones((5, 4))), r"both atom_pref\.npy and atomic_pref\.npy"),
     "broken link": (lambda path: (path / "set.001").symlink_to("gone"), r"set\.001 cannot be read"),
-    "mixed type": (save("real_atom_types", np.zeros((5, 4), int)), "mixed-type"),
     "repeats": (save("numb_copy", np.ones(5, int)), r"numb_copy\.npy"),
     "spins": (save("spin", np.zeros((5, 12))), r"spin\.npy"),
-    "raw": (lambda path: (shutil.rmtree(path / "set.000"), (path / "coord.raw").touch()), "deepmd/raw"),
 }
 
 
@@ -231,15 +229,32 @@ def test_search_sorts_each_path_and_follows_links(tmp_path: Path) -> None:
         ("notes.txt", "absent", "does not exist"),
         ("notes.txt", "notes.txt", "is a file"),
         ("notes.txt", ".", "no system in or below"),
-        ("all.hdf5", "all.hdf5#/water", "is HDF5"),
-        ("data.mdb", ".", "is LMDB"),
-        ("frames.xyz", "frames.xyz", "is XYZ"),
+        ("all.hdf5", "all.hdf5#/water", "is empty"),
+        ("data.mdb", ".", "missing or empty"),
+        ("frames.xyz", "frames.xyz", "is empty"),
     ],
 )
 def test_a_path_without_systems_is_explained(tmp_path: Path, existing: str, given: str, message: str) -> None:
     (tmp_path / existing).touch()
     with pytest.raises(UserError, match=message):
         open_one(tmp_path / given)
+
+
+def test_globs_and_folders_find_files(tmp_path: Path) -> None:
+    for name in ("it.1/a", "it.1/a/b", "it.0/a", "other", "odd[1]"):
+        write_system(tmp_path / name, atype=ATYPE, coord=ARRAYS["coord"])
+    for name in ("it.0/stray.xyz", "files/b.xyz", "files/a/c.extxyz", "files/.hidden.xyz", "it.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).write_text("1\n\nO 0 0 0\n")
+
+    def found(path: str) -> list[str]:
+        return [str(Path(s.name).relative_to(tmp_path)) for s in find_systems([f"{tmp_path}/{path}"], WATER)]
+
+    assert found("it.*") == found("it.*/**/a") == ["it.0/a", "it.1/a", "it.1/a/b"]
+    assert found("files") == found("files/**/*xyz") == ["files/a/c.extxyz", "files/b.xyz"]
+    assert found("odd[1]") == ["odd[1]"]
+    with pytest.raises(UserError, match="does not exist"):
+        found("none*")
 
 
 def test_no_file_stays_open(folder: Path) -> None:
@@ -270,5 +285,3 @@ def test_deepmd_kit_data_is_read() -> None:
 
     heated = find_systems([str(SHARED / "fparam")], Needs(["A"], numb_fparam=1, numb_aparam=1))
     assert sum(system.n_frames for system in heated) == 600
-    with pytest.raises(UserError, match="mixed-type"):
-        open_one(SHARED / "mixed")

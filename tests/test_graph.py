@@ -15,7 +15,8 @@ from dptrain.graph.structure import Structure
 def brute_force(structure, rcut):
     """Rows of centre, neighbour and vector."""
     box = np.zeros((3, 3)) if structure.box is None else structure.box
-    images = np.array(list(itertools.product(range(-8, 9) if box.any() else [0], repeat=3))) @ box
+    reach = [range(-8, 9) if box.any() and periodic else [0] for periodic in structure.pbc]
+    images = np.array(list(itertools.product(*reach))) @ box
     vectors = structure.coord[None, :, None] + images - structure.coord[:, None, None]
     lengths = np.linalg.norm(vectors, axis=-1)
     found = np.nonzero((lengths > 0) & (lengths <= rcut))
@@ -37,6 +38,29 @@ def test_edges_match_brute_force_in_skewed_tiny_and_left_handed_cells(seed):
         in_order(brute_force(structure, 4.5)),
         atol=1e-12,
     )
+
+
+@pytest.mark.parametrize("pbc", list(itertools.product([False, True], repeat=3))[1:-1])
+@pytest.mark.parametrize("seed", range(6))
+def test_edges_match_brute_force_in_partly_periodic_cells(seed, pbc):
+    rng = np.random.default_rng([seed, *pbc])
+    box = np.diag(rng.uniform(2, 7, 3) * rng.choice([-1, 1], 3)) + np.tril(rng.uniform(-1.5, 1.5, (3, 3)), -1)
+    box = box @ np.linalg.qr(rng.normal(size=(3, 3)))[0]
+    coord = rng.uniform(-1, 2, (rng.integers(1, 12), 3)) @ box
+    box[~np.array(pbc)] *= [1, 0, 1e-3][seed % 3]  # the other vectors must not matter
+    structure = Structure(coord, np.zeros(len(coord), int), box, pbc=pbc)
+    np.testing.assert_allclose(
+        in_order(np.column_stack(find_edges(structure, 4.5)[:3])),
+        in_order(brute_force(structure, 4.5)),
+        atol=1e-12,
+    )
+
+
+@pytest.mark.parametrize("box", [None, 500 * np.eye(3)])
+def test_a_crowd_is_refused_wherever_the_vacuum_hides_it(box):
+    coord = np.random.default_rng(0).uniform(-2, 2, (100_000, 3))  # 10¹⁰ edges
+    with pytest.raises(UserError, match="limit of 10000 neighbours"):
+        find_edges(Structure(coord, np.zeros(len(coord), int), box), 4.0)
 
 
 @pytest.mark.parametrize("name", ["se_e2_a", "dpa1_attention"])
@@ -69,6 +93,7 @@ def test_a_neighbour_at_exactly_the_cutoff_counts():
         (None, [0.0, 0, 0], "same place"),
         (0.05 * np.eye(3), [0.02, 0, 0], "lengths are in Å"),
         (np.diag([1e3, 1e3, 1e-5]), [1.0, 0, 0], "too flat"),
+        (None, [1e200, 0, 0], "beyond"),
         (np.zeros((3, 3)), [1.0, 0, 0], "too small"),
     ],
 )

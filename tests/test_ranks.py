@@ -109,14 +109,16 @@ def test_a_frame_that_is_not_finite_on_one_rank_stops_both_with_its_name(scratch
     assert all(tensor.isfinite().all() for tensor in weights(folder).values())
 
 
+def named(draw):
+    return [(system.name, indices) for system, indices in draw.parts]
+
+
 def test_steps_hold_every_batch_once_and_batches_of_like_cost(systems):
     folder = folder_with(whole_input(systems), "run")
     plain, groups = sampler(folder), Groups(sampler(folder), 4)
     drawn, steps = [plain.draw() for _ in range(256)], [next(groups) for _ in range(64)]
     dealt = [draw for step in steps for draw in step]
-    assert sorted((d.system.name, d.indices) for d in dealt) == sorted(
-        (d.system.name, d.indices) for d in drawn
-    )
+    assert sorted(map(named, dealt)) == sorted(map(named, drawn))
 
     def efficiency(draws):
         costs = np.reshape([draw.cost() for draw in draws], (-1, 4))
@@ -135,9 +137,7 @@ def test_the_order_goes_on_from_any_step_and_repeats_nothing_with_another_size(s
     resumed, same = resume_order(sampler(folder), state, 3)
     assert same
     for _ in range(40):
-        assert [(d.system.name, d.indices) for d in next(resumed)] == [
-            (d.system.name, d.indices) for d in next(groups)
-        ]
+        assert [named(d) for d in next(resumed)] == [named(d) for d in next(groups)]
     assert resume_order(sampler(folder), state, 2)[0].position().draws == used
 
 

@@ -1,6 +1,7 @@
 """Batch sizes, probabilities, the order of batches and the table that describes them."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from systems import write_system
 from dptrain.data.find import find_systems
 from dptrain.data.frame import Frame
 from dptrain.data.sampling import Sampler
+from dptrain.data.split import split
 from dptrain.data.summary import describe
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
@@ -76,7 +78,6 @@ def test_systems_are_drawn_by_probability(systems: list[System], options: Any, w
     [
         ({"batch_size": [1, 2]}, "2 entries, but there are 3 systems"),
         ({"batch_size": "filter:2"}, "leaves no system.*s0, has 3 atoms"),
-        ({"batch_size": "mixed:4"}, "not supported"),
         ({"batch_size": "filter:10", "sys_probs": [0.5, 0.5, 0]}, "2 systems after batch_size filtered"),
         ({"sys_probs": [0.5, 0.2, 0.2]}, r"sum to 0\.9"),
         ({"sys_probs": [0.7, 0.7, -1]}, r"sum to 1\.4"),
@@ -140,6 +141,63 @@ def test_an_epoch_lasts_until_the_slowest_system_expects_a_pass(systems: list[Sy
     assert Sampler(systems, 1, seed=0).steps_for_epochs(3) == 60
     assert Sampler(systems, 1, "prob_uniform", seed=0).steps_for_epochs(0.25) == 8
     assert Sampler(systems, 1, sys_probs=[0, 0.9, 0.1], seed=0).steps_for_epochs(1.1) == 33
+
+
+@pytest.mark.parametrize(("rule", "limit"), [("mixed", 6), ("atoms", 45), ("atoms", 12)])
+def test_pooled_batches_are_full_and_take_each_frame_once_in_a_pass(systems, rule, limit) -> None:
+    def cost(frames: list[int]) -> int:
+        return sum(1 if rule == "mixed" else [3, 10, 40][frame // 100] for frame in frames)
+
+    sampler, passes = Sampler(systems, f"{rule}:{limit}", seed=0), []
+    for _ in range(5):
+        batches: list[list[int]] = []
+        while sum(map(len, batches)) < 20:
+            batches += draw(sampler, 1)
+        assert sorted(np.concatenate(batches)) == [*range(10), *range(100, 107), *range(200, 203)]
+        assert all(cost(batch) <= limit or len(batch) == 1 for batch in batches)
+        assert all(cost(first + second) > limit for first, second in pairwise(batches))
+        passes.append(batches)
+    assert passes[0] != passes[1]
+    assert limit == 12 or any(batch[0] // 100 != batch[-1] // 100 for batch in passes[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [({"auto_prob": "prob_uniform"}, [1, 1, 1]), ({"sys_probs": [0.97, 0, 0.03]}, [97, 0, 3])],
+)
+def test_pooled_frames_are_drawn_by_probability(systems, options, weights) -> None:
+    frames = np.concatenate(draw(Sampler(systems, "mixed:5", seed=0, **options), 400))
+    shares = np.bincount(frames // 100) / len(frames)
+    np.testing.assert_allclose(shares, np.array(weights) / sum(weights), atol=0.01)
+
+
+def test_a_pooled_order_is_continued_far_into_a_run(systems) -> None:
+    original = Sampler(systems, "atoms:45", seed=1)
+    for _ in range(12_000):  # past the end of the first rounds
+        original.draw()
+    restarted = Sampler(systems, "atoms:45", seed=2)
+    assert restarted.restore(json.loads(json.dumps(original.state())))
+    assert draw(restarted, 30) == draw(original, 30)
+    assert not Sampler(systems, "atoms:46", seed=1).restore(original.state())
+
+
+def test_a_pooled_epoch_is_a_pass_over_the_frames(systems) -> None:
+    assert Sampler(systems, "mixed:6", seed=0).steps_for_epochs(3) == 12
+    assert Sampler(systems, "mixed:1", "prob_uniform", seed=0).steps_for_epochs(1) == 30
+
+
+def test_a_split_is_exact_seeded_and_hardly_moved_by_more_systems(systems) -> None:
+    def sides(some: list[System], seed: int = 0, fraction: float = 0.25, keep: bool = False) -> list[set]:
+        parts = split(some, fraction, seed, keep_systems=keep)
+        return [{(n, row) for n, system in enumerate(part) for row in system.rows} for part in parts]
+
+    kept, held = sides(systems)
+    assert (len(kept), len(held), len(kept | held)) == (15, 5, 20)
+    assert held == sides(systems)[1] != sides(systems, seed=1)[1]
+    assert len(sides(systems * 50)[1] & sides(systems * 60)[0]) < 15  # of 250
+    assert {n for n, _ in sides(systems, fraction=0.85, keep=True)[0]} == {0, 1, 2}
+    with pytest.raises(UserError, match="would leave none"):
+        sides(systems, fraction=0.99)
 
 
 def test_the_summary_counts_labels_that_some_frames_lack(tmp_path: Path) -> None:

@@ -127,6 +127,8 @@ def test_a_bad_validation_frame_costs_no_steps(systems):
     np.save("bad/set.000/coord.npy", np.zeros((1, 18)))
     config["training"]["validation_data"]["systems"] = [bad]
     assert "same place" in train(config, status=1)
+    assert not Path("lcurve.out").exists()
+    assert "same place" in train(config, "--skip-neighbor-stat", status=1)
     assert Path("model.ckpt-1.pt").exists()
 
 

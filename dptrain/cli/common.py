@@ -24,6 +24,35 @@ _LEVELS |= {str(number): name for number, name in enumerate(_LEVELS)}
 log = logging.getLogger("dptrain")
 
 
+def _label_keys(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    keys = {label: key for label, _, key in (value.partition("=") for value in values)}
+    if values:
+        from dptrain.config.data import KEYED_LABELS
+
+        once = len(keys) == len(values) and not keys.keys() >= {"virial", "stress"}
+        if not (once and keys.keys() <= set(KEYED_LABELS) and all(keys.values())):
+            raise click.BadParameter("give LABEL=KEY, once each for energy, force, and virial or stress.")
+    return keys
+
+
+LABEL_KEYS = click.option(
+    "--label-key",
+    "label_keys",
+    multiple=True,
+    callback=_label_keys,
+    metavar="LABEL=KEY",
+    help="Where XYZ, .traj and VASP files hold a label, such as energy=REF_energy.",
+)
+
+
+def names_of_types(words: list[str]) -> list[str]:
+    """The names of `--type-map`, which spaces or commas separate."""
+    names = " ".join(words).replace(",", " ").split()
+    if len(set(names)) < len(names):
+        raise click.UsageError("--type-map should name each type once.")
+    return names
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""

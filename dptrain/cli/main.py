@@ -3,15 +3,18 @@
 import click
 
 from dptrain.cli.bench import bench
+from dptrain.cli.check import check
 from dptrain.cli.convert import convert
 from dptrain.cli.freeze import freeze
+from dptrain.cli.neighbor_stat import neighbor_stat
+from dptrain.cli.pack import pack
 from dptrain.cli.show import show
 from dptrain.cli.test import test
 from dptrain.cli.train import train
 
 
 @click.group(
-    commands=[train, freeze, test, convert, show, bench],
+    commands=[train, freeze, test, check, pack, neighbor_stat, convert, show, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="dptrain")

@@ -1,17 +1,21 @@
 """`dptrain test`"""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from dptrain.cli.common import HEAD, PATH, log, logged
+from dptrain.cli.common import HEAD, LABEL_KEYS, PATH, log, logged
 from dptrain.errors import UserError
+
+if TYPE_CHECKING:
+    from dptrain.data.system import Needs, System
 
 
 @click.command()
 @click.option("-m", "--model", type=PATH, default="frozen_model", help="A frozen model or a checkpoint.")
-@click.option("-s", "--system", help="A folder to search for systems (default: this one).")
+@click.option("-s", "--system", help="A folder, file or glob of data (default: this folder).")
 @click.option("-f", "--datafile", type=PATH, help="A file that lists one system on each line.")
 @click.option("--train-data", type=PATH, help="Test on the training data of this input.")
 @click.option("--valid-data", type=PATH, help="Test on the validation data of this input.")
@@ -25,6 +29,7 @@ from dptrain.errors import UserError
 )
 @click.option("-a", "--atomic", is_flag=True, help="Compare atomic energies too.")
 @click.option("--compile", "compiled", is_flag=True, help="Compile the model first; worth it on large sets.")
+@LABEL_KEYS
 @HEAD
 @logged
 def test(
@@ -41,37 +46,55 @@ def test(
     """Report a model's errors on labelled data."""
     if rand_seed is not None and not shuffle_test:
         log.info("--rand-seed has no effect without --shuffle-test.")
-    paths, patterns = _data_paths(**sources)
+    open_systems = _opener(**sources)
 
     import numpy as np
 
-    from dptrain.data.find import find_systems
     from dptrain.data.system import Needs
     from dptrain.deploy.predictor import open_predictor
     from dptrain.deploy.test import test_systems
 
     predictor = open_predictor(model, head=head, compiled=compiled)
-    systems = find_systems(paths, Needs.of(predictor.model.config), patterns)
+    systems = open_systems(Needs.of(predictor.model.config))
     shuffle = np.random.default_rng(rand_seed) if shuffle_test else None
     test_systems(predictor, systems, limit=numb_test, shuffle=shuffle, detail=detail_file, atomic=atomic)
 
 
-def _data_paths(
-    system: str | None, datafile: Path | None, train_data: Path | None, valid_data: Path | None
-) -> tuple[list[str], list[str] | None]:
-    """Return the folders to search, and any `rglob_patterns`."""
+def _opener(
+    system: str | None,
+    datafile: Path | None,
+    train_data: Path | None,
+    valid_data: Path | None,
+    label_keys: dict[str, str],
+) -> Callable[["Needs"], list["System"]]:
+    """Check the options now, and return what opens the data once the model is known."""
+    from dptrain.data.find import check_fit, check_values, find_systems
+
     if sum(each is not None for each in (system, datafile, train_data, valid_data)) > 1:
         raise click.UsageError("Give only one of --system, --datafile, --train-data and --valid-data.")
-    if datafile is not None:
-        lines = datafile.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        return [line.strip() for line in lines if line.strip()], None
     if (input_path := train_data or valid_data) is None:
-        return [system or "."], None
+        paths = [system or "."]
+        if datafile is not None:
+            lines = datafile.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+            paths = [line.strip() for line in lines if line.strip()]
+        return lambda needs: find_systems(paths, needs, None, label_keys)
+    if label_keys:
+        raise click.UsageError("With an input, its label_keys take the place of --label-key.")
 
     from dptrain.config.load import load_input
+    from dptrain.data.datasets import Dataset
 
-    training = load_input(input_path)[0].training
-    data = training.training_data if train_data else training.validation_data
+    training, root = load_input(input_path)[0].training, input_path.parent
+    divided = train_data is not None or training.validation_fraction is not None
+    data = training.training_data if divided else training.validation_data
     if data is None:
         raise UserError(f"{input_path} has no training.validation_data.")
-    return [str(input_path.parent / path) for path in data.systems], data.rglob_patterns
+
+    def open_systems(needs: "Needs") -> list["System"]:
+        dataset = Dataset(data, needs, root=root)
+        systems = dataset.divided(needs, training)[train_data is None] if divided else dataset.systems(needs)
+        check_fit(systems)
+        check_values(systems)
+        return systems
+
+    return open_systems

@@ -11,16 +11,17 @@ from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupp
 from dptrain.config.values import NUMBER, Count, Expect, Numbers, Size, Text, Widths
 
 PROBABILITY_TOLERANCE = 1e-6
+KEYED_LABELS = ("energy", "force", "virial", "stress")
 
 
 def _listed(systems: Any) -> Any:
     return [systems] if isinstance(systems, str) else systems
 
 
-def _not_mixed(size: Any) -> Any:
-    if isinstance(size, str) and size.startswith("mixed:"):
-        raise ValueError('dptrain does not support "mixed:N" batches; use a number or "auto:N"')
-    return size
+def _one_tensor(keys: dict[str, str]) -> dict[str, str]:
+    if keys.keys() >= {"virial", "stress"}:
+        raise ValueError("virial and stress are one label; give the key of one")
+    return keys
 
 
 def _auto_prob(style: str) -> str:
@@ -45,11 +46,21 @@ def _auto_prob(style: str) -> str:
 Systems = Annotated[
     list[Text], Field(min_length=1), BeforeValidator(_listed), Expect("a path or a list of one or more paths")
 ]
+AnySystems = Annotated[list[Text], BeforeValidator(_listed), Expect("a path or a list of paths")]
 Patterns = Annotated[list[Text], Field(min_length=1), Expect("a list of one or more glob patterns")]
 BatchSize = Annotated[
-    Size | Widths | Annotated[str, Field(pattern=r"^(auto|(auto|max|filter):0*[1-9][0-9]{0,17})$")],
-    Expect('an integer ≥ 1, a list of them, "auto", "auto:N", "max:N" or "filter:N"'),
-    BeforeValidator(_not_mixed),
+    Size
+    | Widths
+    | Annotated[str, Field(pattern=r"^(auto|(auto|max|filter|mixed|atoms|edges):0*[1-9][0-9]{0,17})$")],
+    Expect(
+        'an integer ≥ 1, a list of them, "auto", "auto:N", "max:N", "filter:N", "mixed:N", "atoms:N" '
+        'or "edges:N"'
+    ),
+]
+LabelKeys = Annotated[
+    dict[Annotated[str, Field(pattern=f"^({'|'.join(KEYED_LABELS)})$")], Text],
+    Expect('a table such as {"energy": "REF_energy"}, for energy, force, virial or stress'),
+    AfterValidator(_one_tensor),
 ]
 FramesBySystem = Annotated[dict[str, list[Count]], Expect('a table such as {"data/water": [4, 17]}')]
 AutoProb = Annotated[str, Expect("a string"), AfterValidator(_auto_prob)]
@@ -66,12 +77,13 @@ class DataConfig(Section):
         "min_pair_dist": Unsupported("dropping frames that have a close pair", 0.0)
     }
 
-    systems: Systems = Field(description="Folders, each of which is searched for systems.")
+    systems: Systems = Field(description="Files, folders to search for systems, or globs of either.")
     rglob_patterns: Patterns | None = Field(None, description="Keep only systems that match one of these.")
     batch_size: BatchSize = Field(
         "auto",
         description="Frames in a batch; a list has one entry per system. auto:N is the fewest frames with at "
-        "least N atoms (auto: 32), max:N the most with at most N, and filter:N also drops larger systems.",
+        "least N atoms (auto: 32), max:N the most with at most N, and filter:N also drops larger systems. "
+        "mixed:N takes N frames from any systems; atoms:N and edges:N (dptrain only) as many as fit in N.",
     )
     auto_prob: AutoProb = Field(
         "prob_sys_size",
@@ -82,7 +94,10 @@ class DataConfig(Section):
         None, description="Probability of each system, overriding auto_prob. Negative entries share the rest."
     )
     exclude_frames: FramesBySystem = Field(
-        {}, description="dptrain only. Frames to leave out, by the path of their system; they count from 0."
+        {}, description="dptrain only. Frames to leave out, by their folder or file; they count from 0."
+    )
+    label_keys: LabelKeys = Field(
+        {}, description="dptrain only. The keys that hold the labels in XYZ, .traj and VASP files."
     )
 
     def problems(self) -> Problems:
@@ -103,4 +118,5 @@ class ValidationDataConfig(DataConfig):
     aliases: ClassVar[dict[str, str]] = DataConfig.aliases | {"numb_batch": "numb_btch"}
     foreign: ClassVar[ForeignKeys] = SET_PREFIX
 
+    systems: AnySystems = Field([], description="As for training. Left out with validation_fraction.")
     numb_btch: Size = Field(1, description="Batches averaged for each row of the learning curve.")

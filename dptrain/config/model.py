@@ -55,7 +55,11 @@ class ModelConfig(Section):
         "info": Inert("it only labels a multi-task branch", {}),
     }
 
-    type_map: TypeMap = Field(description="Name of each atom type, in the order of the type indices.")
+    type_map: TypeMap = Field(
+        [],
+        description="Name of each atom type, in the order of the type indices. If left out, those of the "
+        "model that the run starts from, or else the elements that the training data names.",
+    )
     descriptor: Annotated[DescriptorConfig, BeforeValidator(select_descriptor)] = Field(
         description="How an atom's surroundings are described; its `type` selects the other keys."
     )
@@ -77,30 +81,39 @@ class ModelConfig(Section):
         """The lower of the descriptor's and the fitting net's."""
         return min(self.descriptor.precision, self.fitting_net.precision)
 
+    def keys_by_type(self) -> list[str]:
+        """The keys whose meaning depends on the order of `type_map`."""
+        return [*(key for key, used in self._type_indices().items() if used), *self._lists_by_type()]
+
     def problems(self) -> Problems:
-        types = len(self.type_map)
+        if not (types := len(self.type_map)):
+            return  # they are looked for once the data has given the types
         if repeated := [name for name, count in Counter(self.type_map).items() if count > 1]:
             yield "type_map", f"names {', '.join(repeated)} more than once"
-
-        indices = {
-            "pair_exclude_types": [index for pair in self.pair_exclude_types for index in pair],
-            "descriptor.exclude_types": [index for pair in self.descriptor.exclude_types for index in pair],
-            "atom_exclude_types": self.atom_exclude_types,
-        }
-        for key, used in indices.items():
+        for key, used in self._type_indices().items():
             if used and max(used) >= types:
                 yield key, f"type_map has no type {max(used)}; its indices run from 0 to {types - 1}"
         if set(self.atom_exclude_types) >= set(range(types)):
             yield "atom_exclude_types", "leaves no type with an energy"
+        for key, length in self._lists_by_type().items():
+            if length != types:
+                yield key, f"needs {types} entries, one for each name in type_map"
 
+    def _type_indices(self) -> dict[str, list[int]]:
+        return {
+            "pair_exclude_types": [index for pair in self.pair_exclude_types for index in pair],
+            "descriptor.exclude_types": [index for pair in self.descriptor.exclude_types for index in pair],
+            "atom_exclude_types": self.atom_exclude_types,
+        }
+
+    def _lists_by_type(self) -> dict[str, int]:
+        """The length of each list that has an entry for each type."""
         per_type: dict[str, object] = {
             f"descriptor.{key}": request.sel for key, request in self.descriptor.neighbor_lists().items()
         }
         per_type["fitting_net.atom_ener"] = self.fitting_net.atom_ener or None
         per_type["preset_out_bias"] = self.preset_out_bias and self.preset_out_bias["energy"]
-        for key, entries in per_type.items():
-            if isinstance(entries, list) and len(entries) != types:
-                yield key, f"needs {types} entries, one for each name in type_map"
+        return {key: len(entries) for key, entries in per_type.items() if isinstance(entries, list)}
 
     def deepmd_script(self) -> dict[str, Any]:
         script = super().deepmd_script()

@@ -42,7 +42,7 @@ def read_file(path: Path) -> Any:
         raise UserError(f"{path}: it is not UTF-8 text; save it in that encoding") from None
     except json.JSONDecodeError as error:
         raise UserError(
-            f"{path}, line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}"
+            f"{path}, line {error.lineno}, column {error.colno}: invalid JSON: {_json_cause(error)}"
         ) from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
@@ -73,6 +73,28 @@ def plain(raw: Any, source: str, root: str, findings: Findings) -> Any:
         return value
 
     return copy(raw, (root,), count(1))
+
+
+def _json_cause(error: json.JSONDecodeError) -> str:
+    """The parser says what it expected. People who type JSON need to hear what they wrote."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if rest.startswith(("//", "/*", "#")):
+        return 'it has no comments. Write "_comment": "…" instead, or use YAML'
+    if (before.endswith(",") and rest.startswith(("}", "]"))) or re.match(r",\s*[}\]]", rest):
+        return "remove the comma before the closing bracket"
+    if rest.startswith(tuple("'“”‘’")):
+        return 'keys and strings need straight double quotes (")'
+    if word := re.match(r"(True|False|None)\b", rest):
+        return f"write {'null' if word[0] == 'None' else word[0].lower()} in place of {word[0]}"
+    if rest.startswith("\\") or "escape" in error.msg:
+        return "a backslash must be doubled; paths may use / instead"
+    if not rest:
+        return "the file ends too soon; a bracket is not closed" if before else "the file is empty"
+    if rest[0].isspace() and not rest[0].isascii():
+        return f"replace the special space U+{ord(rest[0]):04X} by a plain one"
+    if re.match(r"[-+]?\.[0-9]", rest) or (rest[0] == "." and before[-1:].isdigit()):
+        return "a number needs a digit on each side of its point"
+    return error.msg
 
 
 def _is_comment(key: object) -> bool:

@@ -1,11 +1,13 @@
 """The `training` section."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
 from dptrain.config.data import SET_PREFIX, DataConfig, ValidationDataConfig
+from dptrain.config.report import Findings
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported, stop_at
 from dptrain.config.values import Count, Expect, Integer, NonNegative, Positive, Share, Size, Text
 
@@ -31,6 +33,7 @@ def _flat_options(options: Any) -> Any:
 CompileOptions = Annotated[
     dict[str, bool | int | float | str], Expect("a flat table"), BeforeValidator(_flat_options)
 ]
+ProperShare = Annotated[float, Field(gt=0, lt=1), Expect("a number > 0 and < 1")]
 GradientNorm = Annotated[NonNegative, BeforeValidator(lambda norm: 0.0 if norm is None else norm)]
 
 _NO_STAT_CACHE = "statistics are computed afresh for each new model"
@@ -66,6 +69,10 @@ class TrainingConfig(Section):
 
     training_data: DataConfig = Field(description="The frames to train on.")
     validation_data: ValidationDataConfig | None = Field(None, description="The frames to validate on.")
+    validation_fraction: ProperShare | None = Field(
+        None, description="dptrain only. Share of the training frames to hold out and validate on."
+    )
+    validation_seed: Count = Field(0, description="dptrain only. Seed of that split.")
     numb_steps: Count | None = Field(None, description="Length of the run. Give this or numb_epoch.")
     numb_epoch: Positive | None = Field(None, description="The same in passes over the training data.")
     seed: Count | None = Field(None, description="Seed of the order of the batches.")
@@ -99,7 +106,22 @@ class TrainingConfig(Section):
         description="dptrain only. Train through a table of the embedding net while its error is negligible.",
     )
 
+    @classmethod
+    def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
+        if keys.get("validation_fraction") is not None and keys.get("validation_data") is None:
+            keys["validation_data"] = {}
+
+    def notes(self) -> Iterator[str]:
+        if self.validation_seed and self.validation_fraction is None:
+            yield "training.validation_seed has no effect: it acts only with validation_fraction"
+
     def problems(self) -> Problems:
+        if (validation := self.validation_data) is not None:
+            if self.validation_fraction is None and not validation.systems:
+                yield "validation_data.systems", "give one or more paths, or training.validation_fraction"
+            for key in ("systems", "rglob_patterns", "exclude_frames", "label_keys"):
+                if self.validation_fraction is not None and getattr(validation, key):
+                    yield f"validation_data.{key}", "validation_fraction takes its frames from training_data"
         if self.save_ckpt.endswith("/"):
             yield "save_ckpt", f'needs a name after the folder, such as "{self.save_ckpt}model.ckpt"'
         if (self.numb_steps is None) == (self.numb_epoch is None):

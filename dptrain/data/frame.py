@@ -12,7 +12,7 @@ class Frame:
     Attributes:
         labels: Any of `energy` () in eV, `force` (atoms, 3) in eV/Å, `virial` (3, 3) in eV,
             `atom_ener` (atoms,) in eV, `atom_pref` (atoms,) and `atom_ener_coeff` (atoms,).
-        source: The name of its system and its number there.
+        source: The folder or file that it comes from and its number there, as `exclude_frames` takes them.
     """
 
     structure: Structure

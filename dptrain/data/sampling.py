@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,42 +10,44 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dptrain.data.frame import Frame
-from dptrain.data.shares import resolve_batch_sizes, resolve_probabilities
+from dptrain.data.orders import STATISTICS, BySystem, Pooled, generator
+from dptrain.data.sample import FRAME_COST, bounded_sample, examples_in
+from dptrain.data.shares import pooling_rule, resolve_batch_sizes, resolve_probabilities
 from dptrain.data.system import System
 from dptrain.graph.structure import Ints
 
-_CHOOSING, _SHUFFLING, _STATISTICS = range(3)
-_DRAWS_PER_BLOCK = 1024
+# The most work that statistics take for each of `data_stat_nbatch`, in the units of `sample.py`.
+STATISTICS_PER_BATCH = 8000
+_PROBED_SYSTEMS, _PROBED_BATCHES = 50, 8
 
 
 class Draw(NamedTuple):
-    """A batch that has been chosen and not yet read."""
+    """A batch that has been chosen and not yet read: systems, each with indices of its frames."""
 
-    system: System
-    indices: list[int]
+    parts: list[tuple[System, list[int]]]
 
     def read(self) -> list[Frame]:
-        return self.system.frames(self.indices)
+        return [frame for system, indices in self.parts for frame in system.frames(indices)]
 
     def cost(self) -> int:
         """Roughly in edges: about 100 for an atom in bulk, and 50 for the atom itself."""
-        atoms = self.system.n_atoms
-        return len(self.indices) * atoms * (50 + (100 if self.system.periodic else min(atoms, 100)))
+        return sum(
+            len(indices) * system.n_atoms * (50 + (100 if system.periodic else min(system.n_atoms, 100)))
+            for system, indices in self.parts
+        )
 
 
 class Sampler:
-    """An endless, seeded sequence of batches, each from one system.
+    """An endless, seeded sequence of batches.
 
     Every random number is a function of the seed and of the number of `draws`, so those are the whole state.
 
     Attributes:
         systems: Those given, less any that `filter:N` removes.
-        batch_sizes: Frames per batch for each system. The last batch of a pass may be short.
-        probabilities: The chance that a batch comes from each system.
+        pooling: The `batch_size`, if batches hold frames of any systems; else None.
+        batch_sizes: Frames per batch for each system, or 1 with pooling. The last of a pass may be short.
+        probabilities: The chance that a batch, or with pooling a frame, comes from each system.
     """
-
-    _choices: list[int]  # the systems of the current block of draws
-    _orders: dict[int, Ints]  # each system's frames, shuffled for its current pass
 
     def __init__(
         self,
@@ -55,57 +57,82 @@ class Sampler:
         sys_probs: list[float] | None = None,
         *,
         seed: int,
+        count_edges: Callable[[Sequence[System]], Ints] | None = None,
     ) -> None:
-        self.systems, self.batch_sizes = resolve_batch_sizes(systems, batch_size)
-        self._n_batches = [
-            math.ceil(system.n_frames / size)
-            for system, size in zip(self.systems, self.batch_sizes, strict=True)
-        ]
-        self.probabilities: list[float] = resolve_probabilities(
-            self._n_batches, auto_prob, sys_probs, n_filtered=len(systems) - len(self.systems)
-        ).tolist()
-        cumulative = np.cumsum(self.probabilities)
-        self._cumulative = cumulative / cumulative[-1]
+        """`count_edges` gives those of each frame, system after system. Only "edges:N" needs it."""
+        rule = pooling_rule(batch_size)
+        self.pooling = None if rule is None else "{}:{}".format(*rule)
+        self.systems, self.batch_sizes = resolve_batch_sizes(systems, batch_size if rule is None else 1)
+        n_frames = [system.n_frames for system in self.systems]
+        n_batches = [math.ceil(n / size) for n, size in zip(n_frames, self.batch_sizes, strict=True)]
+        chances = resolve_probabilities(n_batches, auto_prob, sys_probs, len(systems) - len(self.systems))
+        self.probabilities: list[float] = chances.tolist()
+        self._order: BySystem | Pooled
+        if rule is None:
+            self._order = BySystem(n_frames, self.batch_sizes, chances)
+        else:
+            costs = np.ones(sum(n_frames), np.int64)
+            if rule[0] != "mixed":
+                costs = np.maximum(costs, np.concatenate([system.sizes() for system in systems]))
+            if rule[0] == "edges":
+                assert count_edges is not None
+                costs = np.maximum(costs, count_edges(systems))  # lone atoms are not free
+            self._order = Pooled(n_frames, costs, rule[1], chances)
         self._seed = seed
         self.seek(0)
 
     def draw(self) -> Draw:
-        """Choose a system by its probability, and its next shuffled batch."""
-        block, place = divmod(self.draws, _DRAWS_PER_BLOCK)
-        if place == 0 or not self._choices:
-            self._choices = self._choose(block).tolist()
-        chosen = self._choices[place]
-
-        system, size = self.systems[chosen], self.batch_sizes[chosen]
-        passes, batch = divmod(int(self._taken[chosen]), self._n_batches[chosen])
-        if batch == 0 or chosen not in self._orders:
-            self._orders[chosen] = self._generator(_SHUFFLING, chosen, passes).permutation(system.n_frames)
         self.draws += 1
-        self._taken[chosen] += 1
-        return Draw(system, self._orders[chosen][batch * size : (batch + 1) * size].tolist())
+        return Draw([(self.systems[number], indices) for number, indices in self._order.take()])
 
     def next_batch(self) -> list[Frame]:
         return self.draw().read()
 
     def seek(self, draws: int) -> None:
         """Go to where that many batches have been drawn."""
-        self.draws, self._taken = draws, np.zeros(len(self.systems), np.int64)
-        self._choices, self._orders = [], {}
-        for block, first in enumerate(range(0, draws, _DRAWS_PER_BLOCK)):
-            np.add.at(self._taken, self._choose(block)[: draws - first], 1)
+        self.draws = draws
+        self._order.seek(self._seed, draws)
 
     def steps_for_epochs(self, epochs: float) -> int:
         """Return the steps in which every system that can be drawn expects `epochs` passes or more."""
-        epoch = max(n / p for n, p in zip(self._n_batches, self.probabilities, strict=True) if p > 0)
-        return _ceil(epochs * _ceil(epoch))
+        return _ceil(epochs * _ceil(self._order.epoch()))
 
     def statistics_sample(self, batches_per_system: int) -> Iterator[list[Frame]]:
-        """Yield that many random batches of each system, or all it has. `next_batch` is unaffected."""
-        for number, (system, size) in enumerate(zip(self.systems, self.batch_sizes, strict=True)):
-            count = min(batches_per_system * size, system.n_frames)
-            chosen = self._generator(_STATISTICS, number).choice(system.n_frames, count, replace=False)
-            for start in range(0, count, size):
-                yield system.frames(chosen[start : start + size].tolist())
+        """Yield that many random batches of each system, or all it has. `next_batch` is unaffected.
+
+        Where that is too much work, a bounded sample of all the data stands in. One is added where it is
+        too little: a few frames cannot speak for a system whose frames differ in their elements.
+        """
+        budget = STATISTICS_PER_BATCH * batches_per_system
+        pairs = list(zip(self.systems, self.batch_sizes, strict=True))
+        counts = [min(batches_per_system * size, system.n_frames) for system, size in pairs]
+        if (
+            sum(n * (each.n_atoms + FRAME_COST) for n, each in zip(counts, self.systems, strict=True))
+            <= budget
+        ):
+            varied, types = False, set()
+            for number, ((system, size), count) in enumerate(zip(pairs, counts, strict=True)):
+                chosen, formulas = self._some_frames(number, count), set()
+                for start in range(0, count, size):
+                    yield (frames := system.frames(chosen[start : start + size]))
+                    formulas |= {tuple(sorted(frame.structure.atype.tolist())) for frame in frames}
+                varied |= len(formulas) > 1 and count < system.n_frames
+                types.update(*formulas)
+            complete = len(types) == len(self.systems[0].needs.type_map)
+            if not varied and (complete or all(kind in types for kind, *_ in examples_in(self.systems))):
+                return
+        for portion in bounded_sample(self.systems, budget, generator(self._seed, STATISTICS)):
+            yield portion.frames
+
+    def typical_batches(self) -> Iterator[tuple[list[Frame], float]]:
+        """A few batches such as training will meet, each with a weight. `next_batch` is unaffected."""
+        if isinstance(self._order, Pooled):
+            for choice in self._order.first_batches(_PROBED_BATCHES):
+                yield Draw([(self.systems[number], indices) for number, indices in choice]).read(), 1.0
+            return
+        for number, system in enumerate(self.systems[:_PROBED_SYSTEMS]):
+            chosen = self._some_frames(number, min(self.batch_sizes[number], system.n_frames))
+            yield system.frames(chosen), self.probabilities[number]
 
     def state(self) -> dict[str, Any]:
         """Return the position in the sequence as plain data."""
@@ -121,18 +148,15 @@ class Sampler:
         self.seek(state["draws"] if same else 0)
         return same
 
-    def _choose(self, block: int) -> Ints:
-        uniform = self._generator(_CHOOSING, block).random(_DRAWS_PER_BLOCK)
-        return np.searchsorted(self._cumulative, uniform, side="right")
-
-    def _generator(self, *key: int) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
+    def _some_frames(self, number: int, count: int) -> list[int]:
+        rng = generator(self._seed, STATISTICS, number)
+        return rng.choice(self.systems[number].n_frames, count, replace=False).tolist()
 
     @cached_property
     def _fingerprint(self) -> str:
         # Only the last part of each path counts, so that moving the data does not reset the order.
         facts = [(Path(system.name).name, system.n_atoms, system.n_frames) for system in self.systems]
-        return hashlib.sha256(ascii((facts, self.batch_sizes)).encode()).hexdigest()
+        return hashlib.sha256(ascii((facts, self.pooling or self.batch_sizes)).encode()).hexdigest()
 
 
 def _ceil(value: float) -> int:

@@ -13,6 +13,12 @@ _AUTO_ATOMS = 32
 _SUM_TOLERANCE = 1e-5
 
 
+def pooling_rule(batch_size: int | list[int] | str) -> tuple[str, int] | None:
+    """What a batch of frames from any systems is measured in, and how many it may have."""
+    rule, _, number = str(batch_size).partition(":")
+    return (rule, int(number)) if rule in ("mixed", "atoms", "edges") else None
+
+
 def resolve_batch_sizes(
     systems: Sequence[System], batch_size: int | list[int] | str
 ) -> tuple[list[System], list[int]]:
@@ -28,11 +34,6 @@ def resolve_batch_sizes(
         return list(systems), list(batch_size)
 
     rule, _, number = batch_size.partition(":")
-    if rule not in ("auto", "max", "filter"):
-        raise UserError(
-            f'batch_size "{batch_size}" is not supported. '
-            'Use a number, a list, "auto", "auto:N", "max:N" or "filter:N".'
-        )
     atoms = int(number) if number else _AUTO_ATOMS
     if rule == "auto":
         return list(systems), [math.ceil(atoms / system.n_atoms) for system in systems]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from dptrain.data.sampling import Sampler
+from dptrain.data.system import System
 
 _FIRST_ROWS, _LAST_ROWS = 15, 5
 _NAME_WIDTH = 48
@@ -30,6 +31,8 @@ def describe(title: str, sampler: Sampler) -> list[str]:
 
     name_width, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = [f"{title}: {len(systems)} system{'' if len(systems) == 1 else 's'}"]
+    if sampler.pooling:
+        lines[0] += f", drawn together in batches of {sampler.pooling}"
     for name, *cells, labels in rows:
         lines.append("  ".join(["", name.ljust(name_width), *map(str.rjust, cells, widths), labels]).rstrip())
     return lines
@@ -42,11 +45,17 @@ def _row(sampler: Sampler, number: int) -> tuple[str, ...]:
         system.name if len(system.name) <= _NAME_WIDTH else "..." + system.name[3 - _NAME_WIDTH :],
         str(system.n_atoms),
         str(system.n_frames),
-        str(sampler.batch_sizes[number]),
+        "-" if sampler.pooling else str(sampler.batch_sizes[number]),
         f"{sampler.probabilities[number]:#.3g}",
-        "yes" if system.periodic else "no",
+        _periodicity(system),
         _labels(system.label_counts, system.n_frames),
     )
+
+
+def _periodicity(system: System) -> str:
+    if system.count("box") == system.n_frames and not system.count("pbc"):
+        return "yes"
+    return "partly" if system.periodic else "no"
 
 
 def _labels(counts: Mapping[str, int], n_frames: int) -> str:

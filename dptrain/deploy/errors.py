@@ -52,7 +52,8 @@ def compare(frame: Frame, output: Output, *, atomic: bool) -> dict[str, Pair]:
     if "virial" in labels and box is not None:
         add("v", labels["virial"], output.virial, 9)
         add("v_peratom", labels["virial"], output.virial, 9, n_atoms)
-        add("s", labels["virial"], output.virial, 9, -abs(np.linalg.det(box)))
+        if all(frame.structure.pbc):
+            add("s", labels["virial"], output.virial, 9, -abs(np.linalg.det(box)))
     if atomic and "atom_ener" in labels:
         add("ae", labels["atom_ener"], output.atom_energy, 1)
     return pairs

@@ -11,8 +11,9 @@ def _to_2(content: Content) -> None:
     training = run["input"]["training"]
     training |= {"accumulate_batches": 1, "save_minutes": 10.0, "enable_tf32": False}
     training |= {"tensorboard": False, "tensorboard_log_dir": "log", "tensorboard_freq": 1}
+    training |= {"validation_fraction": None, "validation_seed": 0}
     for data in filter(None, (training["training_data"], training["validation_data"])):
-        data["exclude_frames"] = {}
+        data |= {"exclude_frames": {}, "label_keys": {}}
     for order in filter(None, (run["training_order"], run["validation_order"])):
         order["draws"] = sum(order.pop("batches_taken"))
     run["training_order"] |= {"steps": 0, "size": 1}

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Periodicity = tuple[bool, bool, bool]
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Structure:
         fparam: (numb_fparam,) frame parameters.
         aparam: (atoms, numb_aparam) atom parameters.
         charge_spin: (2,) total charge and spin.
+        pbc: Whether it repeats along each vector of `box`, if it has one.
     """
 
     coord: Floats
@@ -30,3 +32,4 @@ class Structure:
     charge_spin: Floats | None = None
     origin: str = "the structure"
     """Where it came from, for error messages."""
+    pbc: Periodicity = (True, True, True)

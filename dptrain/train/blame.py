@@ -1,9 +1,9 @@
 """Finding the frames that made a step's loss or gradient not finite."""
 
-import json
 from collections.abc import Sequence
 
 from dptrain.data.frame import Frame
+from dptrain.data.system import exclusion
 from dptrain.errors import UserError
 from dptrain.train.learner import Learner
 from dptrain.train.ranks import Ranks
@@ -24,7 +24,7 @@ def not_finite(step: int, frames: Sequence[Frame], rate: float, learner: Learner
         f"In step {step}, the loss or its gradient is not finite on {listed}. "
         "It has not reached the weights.\n"
         "Look for atoms that almost touch or for wrong labels there. To go on without these frames, add\n"
-        f'  "exclude_frames": {json.dumps(excluded, ensure_ascii=False)}\n'
+        f"  {exclusion(excluded)}\n"
         "to training.training_data and run the same command. If the frames are sound, lower "
         "learning_rate.start_lr or set training.gradient_max_norm, and continue with --restart."
     )

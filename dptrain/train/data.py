@@ -4,39 +4,70 @@ import hashlib
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
 
 from dptrain.config.data import DataConfig
 from dptrain.config.input import Input
 from dptrain.config.model import ModelConfig
-from dptrain.data.exclude import without_frames
-from dptrain.data.find import find_systems
+from dptrain.data.datasets import Dataset
+from dptrain.data.elements import with_type_map_of
+from dptrain.data.faults import Report, refuse, reporting
+from dptrain.data.find import check_fit, check_values
+from dptrain.data.sample import bounded_sample, work_of
 from dptrain.data.sampling import Sampler
 from dptrain.data.summary import describe
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
+from dptrain.graph.edges import find_edges
 from dptrain.graph.survey import Survey
+from dptrain.train.edge_counts import count_edges
 from dptrain.train.loss import Loss
 
 log = logging.getLogger(__name__)
 
-_FRAMES_IN_MEMORY, _DIGESTED_SYSTEMS = 256, 64
+# The most work that goes into counting neighbours before step 1, in the units of `data/sample.py`.
+SURVEYED = 120_000
+_DIGESTED_SYSTEMS = 64
+
+
+def open_systems(config: Input, report: Report = refuse) -> tuple[ModelConfig, list[System], list[System]]:
+    """Return the model with its `type_map`, the training systems and the validation systems, if any."""
+    model, training = config.model, config.training
+    data = Dataset(training.training_data, Needs.of(model), report)
+    if not model.type_map and data.sources:
+        with reporting(report):
+            model = with_type_map_of(model, data.sources)
+            log.info(f"model.type_map is taken from the data: {', '.join(model.type_map)}.")
+    if not model.type_map:
+        return model, [], []
+    needs = Needs.of(model)
+    kept, held = data.divided(needs, training)
+    if training.validation_data is not None and training.validation_fraction is None:
+        held = Dataset(training.validation_data, needs, report).systems(needs)
+    return model, kept, held
 
 
 def open_data(config: Input, seed: int) -> tuple[Sampler, Sampler | None]:
     """Return the samplers of the training and validation data, and log what they hold."""
-    training, needs = config.training, Needs.of(config.model)
+    model, kept, held = open_systems(config)
 
-    def sampler(title: str, data: DataConfig, seed: int) -> Sampler:
-        systems = without_frames(find_systems(data.systems, needs, data.rglob_patterns), data.exclude_frames)
-        opened = Sampler(systems, data.batch_size, data.auto_prob, data.sys_probs, seed=seed)
+    def sampler(title: str, data: DataConfig, systems: list[System], seed: int) -> Sampler:
+        check_fit(systems)
+        check_values(systems)
+        edges = partial(count_edges, rcut=_cutoff(model))
+        opened = Sampler(
+            systems, data.batch_size, data.auto_prob, data.sys_probs, seed=seed, count_edges=edges
+        )
         for line in describe(title, opened):
             log.info(line)
         return opened
 
-    validation = training.validation_data
+    validation = config.training.validation_data
     return (
-        sampler("Training data", training.training_data, seed),
-        None if validation is None else sampler("Validation data", validation, seed + 1),
+        sampler("Training data", config.training.training_data, kept, seed),
+        None if validation is None else sampler("Validation data", validation, held, seed + 1),
     )
 
 
@@ -92,14 +123,27 @@ def check_coverage(model: ModelConfig, survey: Survey, *, inherited: bool) -> No
             )
 
 
-def survey_systems(survey: Survey, systems: Sequence[System], model: ModelConfig) -> None:
-    """Add every frame to the survey."""
+def check_geometry(systems: Sequence[System], model: ModelConfig) -> None:
+    """Refuse now what building the graphs of small data would refuse later."""
+    for system in systems if work_of(systems) <= SURVEYED else ():
+        for frame in system.all_frames():
+            find_edges(frame.structure, _cutoff(model))
+
+
+def survey_systems(survey: Survey, systems: Sequence[System], model: ModelConfig) -> bool:
+    """Add every frame to the survey or, of large data, a sample. Return whether it was every frame."""
     start, lists = time.perf_counter(), model.descriptor.neighbor_lists()
-    log.info("Counting neighbours (--skip-neighbor-stat skips this).")
-    for system in systems:
-        for first in range(0, system.n_frames, _FRAMES_IN_MEMORY):
-            for frame in system.frames(range(first, min(first + _FRAMES_IN_MEMORY, system.n_frames))):
-                survey.add(frame.structure, lists, len(model.type_map))
+    whole = work_of(systems) <= SURVEYED
+    log.info(f"Counting neighbours{'' if whole else ' in a sample'} (--skip-neighbor-stat skips this).")
+    # The seed is fixed, so that models which differ only in their seeds get the same `sel`.
+    for portion in bounded_sample(systems, SURVEYED, np.random.default_rng(0)):
+        for frame in portion.frames:
+            survey.add(frame.structure, lists, len(model.type_map))
     counts = ", ".join(f"{most} for {key}" for key, most in survey.largest.items())
     shortest = "" if survey.shortest is None else f"; shortest distance {survey.shortest:.3f} Å"
     log.info(f"Most neighbours: {counts}{shortest} ({time.perf_counter() - start:.1f} s).")
+    return whole
+
+
+def _cutoff(model: ModelConfig) -> float:
+    return max(each.rcut for each in model.descriptor.neighbor_lists().values())

@@ -21,7 +21,7 @@ _SPENT = {
 # These may change from run to run.
 _CHANGEABLE = {"trainable", "trainable_ln", "truncate_neighbors"}
 # Tables whose keys are the user's.
-_MAPPINGS = ("exclude_frames", "compile_options")
+_MAPPINGS = ("exclude_frames", "label_keys", "compile_options")
 
 
 def inherit_model(wanted: ModelConfig, stored: Potential, source: Path) -> Potential:
@@ -53,6 +53,7 @@ def model_changes(wanted: ModelConfig, stored: ModelConfig, *, inherited: bool) 
 def _as_wanted(wanted: ModelConfig, stored: ModelConfig) -> tuple[dict[str, Any], list[str]]:
     """The input's section, with what it leaves open taken from the stored one, and notes on that."""
     section = wanted.model_dump(mode="json")
+    section["type_map"] = wanted.type_map or stored.type_map
     if "truncate_neighbors" not in wanted.model_fields_set:
         section["truncate_neighbors"] = stored.truncate_neighbors
     same_kind = wanted.descriptor.type == stored.descriptor.type

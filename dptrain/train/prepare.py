@@ -11,6 +11,7 @@ import torch
 
 from dptrain.config.input import Input
 from dptrain.config.sel import resolve_sel
+from dptrain.data.elements import with_type_map
 from dptrain.data.groups import Position, order_state, resume_order
 from dptrain.data.sampling import Sampler
 from dptrain.formats.any_model import read_model
@@ -21,7 +22,14 @@ from dptrain.graph.survey import Survey
 from dptrain.model.device import describe_device
 from dptrain.model.potential import Potential
 from dptrain.train.averages import Averages
-from dptrain.train.data import check_coverage, check_labels, content_digest, open_data, survey_systems
+from dptrain.train.data import (
+    check_coverage,
+    check_geometry,
+    check_labels,
+    content_digest,
+    open_data,
+    survey_systems,
+)
 from dptrain.train.feed import Feed
 from dptrain.train.inherit import differing_keys, inherit_model
 from dptrain.train.learner import Learner
@@ -43,10 +51,15 @@ def prepare(config: Input, start: Start, beginning: Beginning, ranks: Ranks) -> 
     """The leading rank, which alone knows the `beginning`, makes the first state for all."""
     per_step, first = ranks.size * config.training.accumulate_batches, None
     seed = ranks.collect(secrets.randbits(32) if config.training.seed is None else config.training.seed)[0]
+    if not config.model.type_map:
+        config = _with_inherited_types(config, start, beginning, ranks)
     with ranks.together():
         training, validation = open_data(config, seed)
+        config = _with_types(config, training.systems[0].needs.type_map)
         if ranks.leads:
             check_labels(Loss(config.loss), training)
+            if validation is not None and beginning.checkpoint is None and not start.skip_neighbor_stat:
+                check_geometry(validation.systems, config.model)
             make = _fresh if beginning.checkpoint is None else _resumed
             first = make(config, start, beginning, training, per_step)
     if ranks.size > 1:
@@ -84,13 +97,27 @@ def prepare(config: Input, start: Start, beginning: Beginning, ranks: Ranks) -> 
     )
 
 
+def _with_inherited_types(config: Input, start: Start, beginning: Beginning, ranks: Ranks) -> Input:
+    """Fill in the `type_map` of the model that the run starts from, if there is one."""
+    names: list[str] = []
+    with ranks.together():
+        if beginning.checkpoint is not None:
+            names = beginning.checkpoint.stored.model.config.type_map
+        elif ranks.leads and start.init_model is not None:
+            names = read_model(start.init_model).model.config.type_map
+    return _with_types(config, ranks.collect(names)[0])
+
+
+def _with_types(config: Input, type_map: list[str]) -> Input:
+    return config.model_copy(update={"model": with_type_map(config.model, type_map)})
+
+
 def _fresh(config: Input, start: Start, beginning: Beginning, training: Sampler, per_step: int) -> Checkpoint:
     n_steps = _length(config, training, per_step)
     Schedule(config.learning_rate, n_steps)  # it may object, and should before the survey
     source, survey = start.init_model, Survey()
     model = None if source is None else inherit_model(config.model, read_model(source).model, source)
-    if not start.skip_neighbor_stat:
-        survey_systems(survey, training.systems, config.model)
+    surveyed = not start.skip_neighbor_stat and survey_systems(survey, training.systems, config.model)
     if model is None:
         resolved, notes = resolve_sel(config.model, None if start.skip_neighbor_stat else survey.largest)
         for note in notes:
@@ -101,7 +128,7 @@ def _fresh(config: Input, start: Start, beginning: Beginning, training: Sampler,
     state = {
         "origins": beginning.origins,
         "data": content_digest(training.systems),
-        "surveyed": not start.skip_neighbor_stat,
+        "surveyed": surveyed,
         "n_steps": n_steps,
         "optimizer": {},
         "table": asdict(Tabulation()),
@@ -137,8 +164,7 @@ def _resumed(
         log.info(f"Continuing from {path}, at step {step} of {n_steps}.")
         _report_changes(config, state, step, n_steps, same_order=same_order)
         if not surveyed and not start.skip_neighbor_stat:
-            survey_systems(survey, training.systems, config.model)
-            surveyed = True
+            surveyed = survey_systems(survey, training.systems, config.model)
         check_coverage(model.config, survey, inherited=True)
     state = state | {"origins": beginning.origins, "data": digest, "surveyed": surveyed, "n_steps": n_steps}
     return Checkpoint(StoredModel(model, survey, THIS_PROGRAM, step), state)

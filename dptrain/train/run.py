@@ -129,7 +129,8 @@ class Run:
         for _ in range(data.numb_btch):
             frames = self.validation.next_batch()
             lesson = self.learner.lesson(frames)
-            errors.add(self.learner.errors(lesson, rate), weight=len(frames[0].structure.atype))
+            n_atoms = sum(len(frame.structure.atype) for frame in frames) / len(frames)
+            errors.add(self.learner.errors(lesson, rate), weight=n_atoms)
         return errors.means()
 
     def checkpoint(self) -> Checkpoint:

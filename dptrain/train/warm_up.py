@@ -1,21 +1,15 @@
 """Before the first step: settling on the form in which the model is trained, and compiling it."""
 
-from itertools import islice
-
 from dptrain.train.lesson import Lesson
 from dptrain.train.run import Run
 from dptrain.train.tabulation import Tabulation
-
-_PROBED_SYSTEMS = 50
 
 
 def warm_up(run: Run) -> None:
     learner, sampler = run.learner, run.training
     probe, best, edges, share = None, (False, -1), 0.0, 0.0
     with run.ranks.together():
-        for frames, chance in islice(
-            zip(sampler.statistics_sample(1), sampler.probabilities, strict=True), _PROBED_SYSTEMS
-        ):
+        for frames, chance in sampler.typical_batches():
             lesson = learner.lesson(frames)
             size = int(lesson.batch.graph.lists[0].live.sum())
             edges, share = edges + chance * size, share + chance

@@ -72,11 +72,11 @@ class ArrayFile:
 
     def _seek(self, indices: Sequence[int], width: int) -> np.ndarray[Any, Any]:
         row_bytes = width * self.dtype.itemsize
-        chunks = []
-        with self.path.open("rb") as file:
-            for index in indices:
-                file.seek(self.offset + index * row_bytes)
-                chunks.append(file.read(row_bytes))
+        file = os.open(self.path, os.O_RDONLY)
+        try:
+            chunks = [os.pread(file, row_bytes, self.offset + index * row_bytes) for index in indices]
+        finally:
+            os.close(file)
         return np.frombuffer(b"".join(chunks), self.dtype)
 
     def _gather(self, indices: Sequence[int], width: int) -> np.ndarray[Any, Any]:

@@ -1,0 +1,24 @@
+"""`dptrain check`"""
+
+from pathlib import Path
+
+import click
+
+from dptrain.cli.common import PATH, log, logged
+
+
+@click.command()
+@click.argument("input_path", metavar="INPUT", type=PATH)
+@logged
+def check(input_path: Path) -> None:
+    """Read all the data of INPUT, report every problem, and summarise it."""
+    from dptrain.config.load import load_input
+
+    config, notes = load_input(input_path)
+    for note in notes:
+        log.info(f"{note}.")
+
+    from dptrain.train.check import check
+
+    for line in check(config):
+        click.echo(line)

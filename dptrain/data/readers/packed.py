@@ -1,0 +1,179 @@
+"""dptrain's packed layout: any frames in one HDF5 file, with one read for each.
+
+`values` holds frame after frame: its types, then those of `FIELDS` that `contents` says it has. `atoms` and
+`system` have an entry for each frame, and `system_names` and `system_atoms` one for each system.
+"""
+
+import io
+import json
+import math
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from dptrain.data.readers.hdf5 import OPEN_FILES, Hdf5File, member
+from dptrain.data.source import (
+    BIT,
+    FIELDS,
+    PER_ATOM,
+    Group,
+    Record,
+    Source,
+    contents_of,
+    examples_from,
+    examples_table,
+    frame_shapes,
+    note_examples,
+    rows_by_key,
+)
+from dptrain.errors import UserError
+from dptrain.graph.structure import Floats, Ints
+
+MARK, FORMAT = "dptrain_pack", 1
+_CHUNK = 2**16
+
+
+class PackWriter:
+    """Takes frames one by one, and keeps only a few bytes of each in memory."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._values = file.create_dataset("values", (0,), "f8", maxshape=(None,), chunks=(_CHUNK // 8,))
+        self._columns = {"atoms": array("i"), "contents": array("H"), "system": array("i")}
+        self._systems: list[tuple[str, int]] = []
+        self._examples: dict[int, list[int]] = {}
+        self._widths: dict[str, int] = {}
+        self._pending: list[NDArray[Any]] = []
+        self._n_pending = 0
+
+    def add_system(self, name: str, n_atoms: int) -> int:
+        self._systems.append((name, n_atoms))
+        return len(self._systems) - 1
+
+    def add(self, record: Record, system: int, place: Callable[[], str]) -> None:
+        n_atoms = len(record["atype"])
+        for name in record.keys() & {"fparam", "aparam"}:
+            self._widths.setdefault(name, record[name].size // (n_atoms if name == "aparam" else 1))
+        contents = contents_of(record)
+        note_examples(self._examples, len(self._columns["atoms"]), record["atype"])
+        for name, start, stop in _layout(n_atoms, contents, *_widths(self._widths)):
+            if record[name].size != stop - start:
+                raise UserError(
+                    f"{place()} has {record[name].size} values of {name}, where {stop - start} belong. "
+                    "Each field must fit the atoms, and be equally wide in all frames."
+                )
+            self._pending.append(record[name].ravel())
+            self._n_pending += stop - start
+        for column, value in zip(self._columns.values(), (n_atoms, contents, system), strict=True):
+            column.append(value)
+        if self._n_pending >= _CHUNK:
+            self._flush()
+
+    def finish(self, elements: list[str] | None, *, declared: bool) -> None:
+        self._flush()
+        for name, column in self._columns.items():
+            self._file[name] = np.asarray(column)
+        self._file["system_names"] = np.array([name.encode("unicode_escape") for name, _ in self._systems])
+        self._file["system_atoms"] = np.array([n_atoms for _, n_atoms in self._systems])
+        self._file["examples"] = examples_table(self._examples)
+        facts = {"format": FORMAT, "elements": elements, "declared": declared, "widths": self._widths}
+        self._file.attrs[MARK] = json.dumps(facts)
+
+    def _flush(self) -> None:
+        if self._pending:
+            start = len(self._values)
+            self._values.resize((start + self._n_pending,))
+            self._values[start:] = np.concatenate(self._pending, dtype=np.float64)
+        self._pending, self._n_pending = [], 0
+
+
+class Packed(Source):
+    """A packed file, under the `name` of whatever it stands for. Its index takes 18 bytes a frame."""
+
+    def __init__(self, name: str, file: Hdf5File | io.BytesIO) -> None:
+        self.name, self._values = name, None
+        if isinstance(file, Hdf5File):
+            self._file = file
+            with file.opened() as root:
+                self._read_index(root)
+        else:
+            with h5py.File(file) as root:
+                self._read_index(root)
+                self._values = root["values"][()]
+
+    def _read_index(self, root: Any) -> None:
+        def whole(name: str) -> NDArray[Any]:
+            return member(root, name, f"{self.name}#/{name}")[()]
+
+        facts = json.loads(root.attrs[MARK])
+        if facts["format"] != FORMAT:
+            raise UserError(f"{self.name} was packed by a newer dptrain. Upgrade, or pack the data again.")
+        self.elements, self.declared, self._widths = facts["elements"], facts["declared"], facts["widths"]
+        self._atoms, self.contents, self._system = whole("atoms"), whole("contents"), whole("system")
+        self._names = [name.decode("unicode_escape") for name in whole("system_names").tolist()]
+        self._system_atoms, self._examples = whole("system_atoms").tolist(), examples_from(whole("examples"))
+
+        atoms = self._atoms.astype(np.int64)
+        lengths = atoms.copy()
+        for name, shape in frame_shapes(1, *_widths(self._widths)).items():
+            lengths += (self.contents & BIT[name] > 0) * math.prod(shape) * (atoms if name in PER_ATOM else 1)
+        self._ends = np.cumsum(lengths)
+        if (
+            member(root, "values", f"{self.name}#/values").shape != (lengths.sum(),)
+            or len(self._system) != len(atoms)
+            or not np.array_equal(np.unique(self._system), np.arange(len(self._names)))
+        ):
+            raise ValueError("its index does not fit its values")
+
+    def read(self, rows: Sequence[int]) -> list[Record]:
+        if self._values is not None:
+            return [self._record(self._values, row) for row in rows]
+        with self._file.opened():
+            values = _values(self._file)
+            return [self._record(values, row) for row in rows]
+
+    def _record(self, values: Floats, row: int) -> Record:
+        layout = _layout(self._atoms.item(row), self.contents.item(row), *_widths(self._widths))
+        end = self._ends.item(row)
+        flat = np.array(values[end - layout[-1][2] : end])
+        return {name: flat[start:stop] for name, start, stop in layout}
+
+    def groups(self) -> list[Group]:
+        names = [f"{self.name}#{name}" for name in self._names] if len(self._names) > 1 else [self.name]
+        return list(map(Group, names, self._system_atoms, rows_by_key(self._system)))
+
+    def sizes(self, rows: Ints) -> NDArray[np.integer[Any]]:
+        return self._atoms[rows]
+
+    def examples(self) -> Mapping[int, Sequence[int]]:
+        return self._examples
+
+
+def create(target: Path | io.BytesIO) -> Any:
+    return h5py.File(target, "w", locking=False)
+
+
+@lru_cache(OPEN_FILES)
+def _values(file: Hdf5File) -> Any:
+    with file.opened() as root:
+        return root["values"]
+
+
+def _widths(widths: Mapping[str, int]) -> tuple[int, int]:
+    return widths.get("fparam", 0), widths.get("aparam", 0)
+
+
+@lru_cache(4096)
+def _layout(n_atoms: int, contents: int, numb_fparam: int, numb_aparam: int) -> list[tuple[str, int, int]]:
+    """Where each field starts and stops within a frame's values."""
+    shapes = frame_shapes(n_atoms, numb_fparam, numb_aparam)
+    sizes = {"atype": n_atoms} | {name: math.prod(shapes[name]) for name in FIELDS if contents & BIT[name]}
+    stops = accumulate(sizes.values())
+    return [(name, stop - size, stop) for (name, size), stop in zip(sizes.items(), stops, strict=True)]

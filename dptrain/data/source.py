@@ -1,0 +1,128 @@
+"""What every reader offers: frames as they are stored, and what is known of them without reading."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dptrain.errors import UserError
+from dptrain.graph.structure import Ints
+
+LABELS = ("energy", "force", "virial", "atom_ener", "atom_pref", "atom_ener_coeff")
+PARAMETERS = ("fparam", "aparam", "charge_spin")
+# Packed files depend on this order.
+FIELDS = ("coord", "box", "pbc", *PARAMETERS, *LABELS)
+BIT = {name: 1 << number for number, name in enumerate(FIELDS)}
+PER_ATOM = ("coord", "aparam", "force", "atom_ener", "atom_pref", "atom_ener_coeff")
+
+MAX_TYPES = 10_000
+EXAMPLES = 16
+
+Record = dict[str, NDArray[Any]]
+"""A frame before its checks: `atype`, and those of `FIELDS` that it has, as float64 in any shape."""
+Shapes = dict[str, tuple[int, ...]]
+
+
+def frame_shapes(n_atoms: int, numb_fparam: int, numb_aparam: int) -> Shapes:
+    """The shape of each of `FIELDS` in one frame."""
+    own: Shapes = {"coord": (3,), "box": (3, 3), "pbc": (3,), "force": (3,), "virial": (3, 3)}
+    own |= {"fparam": (numb_fparam,), "aparam": (numb_aparam,), "charge_spin": (2,)}
+    return {name: (n_atoms,) * (name in PER_ATOM) + own.get(name, ()) for name in FIELDS}
+
+
+def contents_of(fields: Mapping[str, object]) -> int:
+    return sum(BIT.get(name, 0) for name in fields)
+
+
+class Group(NamedTuple):
+    """The frames of a source that make one system, in rising order, and the most atoms that one has."""
+
+    name: str
+    n_atoms: int
+    rows: Ints
+
+
+class Source(ABC):
+    """A folder or a file of frames. Any thread may read from it.
+
+    Attributes:
+        name: Its path, as the user would recognise it.
+        elements: What its atom types index; None if they index the model's `type_map`.
+        declared: Whether the data lists `elements` itself. If not, they are those that occur, in no
+            order that the user chose.
+        contents: (frames,) the sum of `BIT` over the fields that each frame has.
+    """
+
+    name: str
+    elements: list[str] | None
+    declared: bool = True
+    contents: NDArray[np.uint16]
+
+    @abstractmethod
+    def read(self, rows: Sequence[int]) -> list[Record]:
+        """Return copies, without padding atoms."""
+
+    @abstractmethod
+    def groups(self) -> list[Group]: ...
+
+    @abstractmethod
+    def sizes(self, rows: Ints) -> NDArray[np.integer[Any]]:
+        """The number of atoms in each of these frames."""
+
+    @abstractmethod
+    def examples(self) -> Mapping[int, Sequence[int]]:
+        """For each type that occurs, the first `EXAMPLES` frames that have it."""
+
+    def locate(self, row: int, field: str | None = None) -> tuple[str, int]:
+        """The file that holds a frame or one of its fields, and the frame's number there."""
+        return self.name, row
+
+    def check_types(self, type_map: list[str]) -> None:
+        """Refuse, without reading frames, types that the model does not have."""
+        if self.declared and (unknown := [name for name in self.elements or () if name not in type_map]):
+            raise UserError(
+                f"{self.locate(0, 'elements')[0]} names {', '.join(unknown)}, but the model's type_map has "
+                f"only {', '.join(type_map)}. Add what is missing to type_map, or leave this system out."
+            )
+
+    def types_of(self, row: int, record: Record, n_types: int) -> Ints:
+        """A record's types, once they are known to be whole numbers below `n_types`."""
+        atype = record["atype"]
+        if len(atype) and atype.min() >= 0 and atype.max() < n_types:
+            whole = atype.astype(np.int64)
+            if (whole == atype).all():
+                return whole
+        file, frame = self.locate(row, "atype")
+        if not len(atype):
+            raise UserError(f"{file}: frame {frame} has no atoms.")
+        atom = int(np.isin(atype, np.arange(n_types)).argmin())
+        raise UserError(
+            f"{file}: atom {atom} of frame {frame} has type {atype[atom]:g}, "
+            f"but types are whole numbers from 0 to {n_types - 1}."
+        )
+
+
+def note_examples(examples: dict[int, list[int]], row: int, atype: NDArray[Any]) -> None:
+    for kind in set(atype.tolist()):
+        if 0 <= kind < MAX_TYPES and len(rows := examples.setdefault(int(kind), [])) < EXAMPLES:
+            rows.append(row)
+
+
+def examples_table(examples: Mapping[int, Sequence[int]]) -> Ints:
+    """As rows of a type and a frame, for a file."""
+    return np.array([(kind, row) for kind in examples for row in examples[kind]], np.int64).reshape(-1, 2)
+
+
+def examples_from(table: Ints) -> dict[int, list[int]]:
+    examples: dict[int, list[int]] = {}
+    for kind, row in table.tolist():
+        examples.setdefault(kind, []).append(row)
+    return examples
+
+
+def rows_by_key(keys: NDArray[Any]) -> list[Ints]:
+    """The rows of each distinct key, in the order of the keys."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
