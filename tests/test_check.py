@@ -100,15 +100,20 @@ def test_large_data_is_refused_as_it_is_read_and_the_run_goes_on_without(
 ):
     monkeypatch.setattr(find, "CHECKED_ON_OPENING", 0)
     monkeypatch.setattr(data, "SURVEYED", 0)
-    change(write_labelled("big", 6, 60, periodic=True), name, 7, value)
+    order = Sampler(
+        find_systems([write_labelled("big", 6, 60, periodic=True)], Needs(TYPE_MAP)), "mixed:4", seed=3
+    )
+    order.seek(12)
+    late = order.next_batch()[0].source[1]  # a frame that nothing reads before step 13
+    change("big", name, late, value)
     dptrain_command("pack", "big", "-o", "big.hdf5")
     config = whole_input(
         [], model_section("se_e2_a", data_stat_nbatch=1), validation_data=None, numb_steps=16
     )
     config["training"]["training_data"] = {"systems": "big.hdf5", "batch_size": "mixed:4"}
     output = train(config, status=1)
-    assert message in output and "frame 7" in output and "last good checkpoint" in output
-    config["training"]["training_data"]["exclude_frames"] = {"big.hdf5": [7]}
+    assert message in output and f"frame {late}" in output and "last good checkpoint" in output
+    config["training"]["training_data"]["exclude_frames"] = {"big.hdf5": [late]}
     assert "Continuing from" in train(config)
     assert all(tensor.isfinite().all() for tensor in weights().values())
 

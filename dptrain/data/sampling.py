@@ -110,7 +110,7 @@ class Sampler:
             sum(n * (each.n_atoms + FRAME_COST) for n, each in zip(counts, self.systems, strict=True))
             <= budget
         ):
-            varied, types = False, set()
+            varied, types = False, set[int]()
             for number, ((system, size), count) in enumerate(zip(pairs, counts, strict=True)):
                 chosen, formulas = self._some_frames(number, count), set()
                 for start in range(0, count, size):

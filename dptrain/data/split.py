@@ -23,7 +23,8 @@ def split(
     counts = np.array([system.n_frames for system in systems])
     starts, total = np.cumsum(counts) - counts, int(counts.sum())
     own = (np.arange(total) - starts.repeat(counts)).astype(np.uint64)
-    salts = _scrambled(_scrambled(np.array([seed], np.uint64)) + np.arange(len(counts), dtype=np.uint64))
+    first = _scrambled(np.array([seed], np.uint64))
+    salts = _scrambled(np.add(first, np.arange(len(counts)), dtype=np.uint64, casting="unsafe"))
     lots = _scrambled(salts.repeat(counts) + own)
 
     order = np.argsort(lots, kind="stable")
