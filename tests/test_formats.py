@@ -220,6 +220,11 @@ def in_hdf5(name, value):
     return change
 
 
+def unfilled(path):
+    with h5py.File(path, "r+") as file:
+        file["deep/b/set.000"].create_dataset("atom_ener.npy", (3, 7), "f8")
+
+
 def in_lmdb(change):
     def edit(path):
         with lmdb.open(str(path.parent)) as database, database.begin(write=True) as transaction:
@@ -254,6 +259,7 @@ FAULTS = [
     ("all.hdf5", in_hdf5(FORCE, np.zeros((2, 21))), r"force\.npy has shape \(2, 21\)"),
     ("all.hdf5", in_hdf5(FORCE, h5py.ExternalLink("other.hdf5", "force")), "not followed"),
     ("all.hdf5", in_hdf5("deep/b/type_map.raw", [b"O", b"H", b"Na"]), "names Na"),
+    ("all.hdf5", unfilled, "never filled"),
     ("packed.hdf5", cut, "cut short"),
     ("packed.hdf5", in_hdf5("values", np.zeros(9)), "index does not fit"),
     ("all.lmdb/data.mdb", cut, "cut short"),

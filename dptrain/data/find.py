@@ -20,7 +20,7 @@ from dptrain.errors import UserError, message_of
 
 # The work of checking values on opening, in atoms: about a second. Frames and systems cost some themselves.
 CHECKED_ON_OPENING = 2_000_000
-_FRAME_COST, _SYSTEM_COST = 60, 300
+_FRAME_COST, _SYSTEM_COST = 100, 1000
 # Of ASE's files, this many bytes are parsed at every start. The rest are parsed once, into the cache.
 PARSED_IN_MEMORY = 2**22
 _FILE_COST = 2**15

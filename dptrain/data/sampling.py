@@ -17,7 +17,8 @@ from dptrain.data.system import System
 from dptrain.graph.structure import Ints
 
 # The most work that statistics take for each of `data_stat_nbatch`, in the units of `sample.py`.
-STATISTICS_PER_BATCH = 8000
+STATISTICS_PER_BATCH = 6000
+_ATOMS_AT_ONCE = 300
 _PROBED_SYSTEMS, _PROBED_BATCHES = 50, 8
 
 
@@ -121,8 +122,15 @@ class Sampler:
             complete = len(types) == len(self.systems[0].needs.type_map)
             if not varied and (complete or all(kind in types for kind, *_ in examples_in(self.systems))):
                 return
+        frames, n_atoms = [], 0
         for portion in bounded_sample(self.systems, budget, generator(self._seed, STATISTICS)):
-            yield portion.frames
+            frames += portion.frames
+            n_atoms += sum(len(frame.structure.atype) for frame in portion.frames)
+            if n_atoms >= _ATOMS_AT_ONCE:
+                yield frames
+                frames, n_atoms = [], 0
+        if frames:
+            yield frames
 
     def typical_batches(self) -> Iterator[tuple[list[Frame], float]]:
         """A few batches such as training will meet, each with a weight. `next_batch` is unaffected."""

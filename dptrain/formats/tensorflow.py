@@ -5,6 +5,7 @@ DeePMD-kit 3.2.0's conversion from `.pb` drops the `out_bias` of a model that be
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def check_against_tensorflow(model: Potential, path: Path) -> None:
     spec, rng = model.graph_spec, np.random.default_rng(0)
     rcut, atype = spec.lists[0].rcut, np.resize(np.arange(spec.n_types), max(4, spec.n_types))
     coord = rcut * (np.outer(np.arange(len(atype)), [0.4, 0, 0]) + rng.uniform(0, 0.1, (len(atype), 3)))
-    arrays = {"coord": coord, "box": np.diag(coord.max(0) + 2 * rcut)}
+    arrays: dict[str, Any] = {"coord": coord, "box": np.diag(coord.max(0) + 2 * rcut)}
     for name, extra in spec.extras.items():
         arrays[name] = np.ones((len(atype), extra.width) if name == "aparam" else extra.width)
     batch = build_batch([Structure(atype=atype, origin=str(path), **arrays)], spec)

@@ -28,7 +28,7 @@ from dptrain.train.loss import Loss
 log = logging.getLogger(__name__)
 
 # The most work that goes into counting neighbours before step 1, in the units of `data/sample.py`.
-SURVEYED = 120_000
+SURVEYED = 100_000
 _DIGESTED_SYSTEMS = 64
 
 

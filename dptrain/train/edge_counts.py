@@ -10,7 +10,7 @@ from dptrain.graph.edges import find_edges
 from dptrain.graph.structure import Ints
 
 # In the units of `data/sample.py`. The order of batches depends on it, and on the sample's fixed seed.
-COUNTED = 120_000
+COUNTED = 100_000
 
 
 def count_edges(systems: Sequence[System], rcut: float) -> Ints:

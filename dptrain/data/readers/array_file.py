@@ -1,9 +1,11 @@
 """Rows of a `.npy` file, read without keeping the file open or its content in memory."""
 
+import io
 import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -13,6 +15,12 @@ from numpy.lib import format as npy_format
 
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
+
+
+@lru_cache(256)  # many small systems have the same few headers, and parsing one takes longer than reading it
+def _parse(header: bytes, version: tuple[int, int]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    read = npy_format.read_array_header_1_0 if version == (1, 0) else npy_format.read_array_header_2_0
+    return read(io.BytesIO(header))
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +44,10 @@ class ArrayFile:
                 length = os.fstat(file.fileno()).st_size
                 if length == 0:
                     raise UserError(f"{path} is empty. Write or copy it again.")
-                if npy_format.read_magic(file) == (1, 0):
-                    shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
-                else:
-                    shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
+                version = npy_format.read_magic(file)
+                count = file.read(2 if version == (1, 0) else 4)
+                header = count + file.read(min(int.from_bytes(count, "little"), 2**16))
+                shape, fortran_order, dtype = _parse(header, version)
                 offset = file.tell()
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from error

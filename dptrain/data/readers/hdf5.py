@@ -66,6 +66,8 @@ class Hdf5Array:
     def __init__(self, file: Hdf5File, dataset: Any, path: str) -> None:
         if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind not in "fiub" or dataset.shape is None:
             raise UserError(f"{path} is not an array of numbers. Save it as one float32 or float64 dataset.")
+        if dataset.size and not dataset.id.get_storage_size():  # HDF5 would give zeros
+            raise UserError(f"{path} was created and never filled. Write the file again.")
         self._file, self._key, self.path, self.shape = file, dataset.name, path, dataset.shape
 
     def rows(self, indices: Sequence[int], width: int) -> Floats:
