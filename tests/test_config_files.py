@@ -68,7 +68,8 @@ UNSOUND = {
     "large.json": (" " * (MAX_BYTES + 1), "limit of 8 MiB"),
     "keys.json": (json.dumps({f"key{n}": n for n in range(50_000)}), "more"),
     "empty.yaml": ("", "must be a table"),
-    "tab.yaml": ("model:\n\ttype_map: []", "line 2"),
+    "tab.yaml": ("model:\n\ttype_map: []", "line 2 is indented with a tab"),
+    "space.yaml": ("model:\n  type_map:\xa0O\n  descriptor: {}", "line 2 has the special space U+00A0"),
     "twice.yaml": ("loss: {}\nloss: {}", "loss is given more than once"),
     "nan.yaml": ("loss: {start_pref_f: .nan}", "must be a finite number"),
     "python.yaml": ("model: !!python/name:math.pi", "invalid YAML"),
@@ -86,7 +87,7 @@ UNSOUND = {
 def test_unsound_file_gets_a_short_message(tmp_path: Path, name: str) -> None:
     text, words = UNSOUND[name]
     path = tmp_path / name
-    path.write_text(text)
+    path.write_text(text, encoding="utf-8")
     with pytest.raises(UserError) as error:
         load_input(path)
     message = str(error.value)

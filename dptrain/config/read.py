@@ -47,7 +47,7 @@ def read_file(path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise UserError(f"{path}{where}: invalid YAML: {error.problem}") from None
+        raise UserError(f"{path}{where}: invalid YAML: {_yaml_cause(error, text)}") from None
     except RecursionError:
         raise UserError(f"{path}: {_TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -82,6 +82,8 @@ def _json_cause(error: json.JSONDecodeError) -> str:
         return 'it has no comments. Write "_comment": "…" instead, or use YAML'
     if (before.endswith(",") and rest.startswith(("}", "]"))) or re.match(r",\s*[}\]]", rest):
         return "remove the comma before the closing bracket"
+    if rest.startswith("```"):
+        return "remove the lines with ``` that came with the copied text"
     if rest.startswith(tuple("'“”‘’")):
         return 'keys and strings need straight double quotes (")'
     if word := re.match(r"(True|False|None)\b", rest):
@@ -95,6 +97,17 @@ def _json_cause(error: json.JSONDecodeError) -> str:
     if re.match(r"[-+]?\.[0-9]", rest) or (rest[0] == "." and before[-1:].isdigit()):
         return "a number needs a digit on each side of its point"
     return error.msg
+
+
+def _yaml_cause(error: yaml.MarkedYAMLError, text: str) -> str | None:
+    """Name what cannot be seen in an editor. A wrong space after a key is noticed a line later."""
+    at = error.problem_mark.line if error.problem_mark else 0
+    for number, line in list(enumerate(text.split("\n"), 1))[max(0, at - 1) : at + 1]:
+        if re.match(r" *\t", line):
+            return f"line {number} is indented with a tab; use spaces"
+        if special := re.search(r"[^\S\x00-\x7f]", line.partition("#")[0]):
+            return f"line {number} has the special space U+{ord(special[0]):04X}; use a plain one"
+    return error.problem
 
 
 def _is_comment(key: object) -> bool:

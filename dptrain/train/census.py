@@ -55,7 +55,8 @@ class Census:
             for kind, count in formula:
                 atoms[number, kind] = count
         sizes = atoms.sum(1)
-        yield "frames", f"{len(self._rows)}, of {sizes.min():.0f} to {sizes.max():.0f} atoms"
+        span = " to ".join(f"{size:.0f}" for size in sorted({sizes.min(), sizes.max()}))
+        yield "frames", f"{len(self._rows)}, of {span} atoms"
         having = (int(frames[column > 0].sum()) for column in atoms.T)
         yield "elements", _in_frames(dict(zip(self._type_map, having, strict=True)))
         yield "labels", _in_frames(self._labels) or "none"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -51,15 +52,19 @@ def _open(file: Hdf5File) -> Any:
 
 def member(group: Any, name: str, place: str) -> Any:
     """A child of a group, unless it is absent or its content lies elsewhere."""
-    link = group.get(name, getlink=True)
-    if link is None:
+    # By h5py's low-level calls, which take a fraction of the time; a file may have thousands of systems.
+    key = name.encode(errors="surrogateescape")
+    if not group.id.links.exists(key):
         raise UserError(f"{place} does not exist. Its group has {', '.join(list(group)[:10]) or 'nothing'}.")
-    node = group[name] if isinstance(link, h5py.HardLink) else None
-    if node is None or (isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)):
+    node = h5py.h5o.open(group.id, key) if group.id.links.get_info(key).type == h5py.h5l.TYPE_HARD else None
+    if isinstance(node, h5py.h5g.GroupID):
+        return h5py.Group(node)
+    layout = node.get_create_plist() if isinstance(node, h5py.h5d.DatasetID) else None
+    if layout is None or layout.get_layout() == h5py.h5d.VIRTUAL or layout.get_external_count():
         raise UserError(
             f"{place} is a link, and links in HDF5 are not followed. Copy the data into the file."
         )
-    return node
+    return h5py.Dataset(node, readonly=True)
 
 
 class Hdf5Array:
@@ -68,19 +73,21 @@ class Hdf5Array:
             raise UserError(f"{path} is not an array of numbers. Save it as one float32 or float64 dataset.")
         if dataset.size and not dataset.id.get_storage_size():  # HDF5 would give zeros
             raise UserError(f"{path} was created and never filled. Write the file again.")
-        self._file, self._key, self.path, self.shape = file, dataset.name, path, dataset.shape
+        self._file, self.path, self.shape = file, path, dataset.shape
+        self._key = path.removeprefix(f"{file.path}#").encode(errors="surrogateescape")
 
     def rows(self, indices: Sequence[int], width: int) -> Floats:
         values, inner = np.empty((len(indices), width)), math.prod(self.shape[1:])
         with self._file.opened() as root:
-            dataset, done = root[self._key], 0
+            dataset, done = h5py.Dataset(h5py.h5d.open(root.id, self._key), readonly=True), 0
             # Each run of frames is read at once, so that a compressed chunk is not unpacked for every one.
-            for run in np.split(np.asarray(indices), np.flatnonzero(np.diff(indices) != 1) + 1):
-                start, count = int(run[0]) * width, len(run) * width
+            for offset, run in groupby(index - place for place, index in enumerate(indices)):
+                length = len(list(run))
+                start, count = (offset + done) * width, length * width
                 first, skipped = divmod(start, inner)
                 block = dataset[first : math.ceil((start + count) / inner)] if self.shape else dataset[()]
-                values[done : done + len(run)] = np.ravel(block)[skipped:][:count].reshape(-1, width)
-                done += len(run)
+                values[done : done + length] = np.ravel(block)[skipped:][:count].reshape(-1, width)
+                done += length
         return values
 
 
@@ -89,6 +96,9 @@ class Hdf5Folder:
 
     def __init__(self, file: Hdf5File, group: Any, name: str) -> None:
         self.file, self.group, self.name = file, group, name
+        self._prefix = f"{name}{'#' * (name == str(file.path))}/"
+        with file.opened():
+            self._entries = {each: each.endswith((".npy", ".raw", "nopbc")) for each in group}
 
     @classmethod
     def at(cls, path: Path, inside: str) -> "Hdf5Folder":
@@ -100,8 +110,7 @@ class Hdf5Folder:
         return folder
 
     def entries(self) -> dict[str, bool]:
-        with self.file.opened():
-            return {name: name.endswith((".npy", ".raw", "nopbc")) for name in self.group}
+        return self._entries
 
     def child(self, name: str) -> "Hdf5Folder":
         if not isinstance(group := self._member(name), h5py.Group):
@@ -131,4 +140,4 @@ class Hdf5Folder:
             return member(self.group, name, self._place(name))
 
     def _place(self, name: str) -> str:
-        return f"{self.name}{'#' * (self.group.name == '/')}/{name}"
+        return self._prefix + name
