@@ -33,10 +33,16 @@ class Stop:
         timer = threading.Timer(seconds or 0, self._request, [REASONS[-1]])
         if seconds is not None:
             timer.start()
+        heard, told = os.pipe()
+        os.set_blocking(told, False)
+        told_before = signal.set_wakeup_fd(told)
+        threading.Thread(target=self._watch, args=[heard], daemon=True).start()
         try:
             yield
         finally:
             timer.cancel()
+            signal.set_wakeup_fd(told_before)
+            os.close(told)
             for number, handler in before.items():
                 signal.signal(number, handler)
 
@@ -45,6 +51,13 @@ class Stop:
         self._waits = waits
         if self.reason is not None:
             self._request(self.reason)
+
+    def _watch(self, pipe: int) -> None:
+        """Python's handlers cannot run while the main thread waits in C++, as for another process."""
+        while numbers := os.read(pipe, 1):
+            if numbers[0] in _SIGNALS and not self._waits:
+                self._request(signal.Signals(numbers[0]).name)
+        os.close(pipe)
 
     def _on_signal(self, number: int, frame: object) -> None:
         # torchrun passes on a Ctrl-C that its processes have already had from the terminal.

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +66,7 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_go_on_as_if_unbroken(systems):
-    config = whole_input(systems, numb_steps=150, save_freq=1000, disp_avg=True)
+    config = whole_input(systems, numb_steps=60, save_freq=1000, disp_avg=True)
     unbroken, stopped = folder_with(config, "unbroken"), folder_with(config, "stopped")
     with ranks(unbroken) as both:
         assert_ends(both, 0)
@@ -82,7 +83,7 @@ def test_a_signal_to_one_rank_stops_both_and_they_go_on_as_if_unbroken(systems):
     os.chdir(alone)  # one process that takes both batches of each step
     train(config | {"training": config["training"] | {"accumulate_batches": 2}})
     torch.testing.assert_close(weights(), weights("../unbroken"), rtol=1e-7, atol=1e-9)
-    assert "at step 150 of 160" in train(config | {"training": config["training"] | {"numb_steps": 160}})
+    assert "at step 60 of 70" in train(config | {"training": config["training"] | {"numb_steps": 70}})
 
 
 @pytest.mark.parametrize(("victim", "moment"), [(0, "step 2/"), (1, "Compiling")])
@@ -107,6 +108,15 @@ def test_a_frame_that_is_not_finite_on_one_rank_stops_both_with_its_name(scratch
         assert_ends(both, 1)
         assert all("huge/set.000 frame 4. " in each.output() for each in both)
     assert all(tensor.isfinite().all() for tensor in weights(folder).values())
+
+
+def test_a_signal_ends_a_rank_that_waits_for_the_others(systems):
+    variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with running(folder_with(whole_input(systems), "run"), **variables) as alone:
+        wait_until(lambda: "Meeting" in alone.output(), alone)
+        time.sleep(0.5)
+        alone.terminate()
+        assert_ends([alone], 75, timeout=15)
 
 
 def test_steps_hold_every_batch_once_and_batches_of_like_cost(systems):

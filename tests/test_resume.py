@@ -263,3 +263,38 @@ def test_lack_of_memory_saves_the_steps_before_it(systems, in_step):
 @pytest.mark.parametrize("time", ["90", "12:30", "soon", "-1h"])
 def test_a_time_that_could_mean_two_things_is_refused(time):
     assert "HOURS:MINUTES:SECONDS" in dptrain_command("train", "input.json", "--max-time", time, status=2)
+
+
+def test_a_curve_that_is_moved_away_costs_no_checkpoint(systems, in_step):
+    in_step[5] = lambda: (Path("lcurve.out").rename("old"), terminate())
+    assert "model.ckpt-5.pt" in train(whole_input(systems), status=75)
+
+
+def test_a_run_goes_on_under_another_save_dir(systems, in_step):
+    train(whole_input(systems))
+    enter("moved")
+    in_step[9] = terminate
+    train(whole_input(systems), status=75)
+    assert "at step 9" in train(whole_input(systems, save_dir="kept"))
+    assert_same_run(".", "..")
+
+
+def test_two_runs_that_take_turns_in_a_folder_keep_their_own_files(systems, in_step):
+    train(whole_input(systems))
+    enter("shared")
+    in_step[5] = terminate
+    train(whole_input(systems), status=75)
+    train(whole_input(systems, save_ckpt="other", seed=9))
+    others = [Path(name).read_bytes() for name in ("lcurve.out", "out.json", "checkpoint")]
+    train(whole_input(systems))
+    assert_same_run(".", "..")
+    assert set(others) <= set(files().values())
+
+
+def test_a_validation_that_fails_leaves_no_gap_in_the_curve(systems, in_step, monkeypatch):
+    original = learner.Learner.errors
+    in_step[6] = lambda: monkeypatch.setattr(learner.Learner, "errors", lambda *_: bytearray(2**60))
+    assert "validation after step 6" in train(whole_input(systems), status=1)
+    monkeypatch.setattr(learner.Learner, "errors", original)
+    train(whole_input(systems))
+    assert np.loadtxt("lcurve.out")[:, 0].tolist() == [1, 2, 4, 6, 8, 10, 12]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from dptrain.compile import internals
+from dptrain.errors import message_of
 from dptrain.files import replacing
 from dptrain.model.potential import Potential
 
@@ -47,8 +48,11 @@ def load_program(path: Path, options: dict[str, Any]) -> internals.Program | Non
 
 
 def save_program(path: Path, program: internals.Program) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(program.to_bytes())
+    try:
+        with replacing(path) as scratch:
+            scratch.write_bytes(program.to_bytes())
+    except OSError as error:
+        log.warning(f"The next start will have to compile again. {message_of(error)}")
 
 
 def drop_unfinished_libraries() -> None:

@@ -18,6 +18,7 @@ def _to_2(content: Content) -> None:
     run["training_order"] |= {"steps": 0, "size": 1}
     run |= {
         "origins": None,
+        "curve": None,
         "data": None,
         "surveyed": False,
         "interim": [],

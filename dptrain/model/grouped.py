@@ -37,12 +37,10 @@ def grouped_matmul(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Ten
 @torch.library.custom_op("dptrain::grouped_outer", mutates_args=())
 def _grouped_outer(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor:
     """Sum the outer products of the rows of `x` and `y` over each run."""
-    out = x.new_empty(n_groups, x.shape[-1], y.shape[-1])
     runs = dict(_runs(sizes, n_groups))
+    out = (x.new_empty if len(runs) == n_groups else x.new_zeros)(n_groups, x.shape[-1], y.shape[-1])
     for group, run in runs.items():
         torch.mm(x[run].flatten(0, -2).T, y[run].flatten(0, -2), out=out[group])
-    if len(runs) < n_groups:
-        out[[group for group in range(n_groups) if group not in runs]] = 0
     return out
 
 

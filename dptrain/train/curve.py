@@ -1,33 +1,44 @@
 """The learning curve, `lcurve.out`, in DeePMD-kit's columns and format."""
 
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from glob import escape
 from pathlib import Path
 
-from dptrain.files import replacing, set_aside
+from dptrain.files import flush_to_disk, replacing, set_aside
 
 Errors = Mapping[str, float]
 
 
 class Curve:
-    """Opens the file for a run that has done `step` steps.
+    """Opens the file for a run that has done `step` steps. Rows past that step are about to be redone.
 
-    If the file is the run's `own`, its rows past that step are about to be redone. Another run's is kept.
+    `digest` is that of the run's rows so far, or None if it was not recorded. A file with other rows belongs
+    to another run, and is set aside as this run's own may have been.
     """
 
-    def __init__(self, path: Path, columns: Sequence[str], *, validated: bool, step: int, own: bool) -> None:
-        self.path, self.columns = path, columns
+    def __init__(
+        self, path: Path, columns: Sequence[str], *, validated: bool, step: int, digest: str | None
+    ) -> None:
+        self._path, self._columns = path, columns
         sides = ("val", "trn") if validated else ("trn",)
         names = "".join("  " + "".join(f" {f'{column}_{side}':>11}" for side in sides) for column in columns)
         header = [
             f"# step {names}   lr      ",
             "# If there is no available reference data, rmse_*_{val,trn} will print nan",
         ]
-        if not own:
+        candidates = [path, *sorted(path.parent.glob(f"{escape(path.name)}.[0-9]*"))] if step else []
+        found = ((each, _lines_until(each, step)) for each in candidates if each.is_file())
+        source, lines = next(
+            (each for each in found if digest in (None, _hash(each[1]).hexdigest())), (None, [])
+        )
+        if source != path:
             set_aside(path)
-        lines = _lines_until(path, step) if path.exists() else []
         if [line for line in lines if line.startswith("#")][-2:] != header:
             lines += header
+        self._rows = _hash(lines)
         with replacing(path) as scratch:
             scratch.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
@@ -35,17 +46,31 @@ class Curve:
         sides = [training] if validation is None else [validation, training]
         cells = (
             "  " + "".join(f" {side.get(column, math.nan):11.2e}" for side in sides)
-            for column in self.columns
+            for column in self._columns
         )
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(f"{step:7d}{''.join(cells)}   {rate:8.1e}\n")
+        row = f"{step:7d}{''.join(cells)}   {rate:8.1e}"
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(f"{row}\n")
+        self._rows.update(row.strip().encode())
+
+    def flush(self) -> str:
+        """Put the rows on the disk, and return their digest."""
+        with suppress(OSError):  # a curve that the user has moved must not cost a checkpoint
+            flush_to_disk(self._path)
+        return self._rows.hexdigest()
+
+
+def _step_of(line: str) -> int:
+    """0 for a line that is no row."""
+    first = line.strip().partition(" ")[0]
+    return int(first) if first.isdecimal() else 0
+
+
+def _hash(lines: Sequence[str]) -> "hashlib._Hash":
+    return hashlib.sha256("".join(line.strip() for line in lines if _step_of(line)).encode())
 
 
 def _lines_until(path: Path, step: int) -> list[str]:
     # A kill can cut the last line short.
     lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
-    return [
-        line
-        for line in lines
-        if not (first := line.strip().partition(" ")[0]).isdigit() or int(first) <= step
-    ]
+    return [line for line in lines if _step_of(line) <= step]

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -14,6 +16,17 @@ from dptrain.model.forces import AtomTerms, differentiate
 from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """For checks, from which TF32 would hide a fault."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 class Engine:
@@ -39,11 +52,10 @@ class Engine:
     def compile(self, real: Graph) -> None:
         """Compile the form that `real`, a training batch, asks for, and check it on that batch."""
         self.tabulated = real.grid is not None
-        if self._model.device.type != "cuda":
-            return self._compile(real)
-        torch.set_float32_matmul_precision("highest")  # TF32 would hide a fault from the check
-        self._compile(real)
-        torch.set_float32_matmul_precision("high" if self._config.enable_tf32 else "highest")
+        if self._model.device.type == "cuda" and self._config.enable_tf32:
+            torch.set_float32_matmul_precision("high")
+        with full_precision():
+            self._compile(real)
 
     def _compile(self, real: Graph) -> None:
         if self._config.enable_compile is False:

@@ -12,10 +12,11 @@ from dptrain.graph.crop import crop
 from dptrain.graph.graph import Graph
 from dptrain.model.forces import collect
 from dptrain.model.potential import Potential
-from dptrain.train.engine import Engine
+from dptrain.train.engine import Engine, full_precision
+from dptrain.train.later import Later
 from dptrain.train.lesson import Lesson, make_lesson
 from dptrain.train.loss import Loss
-from dptrain.train.optimizer import Optimizer, Verdict
+from dptrain.train.optimizer import Optimizer
 from dptrain.train.ranks import Ranks
 from dptrain.train.tabulation import Tabulation, flatten
 
@@ -44,7 +45,7 @@ class Learner:
 
     def step(
         self, lessons: Sequence[Lesson], totals: Sequence[float], rate: float, number: int
-    ) -> tuple[Errors, Verdict | None]:
+    ) -> tuple[Errors, Later | None]:
         """Update the weights as if the lessons of all ranks were one batch; return its errors before that.
 
         Args:
@@ -91,7 +92,8 @@ class Learner:
             loss = self._measure(graph, lesson, rate)[0]
             return flatten(torch.autograd.grad(loss, self.optimizer.weights, materialize_grads=True))
 
-        return self.table.tune(self.model, lesson.batch, gradient)
+        with full_precision():
+            return self.table.tune(self.model, lesson.batch, gradient)
 
     def _form(self, lesson: Lesson, rate: float, number: int) -> Graph:
         """The lesson's graph, with the table if that can be trusted on it."""

@@ -6,7 +6,7 @@ from contextlib import closing, nullcontext
 
 from dptrain.errors import StoppedError, UserError, message_of
 from dptrain.stop import REASONS, Stop
-from dptrain.train.memory import is_out_of_memory, memory_advice
+from dptrain.train.memory import is_out_of_memory, memory_advice, memory_errors_explained
 from dptrain.train.reports import Reports
 from dptrain.train.run import Run
 from dptrain.train.store import CheckpointStore
@@ -23,16 +23,16 @@ class Loop:
 
     def __init__(self, run: Run, store: CheckpointStore, stop: Stop) -> None:
         self._run, self._store, self._stop, self._options = run, store, stop, run.config.training
-        self._saved_step = run.step
+        self._saved_step, self._saved_position = run.step, run.feed.position
         self._save_at = time.monotonic() + 60 * min(_FIRST_SAVE_MINUTES, self._options.save_minutes)
         self._reports: Reports | None = None
 
-    def finish(self, *, resumed: bool) -> None:
-        """Do the steps that are left. If `resumed`, the folder's reports are this run's own."""
+    def finish(self, curve: str | None) -> None:
+        """Do the steps that are left. `curve` is the digest of the rows so far."""
         run = self._run
         self._stop.wait_for_step(True)
         with run.ranks.together():
-            self._reports = Reports(run, resumed=resumed) if run.ranks.leads else None
+            self._reports = Reports(run, curve) if run.ranks.leads else None
         try:
             with closing(self._reports) if self._reports else nullcontext():
                 reason = self._steps()
@@ -77,17 +77,30 @@ class Loop:
                 self._reports.after_step(errors, rate)
             if shown:
                 with run.ranks.together():
-                    if self._reports is not None:
-                        self._reports.add_row(run.recent.means(), run.validate(rate), rate)
-                run.recent.clear()
+                    self._add_row(rate)
+
+    def _add_row(self, rate: float) -> None:
+        """Also if validation fails, since no later job comes back to this step."""
+        run = self._run
+        validation: dict[str, float] | None = {}
+        training = run.recent.means()
+        run.recent.clear()
+        if self._reports is not None:
+            advice = "Ask for more, or lower validation_data.batch_size."
+            try:
+                with memory_errors_explained(f"in the validation after step {run.step}", advice):
+                    validation = run.validate(rate)
+            finally:
+                self._reports.add_row(training, validation, rate)
 
     def _save(self) -> None:
         run = self._run
         checkpoint = run.checkpoint()
-        self._saved_step = run.step  # also if it fails, since a second try would fail too
+        # Also if it fails, since a second try would fail too.
+        self._saved_step, self._saved_position = run.step, run.feed.position
         with run.ranks.together():
             if self._reports is not None:
-                self._reports.flush()
+                checkpoint.run["curve"] = self._reports.flush()
                 self._store.save(checkpoint, run.schedule.n_steps)
         self._save_at = time.monotonic() + 60 * self._options.save_minutes
 
@@ -100,7 +113,7 @@ class Loop:
             message, can_save = message_of(error), run.ranks.size == 1 or isinstance(error, UserError)
         else:
             return None
-        if can_save and run.step > self._saved_step:
+        if can_save and run.step and run.feed.position != self._saved_position:
             try:
                 self._save()
             except UserError as second:

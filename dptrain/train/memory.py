@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from dptrain.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_SMALLER_BATCHES = (
+    "Ask for more, or lower training_data.batch_size and raise training.accumulate_batches to match; "
+    "a run that has begun then continues with --restart."
+)
 
 
 def keep_freed_memory() -> None:
@@ -26,18 +30,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def memory_advice(when: str) -> str:
-    return (
-        f"The memory ran out {when}. Ask for more, or lower training_data.batch_size and raise "
-        "training.accumulate_batches to match; a run that has begun then continues with --restart."
-    )
+def memory_advice(when: str, advice: str = _SMALLER_BATCHES) -> str:
+    return f"The memory ran out {when}. {advice}"
 
 
 @contextmanager
-def memory_errors_explained() -> Iterator[None]:
+def memory_errors_explained(
+    when: str = "before the first step", advice: str = _SMALLER_BATCHES
+) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
-            raise UserError(memory_advice("while the run was being set up")) from error
+            raise UserError(memory_advice(when, advice)) from error
         raise

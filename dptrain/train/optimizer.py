@@ -8,19 +8,7 @@ from torch import Tensor
 from dptrain.config.input import Input
 from dptrain.errors import UserError
 from dptrain.model.potential import Potential
-
-
-class Verdict:
-    """Whether a step was refused. It travels to the host by itself, so asking later costs no wait."""
-
-    def __init__(self, halted: Tensor) -> None:
-        self._halted = halted.to("cpu", non_blocking=True, copy=True)
-        self._arrival = torch.cuda.current_stream().record_event() if halted.is_cuda else None
-
-    def refused(self) -> bool:
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        return bool(self._halted)
+from dptrain.train.later import Later
 
 
 class Optimizer:
@@ -43,8 +31,8 @@ class Optimizer:
         )
         self._halted = torch.zeros((), dtype=torch.float32, device=model.device)
 
-    def step(self, rate: float, loss: Tensor) -> Verdict:
-        """Apply the gradients that the weights hold, and drop them."""
+    def step(self, rate: float, loss: Tensor) -> Later:
+        """Apply the gradients that the weights hold, and drop them. The result is 1 if it refused."""
         norm = torch.nn.utils.get_total_norm([each.grad for each in self.weights if each.grad is not None])
         self._halted = torch.where((norm + loss).isfinite(), self._halted, 1)
         if self._max_norm:
@@ -53,7 +41,7 @@ class Optimizer:
         self._adam.found_inf = self._halted  # type: ignore[attr-defined]  # as `torch.amp.GradScaler` sets it
         self._adam.step()
         self._adam.zero_grad()
-        return Verdict(self._halted)
+        return Later(self._halted)
 
     def state(self) -> dict[str, Any]:
         """The memory of each weight, by the weight's name."""

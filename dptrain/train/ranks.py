@@ -21,12 +21,13 @@ from torch.distributed.rendezvous import rendezvous
 from dptrain.errors import UserError, message_of
 from dptrain.job import Job
 from dptrain.model.device import choose_device
+from dptrain.train.memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
 # A rank may compile or count neighbours for hours while the others wait. The pulse finds dead ones.
 _PATIENCE, _PULSE_TIMEOUT, _PULSE_SECONDS = timedelta(days=2), timedelta(minutes=10), 0.5
-_LOST = "Another process of this run has ended or cannot be reached; its own output says why."
+_LOST = "Another process of this run has ended or cannot be reached."
 
 
 class Ranks:
@@ -104,7 +105,7 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            if self.size == 1 or isinstance(error, torch.OutOfMemoryError):
+            if self.size == 1 or is_out_of_memory(error):
                 raise
             _give_up(error)
         self.seconds += time.perf_counter() - start
@@ -118,6 +119,7 @@ def joined(job: Job) -> Iterator[Ranks]:
         yield ranks
         return
     os.environ |= {"MASTER_ADDR": job.address, "MASTER_PORT": str(job.port)}
+    log.info(f"Meeting the other processes at {job.address}:{job.port}.")
     try:
         store, *_ = next(rendezvous("env://", job.rank, job.size, timeout=_PULSE_TIMEOUT))
         backend = "cpu:gloo,cuda:nccl" if ranks.device.type == "cuda" else "gloo"
@@ -132,6 +134,10 @@ def joined(job: Job) -> Iterator[Ranks]:
     pulse = threading.Thread(target=_pulse, args=(group, done), daemon=True)
     pulse.start()
     try:
+        if ranks.device.type == "cuda":
+            gpus = ranks.collect(str(torch.cuda.get_device_properties(ranks.device).uuid))
+            if len(set(gpus)) < job.size:
+                raise UserError(f"{job.size} processes have {len(set(gpus))} GPUs. Start one for each GPU.")
         yield ranks
     finally:
         done.set()
@@ -154,8 +160,8 @@ def _pulse(group: Any, done: threading.Event) -> None:
 
 
 def _give_up(error: Exception) -> None:
-    log.debug(error)
-    log.error(f"{_LOST} The checkpoints are intact.")
+    reason = " ".join(str(error).splitlines()[:4])[:500]
+    log.error(f"{_LOST} The checkpoints are intact.\ntorch says: {reason}")
     os._exit(1)  # the other thread may be stuck in a collective or a compilation
 
 
@@ -163,10 +169,6 @@ def _device_of(job: Job) -> torch.device:
     visible = torch.cuda.device_count()
     if job.size == 1 or visible == 0:
         return choose_device()
-    if 1 < visible < job.local_size:
-        raise UserError(
-            f"This node has {job.local_size} processes and {visible} GPUs. Start one for each GPU."
-        )
     # A scheduler may show each process its own GPU and no other.
     device = torch.device("cuda", job.local_rank % visible)
     torch.cuda.set_device(device)

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from dptrain.errors import UserError
-from dptrain.files import flush_to_disk
 from dptrain.train.curve import Curve, Errors
 from dptrain.train.learner import Errors as StepErrors
 from dptrain.train.progress import Progress
@@ -24,11 +23,15 @@ def summary_writer() -> Any:
 class Reports:
     """Whatever an earlier job reported past the step at which this one starts is dropped."""
 
-    def __init__(self, run: Run, *, resumed: bool) -> None:
+    def __init__(self, run: Run, digest: str | None) -> None:
         self._run, options = run, run.config.training
         validated = run.validation is not None
         self._curve = Curve(
-            Path(options.disp_file), run.learner.loss.columns, validated=validated, step=run.step, own=resumed
+            Path(options.disp_file),
+            run.learner.loss.columns,
+            validated=validated,
+            step=run.step,
+            digest=digest,
         )
         self._board = None
         if options.tensorboard:
@@ -51,11 +54,11 @@ class Reports:
         self._progress.report(training, validation, rate)
         self._chart({f"{name}_val": value for name, value in (validation or {}).items()})
 
-    def flush(self) -> None:
-        """A checkpoint must never be ahead of the rows, which nothing could make again."""
-        flush_to_disk(self._curve.path)
+    def flush(self) -> str:
+        """Return the curve's digest. A checkpoint must not be ahead of rows that nothing could make again."""
         if self._board is not None:
             self._board.flush()
+        return self._curve.flush()
 
     def _chart(self, values: Errors) -> None:
         for name, value in values.items() if self._board is not None else ():

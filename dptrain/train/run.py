@@ -18,9 +18,9 @@ from dptrain.graph.survey import Survey
 from dptrain.train.averages import Averages
 from dptrain.train.blame import not_finite
 from dptrain.train.feed import Feed
+from dptrain.train.later import Later
 from dptrain.train.learner import Errors, Learner
 from dptrain.train.lesson import Lesson
-from dptrain.train.optimizer import Verdict
 from dptrain.train.ranks import Ranks
 from dptrain.train.schedule import Schedule
 
@@ -44,7 +44,7 @@ class Turn(NamedTuple):
 class _Unsettled(NamedTuple):
     """A step whose verdict has not been read, and what it takes to go back to before it."""
 
-    verdict: Verdict
+    verdict: Later
     step: int
     turn: Turn
     recent: Averages
@@ -115,7 +115,7 @@ class Run:
         """Read the verdicts of all but the last `lag` steps. If one was refused, go back to it and raise."""
         while len(self._unsettled) > lag:
             verdict, step, turn, recent = self._unsettled.popleft()
-            if verdict.refused():
+            if verdict.read():
                 self._unsettled.clear()
                 self.step, self.recent, self.feed.position = step, recent, turn.after
                 frames = [frame for lesson in turn.lessons for frame in lesson.frames]

@@ -36,6 +36,7 @@ def train(config: Input, start: Start, job: Job, stop: Stop) -> None:
                 stack.enter_context(store.claimed())
                 beginning = find_beginning(config, start, store)
         run = prepare(config, start, beginning, ranks)
+        resumed = beginning.own and store.was_last()
         with ranks.together():
             if beginning.own:
                 assert beginning.path is not None and beginning.checkpoint is not None
@@ -48,18 +49,20 @@ def train(config: Input, start: Start, job: Job, stop: Stop) -> None:
             warm_up(run)
         with ranks.together():
             if ranks.leads:
-                _write_input(run, start.output, resumed=beginning.own)
-        Loop(run, store, stop).finish(resumed=beginning.own)
+                if not beginning.own:
+                    set_aside(Path(POINTER))
+                _write_input(run, start.output, resumed=resumed)
+        Loop(run, store, stop).finish(
+            None if beginning.checkpoint is None else beginning.checkpoint.run["curve"]
+        )
         run.learner.engine.report()
         run.learner.table.report()
 
 
 def _write_input(run: Run, path: Path, *, resumed: bool) -> None:
-    """In a new run, also move aside what an earlier one has left under the names that this one needs."""
+    """Unless the run is `resumed`, a file that is in the way is another run's."""
     text = (json.dumps(run.config.model_dump(mode="json"), indent=2) + "\n").encode()
-    if not resumed:
-        set_aside(Path(POINTER))
-        if path.is_file() and path.read_bytes() != text:
-            set_aside(path)
+    if not resumed and path.is_file() and path.read_bytes() != text:
+        set_aside(path)
     with replacing(path) as scratch:
         scratch.write_bytes(text)

@@ -74,9 +74,10 @@ class CheckpointStore:
     def newest(self) -> tuple[Path, Checkpoint] | None:
         """The sound checkpoint with the highest step."""
         found = []
-        # A link that was copied has become a checkpoint in its own right.
-        copied = [self.link] if self.link.exists() and not self.link.is_symlink() else []
-        for candidates in (reversed(self.saved().values()), copied):
+        # The link may have been copied, and so become a file, or may lead into an earlier `save_dir`.
+        saved = self.saved().values()
+        apart = self.link.exists() and not (self.link.is_symlink() and any(map(self.link.samefile, saved)))
+        for candidates in (reversed(saved), [self.link] * apart):
             for path in candidates:
                 try:
                     found.append((path, read_checkpoint(path)))
@@ -88,6 +89,13 @@ class CheckpointStore:
             raise UserError("No checkpoint of this run is sound. Move them away to start afresh.")
         return max(found, key=lambda each: each[1].stored.steps or 0, default=None)
 
+    def was_last(self) -> bool:
+        """Whether no run of another name has saved in this folder since this one did."""
+        named = (
+            Path(POINTER).read_text(encoding="utf-8", errors="replace") if Path(POINTER).exists() else None
+        )
+        return named is None or Path(named).name.rpartition("-")[0] == self._name
+
     def resume(self, path: Path) -> None:
         """Go on from `path`, the newest. A job may have been killed before it pointed to that."""
         for each in self._damaged:
@@ -95,12 +103,14 @@ class CheckpointStore:
             each.rename(kept)
             log.info(f"{each} is kept as {kept}.")
         self._damaged = []
+        if not self.was_last():
+            set_aside(Path(POINTER))
         if path != self.link:
             self._point_to(path)
 
     def save(self, checkpoint: Checkpoint, n_steps: int) -> None:
         step = checkpoint.stored.steps or 0
-        if step % self._config.save_freq and step < n_steps:
+        if step % self._config.save_freq and step < n_steps and step not in self.interim:
             self.interim.append(step)
         checkpoint.run["interim"] = self.interim
         path = self._folder / f"{self._name}-{step}.pt"

@@ -15,6 +15,7 @@ from torch import Tensor
 from dptrain.graph.graph import Batch, Graph
 from dptrain.graph.grid import BLOCK, make_grid
 from dptrain.model.potential import Potential
+from dptrain.train.later import Later
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,9 @@ class Tabulation:
     checks: int = 0
     worst: float = 0.0
 
+    def __post_init__(self) -> None:
+        self._watched: Later | None = None
+
     @classmethod
     def suited_to(cls, model: Potential, edges_per_batch: float) -> "Tabulation":
         """The coarsest table, or none if batches are too small for one to pay."""
@@ -67,7 +71,12 @@ class Tabulation:
             return False
         if batch.shortest < self.reach or (step > 0 and step % _CHECK_EVERY == 0):
             return True
-        return step % _WATCH_EVERY == 0 and self._tail(model) > _TAIL_GROWTH * self.tail
+        if step % _WATCH_EVERY == 0:
+            self._watched = Later(self._tail(model))
+        if self._watched is None or not self._watched.has_arrived():
+            return False
+        tail, self._watched = self._watched.read(), None
+        return tail > _TAIL_GROWTH * self.tail
 
     def tune(self, model: Potential, batch: Batch, gradient: Gradient) -> bool:
         """Refine the table until the batch's gradient is right; give it up if no size will do.
@@ -101,7 +110,7 @@ class Tabulation:
             )
             self.points = 0
             return True
-        self.tail = self._tail(model)
+        self.tail, self._watched = float(self._tail(model)), None
         if self.points != before or self.checks == 1:
             log.info(f"The embedding is tabulated on {self.points} points (gradient error {error:.0e}).")
         return True
@@ -116,7 +125,7 @@ class Tabulation:
         self.worst, most, least = largest[0], list(largest[1:4]), [-each for each in largest[4:]]
         self.points, self.reach, self.checks = int(most[0]) if least[0] else 0, least[1], int(most[2])
         if self.points and most != least:
-            self.tail = self._tail(model)
+            self.tail, self._watched = float(self._tail(model)), None
 
     def report(self) -> None:
         if self.checks > 1:
@@ -131,12 +140,12 @@ class Tabulation:
             rounding = _relative_error(gradient(finer.with_vectors(nudged)), reference)
         return _relative_error(gradient(self.apply(graph)), reference), rounding
 
-    def _tail(self, model: Potential) -> float:
+    def _tail(self, model: Potential) -> Tensor:
         """For the worst of all nets, those that the batch does not use included."""
         with torch.no_grad():
             series = model.descriptor.series(make_grid(self.points, self.reach, model.device))
         shares = series[:, -BLOCK:].norm(dim=(1, 2)) / series.norm(dim=(1, 2))
-        return max(float(shares.max()), 10 * torch.finfo(torch.float64).eps * self.points)
+        return shares.max().clamp(min=10 * torch.finfo(torch.float64).eps * self.points)
 
 
 def flatten(grads: Sequence[Tensor]) -> Tensor:

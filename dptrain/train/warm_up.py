@@ -34,8 +34,9 @@ def warm_up(run: Run) -> None:
 
 
 def compile_in_turn(run: Run, probe: Lesson) -> None:
-    """One process on each node compiles, and the others then find its work in the cache."""
+    """On CPUs, one process of each node compiles for the others. A program for a GPU serves that one only."""
+    compiles = run.ranks.job.local_rank == 0 or run.ranks.device.type != "cpu"
     for first in (True, False):
         with run.ranks.together():
-            if first == (run.ranks.job.local_rank == 0):
+            if first == compiles:
                 run.learner.compile(probe)
