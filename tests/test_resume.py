@@ -151,6 +151,9 @@ def test_data_is_known_by_its_content(systems):
     np.save(path := f"{moved[1]}/set.000/energy.npy", np.load(path) + 1)
     assert "holds other frames" in train(whole_input(moved, numb_steps=13), status=1)
     assert "holds other frames" in train(whole_input(moved[:3], numb_steps=14), status=1)
+    excluding = whole_input(moved, numb_steps=14)
+    excluding["training"]["training_data"]["exclude_frames"] = {moved[0]: [1]}
+    assert "holds other frames" in train(excluding, status=1)
     assert "starts afresh" in train(whole_input(moved[:3], numb_steps=14), "-r", "model.ckpt")
 
 
@@ -210,6 +213,7 @@ def test_a_loss_that_is_not_finite_reaches_no_weight_and_its_frame_can_be_left_o
         [write_labelled(scratch / "huge", 8, 30, periodic=True)], disp_freq=50, numb_steps=40
     )
     del config["training"]["validation_data"]
+    config["training"]["training_data"]["exclude_frames"] = {str(scratch / "huge"): [0]}
     force = np.load("huge/set.000/force.npy")
     force[4, 0] = 1e200
     np.save("huge/set.000/force.npy", force)
@@ -221,7 +225,7 @@ def test_a_loss_that_is_not_finite_reaches_no_weight_and_its_frame_can_be_left_o
     assert all(tensor.isfinite().all() for tensor in weights().values())
 
     config["training"]["training_data"] |= json.loads("{" + re.search(r'"exclude_frames".*', output)[0] + "}")
-    assert f"at step {step - 1} of 40" in train(config)
+    assert "[0, 4]" in output and f"at step {step - 1} of 40" in train(config)
 
 
 @pytest.mark.parametrize(
@@ -298,3 +302,9 @@ def test_a_validation_that_fails_leaves_no_gap_in_the_curve(systems, in_step, mo
     monkeypatch.setattr(learner.Learner, "errors", original)
     train(whole_input(systems))
     assert np.loadtxt("lcurve.out")[:, 0].tolist() == [1, 2, 4, 6, 8, 10, 12]
+
+
+def test_more_epochs_are_more_steps_also_with_more_batches_in_each(systems):
+    assert "model.ckpt-13.pt" in train(whole_input(systems, numb_steps=None, numb_epoch=1))
+    assert "is finished" in train(whole_input(systems, numb_steps=None, numb_epoch=1, accumulate_batches=4))
+    assert "step 13 of 26" in train(whole_input(systems, numb_steps=None, numb_epoch=2, accumulate_batches=4))

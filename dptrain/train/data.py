@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -72,13 +73,15 @@ def open_data(config: Input, seed: int) -> tuple[Sampler, Sampler | None]:
 
 
 def content_digest(systems: Sequence[System]) -> str:
-    """Tells data that was labelled or made anew under the old names, from a few frames of a few systems."""
-    digest = hashlib.sha256()
-    for system in systems[:: 1 + len(systems) // _DIGESTED_SYSTEMS]:
-        for frame in system.frames([0, system.n_frames // 2, system.n_frames - 1]):
-            labels = (frame.labels[name] for name in sorted(frame.labels))
-            for values in (frame.structure.coord, frame.structure.atype, *labels):
-                digest.update(values.tobytes())
+    """Tells other data from the same, by its sizes and a few stored frames. Exclusions do not change it."""
+    sources = list(dict.fromkeys(system.source for system in systems))
+    digest = hashlib.sha256(np.array([len(source.contents) for source in sources]).tobytes())
+    for source in sources[:: 1 + len(sources) // _DIGESTED_SYSTEMS]:
+        last = len(source.contents) - 1
+        for row in (0, last // 2, last):
+            with suppress(UserError):  # a frame that cannot be read may be an excluded one
+                for _, values in sorted(source.read([row])[0].items()):
+                    digest.update(np.asarray(values, np.float64).tobytes())
     return digest.hexdigest()
 
 

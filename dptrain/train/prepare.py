@@ -147,18 +147,20 @@ def _resumed(
     state, step, survey = checkpoint.run, checkpoint.stored.steps or 0, checkpoint.stored.survey
     before, digest = state["input"]["training"], content_digest(training.systems)
     same_order = state["training_order"]["data"] == training.state()["data"]
-    same_data = same_order and state["data"] in (None, digest)
+    same_files = state["data"] in (None, digest)
+    same_data = same_order and same_files
     same_exclusions = (
         config.training.training_data.exclude_frames == before["training_data"]["exclude_frames"]
     )
-    if start.restart is None and not same_data and same_exclusions:
+    if start.restart is None and not (same_files and (same_order or not same_exclusions)):
         raise another_run(config, path, ["training.training_data.systems holds other frames than it did"])
 
     model = inherit_model(config.model, checkpoint.stored.model, path)
     n_steps = _length(config, training, per_step)
-    if state["n_steps"] and config.training.numb_epoch and config.training.numb_epoch == before["numb_epoch"]:
-        # Another number of ranks, or a few frames less, must not move the end of the schedule.
-        n_steps = state["n_steps"] if same_data or start.restart is None else n_steps
+    epochs = config.training.numb_epoch
+    if state["n_steps"] and epochs and before["numb_epoch"] and (same_data or start.restart is None):
+        # Another number of ranks, or a few frames less, must not change the length of an epoch in mid-run.
+        n_steps = math.ceil(round(state["n_steps"] * epochs / before["numb_epoch"], 6))
     surveyed = same_data and state["surveyed"]
     if step < n_steps:
         log.info(f"Continuing from {path}, at step {step} of {n_steps}.")

@@ -119,7 +119,8 @@ class Run:
                 self._unsettled.clear()
                 self.step, self.recent, self.feed.position = step, recent, turn.after
                 frames = [frame for lesson in turn.lessons for frame in lesson.frames]
-                raise not_finite(step + 1, frames, self.schedule(step), self.learner, self.ranks)
+                known = self.config.training.training_data.exclude_frames
+                raise not_finite(step + 1, frames, self.schedule(step), self.learner, self.ranks, known)
 
     def validate(self, rate: float) -> dict[str, float] | None:
         data = self.config.training.validation_data
