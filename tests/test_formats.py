@@ -386,3 +386,17 @@ def test_pack_overwrites_nothing_and_names_types(formats, scratch):
     assert "--type-map" in dptrain_command(*command, status=1)
     dptrain_command(*command, "-t", "O,H,C")
     assert_original(read("both.hdf5"))
+
+
+def test_other_units_and_a_second_energy_are_not_passed_over(tmp_path):
+    atoms = next(as_atoms("ase"))
+    for unit in ("eV", "hartree"):
+        atoms.info = {"energy-unit": unit}
+        ase.io.write(tmp_path / f"{unit}.xyz", atoms)
+    assert find_systems([str(tmp_path / "eV.xyz")], NEEDS)[0].label_counts["energy"] == 1
+    with pytest.raises(UserError, match="frame 0 has energy-unit=hartree"):
+        find_systems([str(tmp_path / "hartree.xyz")], NEEDS)
+    atoms.info = {"energy": 99.0}
+    ase.io.write(tmp_path / "two.traj", atoms)
+    with pytest.raises(UserError, match="which differ"):
+        find_systems([str(tmp_path / "two.traj")], NEEDS)

@@ -308,3 +308,18 @@ def test_more_epochs_are_more_steps_also_with_more_batches_in_each(systems):
     assert "model.ckpt-13.pt" in train(whole_input(systems, numb_steps=None, numb_epoch=1))
     assert "is finished" in train(whole_input(systems, numb_steps=None, numb_epoch=1, accumulate_batches=4))
     assert "step 13 of 26" in train(whole_input(systems, numb_steps=None, numb_epoch=2, accumulate_batches=4))
+
+
+def test_a_run_goes_on_without_a_whole_system_but_not_with_its_elements_swapped(systems):
+    config = whole_input([*systems, write_labelled("_one", 4, 1, periodic=False)])
+    train(config)
+    config["training"]["numb_steps"] = 13
+    config["training"]["training_data"]["exclude_frames"] = {"_one": [0]}
+    assert "Training data: 4 systems" in train(config)
+    Path(systems[0], "type_map.raw").write_text("H O C")
+    assert "holds other frames" in train(config, status=1)
+
+
+def test_a_split_of_data_that_is_listed_twice_is_refused(systems):
+    config = whole_input([*systems, "data/s5"], validation_fraction=0.2, validation_data=None)
+    assert "same data twice" in train(config, status=1)

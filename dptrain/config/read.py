@@ -66,7 +66,12 @@ def plain(raw: Any, source: str, root: str, findings: Findings) -> Any:
             findings.problems.append(f"{joined(*path)} is given more than once")
             value = value.last
         if isinstance(value, dict):
-            kept = ((str(key), item) for key, item in value.items() if not _is_comment(key))
+            of_paths = path[-1] == "exclude_frames"  # which may start with an underscore too
+            kept = (
+                (str(key), item)
+                for key, item in value.items()
+                if (of_paths and isinstance(item, list)) or not _is_comment(key)
+            )
             return {key: copy(item, (*path, key), seen) for key, item in kept}
         if isinstance(value, list | tuple):
             return [copy(item, (*path, index), seen) for index, item in enumerate(value)]

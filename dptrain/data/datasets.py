@@ -38,6 +38,16 @@ class Dataset:
             return self.systems(needs), []
         if not (systems := systems_for(self.sources, needs, self._report)):
             return [], []
+        names: dict[Path, str] = {}
+        for source in self.sources:
+            if (place := Path(source.name).resolve()) in names:
+                self._report(
+                    UserError(
+                        f"systems leads to the same data twice, as {names[place]} and {source.name}, so "
+                        "validation_fraction would train on frames that it holds out. Give it once."
+                    )
+                )
+            names[place] = source.name
         data = training.training_data
         listed = isinstance(data.batch_size, list) or data.sys_probs is not None or ";" in data.auto_prob
         # Exclusions come second, so that adding one moves no frame to the other side.

@@ -40,6 +40,7 @@ def search(given: str, patterns: Sequence[str] | None, report: Report) -> list[P
     places: dict[Place, bool] = {}  # and whether the patterns keep each
     searched: set[Path] = set()
     faults: list[UserError] = []
+    matched = {root for root, _ in roots}
     for root, inside in roots:
         if not searched.isdisjoint(root.parents):
             continue
@@ -47,6 +48,8 @@ def search(given: str, patterns: Sequence[str] | None, report: Report) -> list[P
             searched.add(root)
             for place in _below(root, faults.append):
                 places[place] = _kept(place.path.relative_to(root), patterns)
+        elif root.name == "OUTCAR" and root.with_name("vasprun.xml") in matched:
+            continue
         elif kind := _kind(root.name):
             places[Place(root, kind, inside)] = _kept(Path(root.name), patterns)
         elif named is not None:

@@ -128,7 +128,7 @@ class System:
     def _fault(self, row: int, field: str, fault: str) -> UserError:
         file, frame = self.source.locate(row, field)
         way_out = exclusion({self.source.name: [row]})
-        return UserError(f"{file}: frame {frame} {fault}. Correct it, or add {way_out} to the input.")
+        return UserError(f"{file}: frame {frame} {fault}. Correct it, or leave it out with {way_out}.")
 
 
 def exclusion(frames: Mapping[str, Sequence[int]]) -> str:

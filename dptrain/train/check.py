@@ -37,7 +37,8 @@ class _Problems:
 def check(config: Input) -> Iterator[str]:
     """Log the problems, yield the lines of a summary, and raise at the end if there were problems."""
     problems, training = _Problems(), config.training
-    model, *parts = open_systems(config, problems)
+    model, *parts, _ = open_systems(config, problems)
+    excluded: dict[str, dict[str, list[int]]] = {}
     all_opened, censuses, summary = not problems.count, [], []
     sections = {"Training data": training.training_data, "Validation data": training.validation_data}
     for (title, data), systems in zip(sections.items(), parts, strict=True):
@@ -49,10 +50,17 @@ def check(config: Input) -> Iterator[str]:
                 if data is training.training_data:
                     check_labels(Loss(config.loss), sampler)
         census, faulty = _read_all(systems, model, problems)
+        # Frames that are held out belong to the training data's section.
+        section = (
+            "training_data"
+            if training.validation_fraction or data is training.training_data
+            else "validation_data"
+        )
+        if 0 < sum(map(len, faulty.values())) <= _MOST_EXCLUDED:
+            frames = excluded.setdefault(section, dict(getattr(training, section).exclude_frames))
+            frames |= {name: sorted([*frames.get(name, ()), *rows]) for name, rows in faulty.items()}
         censuses.append(census)
         lines = list(census.lines())
-        if 0 < sum(map(len, faulty.values())) <= _MOST_EXCLUDED:
-            lines.append(("faulty frames", exclusion(faulty)))
         if data is training.training_data and not problems.count:
             check_coverage(model, census.survey, inherited=False)
         elif len(censuses) == 2:
@@ -61,6 +69,8 @@ def check(config: Input) -> Iterator[str]:
         summary.append(f"{title}: {len(systems)} system{'s' * (len(systems) > 1)}")
         summary += [f"  {heading:<19}{text}" for heading, text in lines]
     yield from summary
+    for section, frames in excluded.items():
+        yield f"To leave out the faulty frames, set in training.{section}:\n  {exclusion(frames)}"
     if problems.count:
         raise UserError(f"The data has {problems.count} problem{'s' * (problems.count > 1)}, listed above.")
     yield "No problems found."

@@ -18,6 +18,7 @@ from dptrain.data.faults import Report, refuse, reporting
 from dptrain.data.find import check_fit, check_values
 from dptrain.data.sample import bounded_sample, work_of
 from dptrain.data.sampling import Sampler
+from dptrain.data.source import Source
 from dptrain.data.summary import describe
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
@@ -33,8 +34,10 @@ SURVEYED = 100_000
 _DIGESTED_SYSTEMS = 64
 
 
-def open_systems(config: Input, report: Report = refuse) -> tuple[ModelConfig, list[System], list[System]]:
-    """Return the model with its `type_map`, the training systems and the validation systems, if any."""
+def open_systems(
+    config: Input, report: Report = refuse
+) -> tuple[ModelConfig, list[System], list[System], list[Source]]:
+    """Return the model with its `type_map`, the systems to train and validate on, and the training files."""
     model, training = config.model, config.training
     data = Dataset(training.training_data, Needs.of(model), report)
     if not model.type_map and data.sources:
@@ -42,17 +45,17 @@ def open_systems(config: Input, report: Report = refuse) -> tuple[ModelConfig, l
             model = with_type_map_of(model, data.sources)
             log.info(f"model.type_map is taken from the data: {', '.join(model.type_map)}.")
     if not model.type_map:
-        return model, [], []
+        return model, [], [], []
     needs = Needs.of(model)
     kept, held = data.divided(needs, training)
     if training.validation_data is not None and training.validation_fraction is None:
         held = Dataset(training.validation_data, needs, report).systems(needs)
-    return model, kept, held
+    return model, kept, held, data.sources
 
 
-def open_data(config: Input, seed: int) -> tuple[Sampler, Sampler | None]:
-    """Return the samplers of the training and validation data, and log what they hold."""
-    model, kept, held = open_systems(config)
+def open_data(config: Input, seed: int) -> tuple[Sampler, Sampler | None, str]:
+    """Log what the data holds. Return the training and validation samplers, and a digest of the first."""
+    model, kept, held, sources = open_systems(config)
 
     def sampler(title: str, data: DataConfig, systems: list[System], seed: int) -> Sampler:
         check_fit(systems)
@@ -69,14 +72,15 @@ def open_data(config: Input, seed: int) -> tuple[Sampler, Sampler | None]:
     return (
         sampler("Training data", config.training.training_data, kept, seed),
         None if validation is None else sampler("Validation data", validation, held, seed + 1),
+        _content_digest(sources),
     )
 
 
-def content_digest(systems: Sequence[System]) -> str:
+def _content_digest(sources: Sequence[Source]) -> str:
     """Tells other data from the same, by its sizes and a few stored frames. Exclusions do not change it."""
-    sources = list(dict.fromkeys(system.source for system in systems))
     digest = hashlib.sha256(np.array([len(source.contents) for source in sources]).tobytes())
     for source in sources[:: 1 + len(sources) // _DIGESTED_SYSTEMS]:
+        digest.update(ascii(source.elements).encode())
         last = len(source.contents) - 1
         for row in (0, last // 2, last):
             with suppress(UserError):  # a frame that cannot be read may be an excluded one

@@ -26,7 +26,6 @@ from dptrain.train.data import (
     check_coverage,
     check_geometry,
     check_labels,
-    content_digest,
     open_data,
     survey_systems,
 )
@@ -54,14 +53,14 @@ def prepare(config: Input, start: Start, beginning: Beginning, ranks: Ranks) -> 
     if not config.model.type_map:
         config = _with_inherited_types(config, start, beginning, ranks)
     with ranks.together():
-        training, validation = open_data(config, seed)
+        training, validation, digest = open_data(config, seed)
         config = _with_types(config, training.systems[0].needs.type_map)
         if ranks.leads:
             check_labels(Loss(config.loss), training)
             if validation is not None and beginning.checkpoint is None and not start.skip_neighbor_stat:
                 check_geometry(validation.systems, config.model)
             make = _fresh if beginning.checkpoint is None else _resumed
-            first = make(config, start, beginning, training, per_step)
+            first = make(config, start, beginning, training, digest, per_step)
     if ranks.size > 1:
         first = checkpoint_from_bytes(ranks.share(checkpoint_to_bytes(first) if first else b""))
     assert first is not None
@@ -112,7 +111,9 @@ def _with_types(config: Input, type_map: list[str]) -> Input:
     return config.model_copy(update={"model": with_type_map(config.model, type_map)})
 
 
-def _fresh(config: Input, start: Start, beginning: Beginning, training: Sampler, per_step: int) -> Checkpoint:
+def _fresh(
+    config: Input, start: Start, beginning: Beginning, training: Sampler, digest: str, per_step: int
+) -> Checkpoint:
     n_steps = _length(config, training, per_step)
     Schedule(config.learning_rate, n_steps)  # it may object, and should before the survey
     source, survey = start.init_model, Survey()
@@ -127,7 +128,7 @@ def _fresh(config: Input, start: Start, beginning: Beginning, training: Sampler,
     check_coverage(model.config, survey, inherited=source is not None)
     state = {
         "origins": beginning.origins,
-        "data": content_digest(training.systems),
+        "data": digest,
         "surveyed": surveyed,
         "n_steps": n_steps,
         "optimizer": {},
@@ -140,12 +141,12 @@ def _fresh(config: Input, start: Start, beginning: Beginning, training: Sampler,
 
 
 def _resumed(
-    config: Input, start: Start, beginning: Beginning, training: Sampler, per_step: int
+    config: Input, start: Start, beginning: Beginning, training: Sampler, digest: str, per_step: int
 ) -> Checkpoint:
     path, checkpoint = beginning.path, beginning.checkpoint
     assert path is not None and checkpoint is not None
     state, step, survey = checkpoint.run, checkpoint.stored.steps or 0, checkpoint.stored.survey
-    before, digest = state["input"]["training"], content_digest(training.systems)
+    before = state["input"]["training"]
     same_order = state["training_order"]["data"] == training.state()["data"]
     same_files = state["data"] in (None, digest)
     same_data = same_order and same_files

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -72,8 +73,21 @@ def _convert(path: Path, keys: Mapping[str, str], target: Path | io.BytesIO) -> 
         writer.finish(list(elements), declared=False)
 
 
+def _images(path: Path, kind: str) -> Iterator[Any]:
+    if kind != "vasp-out":
+        ase = import_extra("ase.io", "ase", path)
+        yield from ase.iread(path.absolute(), ":", kind, parallel=False, do_not_split_by_at_sign=True)
+        return
+    # Left to itself, ASE would also parse a CONTCAR or POSCAR beside the file, and fail if that is damaged.
+    outcar = import_extra("ase.io.vasp_parsers.vasp_outcar_parsers", "ase", path)
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for chunk in outcar.outcarchunks(file, header_parser=outcar.OutcarHeaderParser(workdir=None)):
+            yield chunk.build()
+
+
 def _read_with_ase(path: Path, kind: str) -> Iterator[Entry]:
-    ase, frame = import_extra("ase.io", "ase", path), 0
+    frame = 0
+    import_extra("ase.io", "ase", path)
     if kind in _LAST_WORDS:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
@@ -83,13 +97,16 @@ def _read_with_ase(path: Path, kind: str) -> Iterator[Entry]:
                     "it has, turn it into extended XYZ with `ase convert`."
                 )
     try:
-        for atoms in ase.iread(path.absolute(), ":", kind, parallel=False, do_not_split_by_at_sign=True):
+        for atoms in _images(path, kind):
             # The results as they were computed: get_forces() would zero those of fixed atoms.
             results = {} if atoms.calc is None else atoms.calc.results
             info, arrays = dict(atoms.info), dict(atoms.arrays)
             for name, value in results.items():
                 if value is not None:
-                    (arrays if name in ("forces", "energies", "stresses") else info)[name] = value
+                    values = arrays if name in ("forces", "energies", "stresses") else info
+                    if name in values:  # a second candidate, which must not be lost from sight
+                        values[name.upper()] = values[name]
+                    values[name] = value
             yield Entry(atoms.get_chemical_symbols(), atoms.positions, atoms.cell[:], atoms.pbc, info, arrays)
             frame += 1
     except Exception as error:  # ASE's parsers fail in every way that Python has

@@ -1,5 +1,6 @@
 """From the freely named values of ASE's files to labels."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,9 @@ _CANDIDATES = {
 _UNDER_OWN_NAME = ("fparam", "aparam", "charge_spin", "atom_ener", "atom_pref", "atom_ener_coeff")
 _VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]  # xx yy zz yz xz xy
 _TENSORS = ("virial", "stress")
+# dpdata's way of stating units, and the spellings of ours.
+_UNIT_KEY = re.compile(r"(energy|forces?|stress|virial)[-_]units?", re.IGNORECASE)
+_OUR_UNIT = re.compile(r"ev( ?/ ?(a|å|ang|angstrom)(\^?3|³|\*\*3)?)?", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -45,6 +49,12 @@ class Labeller:
     def record(self, entry: Entry, frame: int) -> Record:
         """All but the types."""
         place, n_atoms = f"{self._path}: frame {frame}", len(entry.elements)
+        for key, unit in entry.info.items():
+            if _UNIT_KEY.fullmatch(key) and not _OUR_UNIT.fullmatch(str(unit)):
+                raise UserError(
+                    f"{place} has {key}={unit}, and dptrain reads eV and Å only. "
+                    "dpdata converts such a file, to deepmd/npy for example."
+                )
         record: Record = {"coord": entry.positions}
         if entry.pbc.any():
             record["box"] = entry.cell
