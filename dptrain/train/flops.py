@@ -1,6 +1,7 @@
 """How much arithmetic a step does, and how much this machine can do."""
 
 import math
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from dptrain.train.lesson import Lesson
 
 def flops_per_step(learner: Learner, lessons: Sequence[Lesson]) -> float:
     """Count those of the matrix products and series that a step really runs, padding included."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces itself
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
         for lesson in lessons:
