@@ -17,7 +17,6 @@ DEFAULT_OPTIONS: Mapping[str, Any] = {
     "max_fusion_size": 8,
 }
 
-# docs/performance.md has the measurements behind these.
 CPU_OPTIONS: Mapping[str, Any] = {
     # One C++ file for a whole graph: each file costs the compiler a second or two of headers.
     "cpp_wrapper": True,
