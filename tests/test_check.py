@@ -55,7 +55,9 @@ def test_every_problem_is_reported_in_one_pass(systems):
         assert problem in output
 
     config = whole_input(systems[:2], validation_data=None)
-    config["training"]["training_data"] |= json.loads("{" + re.search("training_data:\n(.*)", output)[1] + "}")
+    config["training"]["training_data"] |= json.loads(
+        "{" + re.search("training_data:\n(.*)", output)[1] + "}"
+    )
     assert "10, of 5 to 20 atoms" in check(config)
     train(config)
 
