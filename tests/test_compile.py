@@ -1,5 +1,6 @@
 """The compiled graph against eager mode. Each model is compiled once and shared by its tests."""
 
+import os
 from functools import cache
 
 import pytest
@@ -30,10 +31,10 @@ CASES = [
     ("dpa1_attention", SILUT, 2, False),
     ("dpa1_plain", "silu", 1, False),
     ("dpa2", "tanh", 2, True),
-    ("dpa2_plain", "silu", 1, False),
     ("dpa3_dynamic", SILUT, 2, False),
-    ("dpa3", "silu", 1, False),
 ]
+if os.environ.get("DPTRAIN_TEST_ALL"):  # each takes minutes to compile
+    CASES += [("dpa2_plain", "silu", 1, False), ("dpa3", "silu", 1, False)]
 SHARES_FIRST = pytest.mark.xdist_group("first case")  # in one process, so that it is compiled once
 
 

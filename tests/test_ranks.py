@@ -35,7 +35,18 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
         write_labelled(scratch / "cell", 20, 1, periodic=True),
         write_labelled(scratch / "cluster", 5, 3, periodic=False, labels=("energy", "force")),
     ]
-    config = whole_input(systems, numb_steps=32, save_freq=1, max_ckpt_keep=0, enable_compile=True, seed=4)
+    config = whole_input(systems, numb_steps=32, save_freq=1, max_ckpt_keep=0, enable_compile=True)
+    opened = load_input(folder_with(config, "seeds") / "input.json")[0]
+
+    def steps(seed):
+        groups = Groups(open_data(opened, seed)[0], 2)
+        return [next(groups) for _ in range(32)]
+
+    def is_mixed(draws):
+        return draws[0].cost() != draws[1].cost()
+
+    seed = next(seed for seed in range(20) if any(map(is_mixed, steps(seed)[1:])))
+    config["training"]["seed"] = seed
     config["optimizer"] = {"adam_beta1": 0}  # the first moment is then the gradient
     folder = folder_with(config, "run")
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--master-port", free_port()]
@@ -48,13 +59,9 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
         assert "in each of 2 processes" in first.output() and "no recompilation" in first.output()
 
     config = load_input(folder / "input.json")[0]
-    groups, mixed = Groups(open_data(config, seed=4)[0], 2), 0
-    next(groups)
-    for step in range(2, 33):
-        draws = next(groups)
-        if draws[0].system is draws[1].system and step > 2:
+    for step, draws in enumerate(steps(seed)[1:], start=2):
+        if step > 2 and not is_mixed(draws):
             continue
-        mixed += draws[0].system is not draws[1].system
         before, after = (read_checkpoint(folder / f"model.ckpt-{n}.pt") for n in (step - 1, step))
         learner = Learner(before.stored.model, config, Ranks(Job()))
         lesson = learner.lesson([frame for draw in draws for frame in draw.read()])
@@ -62,7 +69,6 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
         for name, moments in learner.optimizer.state().items():
             expected = moments["exp_avg"]
             assert (after.run["optimizer"][name]["exp_avg"] - expected).norm() < 1e-9 * expected.norm()
-    assert mixed
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_go_on_as_if_unbroken(systems):
