@@ -1,21 +1,70 @@
 """Where files go, and writing them so that a kill, a power cut or a full disk leaves the old one whole."""
 
+import atexit
+import logging
 import os
 import re
 import secrets
+import shutil
+import stat
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 
 from dptrain.errors import UserError
 
+log = logging.getLogger(__name__)
+
 _PARTIAL = ".partial-"
 
 
 def cache_root() -> Path:
-    """The folder for what is kept only to save time."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dptrain")
+    """Return a folder that exists and can be written, for what is kept only to save time.
+
+    It is `usual_cache_root` if possible, and otherwise a temporary folder that no other user can enter.
+    """
+    usual = usual_cache_root()
+    if usual is not None and can_write_in(usual):
+        return usual
+    return _spare_cache_root(usual, Path(tempfile.gettempdir()))
+
+
+def usual_cache_root() -> Path | None:
+    """Return the cache's folder under XDG_CACHE_HOME or the home folder, or None for a user with neither."""
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dptrain").absolute()
+    except RuntimeError:  # a container may run under a user id that has no account
+        return None
+
+
+def can_write_in(folder: Path) -> bool:
+    """Make the folder if need be, and try it. Permissions alone would not show a full disk or quota."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b"\0")
+    except OSError:
+        return False
+    return True
+
+
+@cache
+def _spare_cache_root(usual: Path | None, temporary: Path) -> Path:
+    folder = temporary / f"dptrain-{os.getuid()}"
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    # Compiled code is loaded from the cache, and anyone could have made something of this name first.
+    status = folder.lstat()
+    is_private = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    if not (stat.S_ISDIR(status.st_mode) and is_private):
+        folder = Path(tempfile.mkdtemp(prefix="dptrain-", dir=temporary))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    cause = "There is no home folder" if usual is None else f"{usual} cannot be written"
+    log.info(f"{cause}, so the cache is in {folder}. XDG_CACHE_HOME can name a lasting place for it.")
+    return folder
 
 
 @contextmanager
