@@ -14,9 +14,15 @@ from dptrain.graph.structure import Ints
 
 LABELS = ("energy", "force", "virial", "atom_ener", "atom_pref", "atom_ener_coeff")
 PARAMETERS = ("fparam", "aparam", "charge_spin")
+# The field `label_weights` has a factor in the loss for each of these labels. A frame whose factors are all 1
+# lacks the field. A label whose factor is 0 is not in the record.
+WEIGHTED_LABELS = ("energy", "force", "virial", "atom_ener")
+# The field `from_stress` is 1, in the frames whose virial was computed from a stress key.
+ABOUT_LABELS = ("label_weights", "from_stress")
 # Packed files depend on this order.
-FIELDS = ("coord", "box", "pbc", *PARAMETERS, *LABELS)
+FIELDS = ("coord", "box", "pbc", *PARAMETERS, *LABELS, *ABOUT_LABELS)
 BIT = {name: 1 << number for number, name in enumerate(FIELDS)}
+WEIGHT_BITS = BIT["label_weights"]
 PER_ATOM = ("coord", "aparam", "force", "atom_ener", "atom_pref", "atom_ener_coeff")
 
 EXAMPLES = 16
@@ -30,6 +36,7 @@ def frame_shapes(n_atoms: int, numb_fparam: int, numb_aparam: int) -> Shapes:
     """The shape of each of `FIELDS` in one frame."""
     own: Shapes = {"coord": (3,), "box": (3, 3), "pbc": (3,), "force": (3,), "virial": (3, 3)}
     own |= {"fparam": (numb_fparam,), "aparam": (numb_aparam,), "charge_spin": (2,)}
+    own["label_weights"] = (len(WEIGHTED_LABELS),)
     return {name: (n_atoms,) * (name in PER_ATOM) + own.get(name, ()) for name in FIELDS}
 
 

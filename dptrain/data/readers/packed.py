@@ -22,6 +22,7 @@ from pydantic import BaseModel, Field
 from dptrain.config.limits import MAX_TYPES
 from dptrain.data.readers.hdf5 import CHECKED_LAYOUT, OPEN_FILES, Hdf5File, fixed_text, member
 from dptrain.data.source import (
+    ABOUT_LABELS,
     BIT,
     FIELDS,
     PER_ATOM,
@@ -39,7 +40,9 @@ from dptrain.data.source import (
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats, Ints
 
-MARK, FORMAT = "dptrain_pack", 1
+MARK = "dptrain_pack"
+# Format 2 adds the fields of `ABOUT_LABELS`. A file without them is still written as format 1.
+FORMAT = 2
 _CHUNK = 2**16
 
 
@@ -94,7 +97,9 @@ class PackWriter:
         self._file["system_names"] = np.array([name.encode("unicode_escape") for name, _ in self._systems])
         self._file["system_atoms"] = np.array([n_atoms for _, n_atoms in self._systems])
         self._file["examples"] = examples_table(self._examples)
-        facts = {"format": FORMAT, "elements": elements, "declared": declared, "widths": self._widths}
+        added_in_format_2 = sum(BIT[name] for name in ABOUT_LABELS)
+        number = 2 if (np.asarray(self._columns["contents"]) & added_in_format_2).any() else 1
+        facts = {"format": number, "elements": elements, "declared": declared, "widths": self._widths}
         self._file.attrs[MARK] = fixed_text(json.dumps(facts))
 
     def _flush(self) -> None:

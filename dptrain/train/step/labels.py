@@ -25,14 +25,17 @@ class Labels(NamedTuple):
 
     Attributes:
         sizes: (frames,) the atoms that count in each frame.
+        factors: What multiplies each row's term in the loss, for the labels that some frame has weighted.
     """
 
     named: dict[str, Label]
     sizes: Tensor
+    factors: dict[str, Tensor]
 
     def to(self, device: torch.device) -> "Labels":
         named = {name: Label(*(send(part, device) for part in label)) for name, label in self.named.items()}
-        return Labels(named, send(self.sizes, device))
+        factors = {name: send(factor, device) for name, factor in self.factors.items()}
+        return Labels(named, send(self.sizes, device), factors)
 
 
 def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int]) -> Labels:
@@ -53,4 +56,14 @@ def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int]) -> La
             weights.append(rows * float(value is not None))
         if (weight := np.concatenate(weights)).any():
             named[name] = Label(torch.from_numpy(np.concatenate(values)), torch.from_numpy(weight))
-    return Labels(named, torch.from_numpy(np.maximum(sizes, 1)))
+    return Labels(named, torch.from_numpy(np.maximum(sizes, 1)), _factors(frames))
+
+
+def _factors(frames: Sequence[Frame]) -> dict[str, Tensor]:
+    """Spread the frames' weights over the rows of their labels."""
+    n_atoms = [len(frame.structure.atype) for frame in frames]
+    factors = {}
+    for name in {name for frame in frames for name in frame.weights}:
+        by_frame = np.array([frame.weights.get(name, 1.0) for frame in frames], np.float64)
+        factors[name] = torch.from_numpy(by_frame if name in _PER_FRAME else by_frame.repeat(n_atoms))
+    return factors

@@ -80,7 +80,11 @@ class Loss:
         return weight * labels.named["atom_pref"].weight if "atom_pref" in self.labels_of(term) else weight
 
     def _term(self, term: str, prediction: Prediction, labels: Labels, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return a term without its prefactor, and its reported error."""
+        """Return a term without its prefactor, and its reported error.
+
+        The data's weights multiply the rows of the term, and never the error. The mean is over the number of
+        rows, not the sum of their weights: that would cancel the weight in a batch of one frame.
+        """
         config = self.config
         label, weight = labels.named[_LABEL[term]].value, self._weight(term, labels)
         delta = (self._predicted(term, prediction, labels, batch) - label).reshape(len(label), -1)
@@ -95,10 +99,14 @@ class Loss:
         def mean(values: Tensor) -> Tensor:
             return (values.mean(1) * scale * weight).sum() / weight.sum().clamp(min=1)
 
+        factor = labels.factors.get(_LABEL[term])
+
+        def weighted_mean(values: Tensor) -> Tensor:
+            return mean(values if factor is None else values * factor[:, None])
+
         size = delta.norm(dim=1, keepdim=True) if term == "f" and config.f_use_norm else delta.abs()
         if config.loss_func == "mae":
-            value = mean(size)
-            return value, value.detach()
+            return weighted_mean(size), mean(size.detach())
         rmse = mean(delta.detach().square()).sqrt()
         if config.use_huber:
             bend = (
@@ -106,9 +114,9 @@ class Loss:
                 if isinstance(config.huber_delta, float)
                 else config.huber_delta[_HUBER_SLOT[term]]
             )
-            return mean(torch.where(size <= bend, size.square() / 2, bend * (size - bend / 2))), rmse
+            return weighted_mean(torch.where(size <= bend, size.square() / 2, bend * (size - bend / 2))), rmse
         extensive = term in ("e", "v") and not config.intensive_ener_virial
-        return mean(delta.square() * labels.sizes[:, None] if extensive else delta.square()), rmse
+        return weighted_mean(delta.square() * labels.sizes[:, None] if extensive else delta.square()), rmse
 
     def _predicted(self, term: str, prediction: Prediction, labels: Labels, batch: Batch) -> Tensor:
         coefficient = labels.named.get("atom_ener_coeff")
