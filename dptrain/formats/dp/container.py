@@ -1,5 +1,6 @@
 """The HDF5 container: one JSON object, whose arrays are datasets."""
 
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +23,9 @@ def is_hdf5(path: Path) -> bool:
 
 
 def write_tree(path: Path, tree: Tree) -> None:
-    with h5py.File(path, "w", libver=CHECKED_LAYOUT, locking=False) as file:
+    # In memory first: on a full disk, h5py raises from its destructors and then crashes the interpreter.
+    content = io.BytesIO()
+    with h5py.File(content, "w", libver=CHECKED_LAYOUT) as file:
         numbers = count()
 
         def store(variable: Variable) -> str:
@@ -35,6 +38,7 @@ def write_tree(path: Path, tree: Tree) -> None:
             return name
 
         file.attrs["json"] = fixed_text(json.dumps(tree, default=store, separators=(",", ":")))
+    path.write_bytes(content.getbuffer())
 
 
 @contextmanager
