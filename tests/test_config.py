@@ -143,7 +143,7 @@ REFUSALS = [
     ({"loss.f_use_norm": True}, "needs use_huber"),
     ({"loss": {"start_pref_e": 0, "start_pref_f": 0}}, "nothing is left to train on"),
     ({"learning_rate.type": "cosine", "learning_rate.decay_steps": 5}, 'belongs to the type "exp"'),
-    ({"learning_rate.stop_lr_ratio": 0.1}, "exactly one of stop_lr and stop_lr_ratio"),
+    ({"learning_rate.stop_lr_ratio": 0.1}, "only one of stop_lr and stop_lr_ratio"),
     ({"learning_rate.warmup_steps": 100}, "less than training.numb_steps"),
     ({"loss_dict": {"a": {}}}, "without model.model_dict"),
     ({"model.spin": {"use_spin": [True]}}, "spin models"),

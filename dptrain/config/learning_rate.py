@@ -1,5 +1,6 @@
 """The `learning_rate` section."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
@@ -7,6 +8,8 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 from dptrain.config.report import Findings, joined
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section
 from dptrain.config.values import BelowOne, Count, Fraction, NonNegative, Positive, Share, Size
+
+DEFAULT_STOP_LR = 5e-8
 
 _TYPE_OF_KEY = {
     "decay_steps": "exp",
@@ -29,7 +32,9 @@ class LearningRateConfig(Section):
         "exp", description="Shape of the decay; wsd first holds the rate."
     )
     start_lr: Positive = Field(description="Rate at the end of the warm-up.")
-    stop_lr: NonNegative | None = Field(None, description="Final rate. Give this or stop_lr_ratio.")
+    stop_lr: NonNegative | None = Field(
+        None, description=f"Final rate. If stop_lr_ratio is not given either, it is {DEFAULT_STOP_LR:g}."
+    )
     stop_lr_ratio: NonNegative | None = Field(None, description="Final rate as a multiple of start_lr.")
     warmup_steps: Count = Field(0, description="Length of the warm-up.")
     warmup_ratio: BelowOne | None = Field(None, description="The same as a share of all steps.")
@@ -48,6 +53,8 @@ class LearningRateConfig(Section):
 
     @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
+        if keys.get("stop_lr") is None and keys.get("stop_lr_ratio") is None:
+            keys["stop_lr"] = DEFAULT_STOP_LR
         chosen = keys.get("type", "exp")
         for key, owner in _TYPE_OF_KEY.items():
             if key in keys and owner != chosen:
@@ -56,12 +63,17 @@ class LearningRateConfig(Section):
 
     def problems(self) -> Problems:
         stop = "stop_lr" if self.stop_lr_ratio is None else "stop_lr_ratio"
-        if (self.stop_lr is None) == (self.stop_lr_ratio is None):
-            yield stop, "give exactly one of stop_lr and stop_lr_ratio"
+        if self.stop_lr is not None and self.stop_lr_ratio is not None:
+            yield stop, "give only one of stop_lr and stop_lr_ratio"
         elif self.type == "wsd" and self.decay_type == "inverse_linear" and getattr(self, stop) == 0:
             yield stop, 'must be above 0 with the decay_type "inverse_linear"'
         if self.warmup_steps and self.warmup_ratio is not None:
             yield "warmup_ratio", "give only one of warmup_steps and warmup_ratio"
+
+    def notes(self) -> Iterator[str]:
+        if self.stop_lr is not None and self.stop_lr > self.start_lr:
+            effect = "stays at stop_lr" if self.type == "exp" else "rises"
+            yield f"learning_rate.stop_lr ({self.stop_lr:g}) is above start_lr, so the rate {effect}"
 
     @model_serializer(mode="wrap")
     def _without_keys_of_other_types(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
