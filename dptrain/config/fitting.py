@@ -39,8 +39,8 @@ class FittingConfig(Section):
     dim_case_embd: Count = Field(0, description="Width of the stored vector that marks a multi-task branch.")
     atom_ener: AtomEnergies = Field(
         [],
-        description="An entry that is not null subtracts the net's output for a zero descriptor. "
-        "The numbers are not used: model.preset_out_bias fixes an energy.",
+        description="The energy of a lone atom of each type, in eV; null leaves a type free. "
+        "See model.lone_atom_energies, which these numbers set.",
     )
     rcond: NonNegative | None = Field(None, description="Relative cut on singular values in the bias fit.")
 

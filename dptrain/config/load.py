@@ -38,7 +38,9 @@ def parse_plan(raw: dict[str, Any], source: str, *, pretrain_script: bool = Fals
         if (
             task := _validate(Input, _with_stand_in(part.raw) if pretrain_script else part.raw, own)
         ) is not None:
-            tasks[name] = task
+            model = task.model.with_lone_atoms()
+            own.notes += model.notes_on_lone_atoms()
+            tasks[name] = task.model_copy(update={"model": model})
         findings.problems += map(part.relocated, own.problems)
         findings.notes += map(part.relocated, own.notes)
     plan = Plan(tasks, links, weights)

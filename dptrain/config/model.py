@@ -1,14 +1,16 @@
 """The `model` section: all that defines a model, apart from its weights."""
 
 from collections import Counter
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
 from dptrain.config.descriptors import DescriptorConfig, select_descriptor
-from dptrain.config.fitting import FittingConfig
+from dptrain.config.fitting import AtomEnergies, FittingConfig
 from dptrain.config.section import ONLY_WITH_TASKS, ForeignKeys, Inert, Problems, Section, Unsupported
 from dptrain.config.values import Expect, Positive, Size, Text, TypeIndices, TypePairs
+from dptrain.errors import UserError
 
 __all__ = ["FittingConfig", "ModelConfig"]
 
@@ -67,6 +69,12 @@ class ModelConfig(Section):
     preset_out_bias: PresetBias | None = Field(
         None, description="Energies of types, in eV, not to be fitted."
     )
+    lone_atom_energies: AtomEnergies | None = Field(
+        None,
+        description="dptrain only. The energies, in eV, at which a new run holds atoms without neighbours. "
+        "Null takes them from fitting_net.atom_ener. With [], atom_ener acts as in `dp --pt`, which ignores "
+        "its numbers and subtracts the net's output for a zero descriptor.",
+    )
     data_stat_nbatch: Size = Field(10, description="Batches of each system used for the statistics.")
     data_stat_protect: Positive = Field(0.01, description="Floor on the deviation of fparam and aparam.")
     truncate_neighbors: bool = Field(
@@ -88,6 +96,74 @@ class ModelConfig(Section):
     def precision(self) -> str:
         """The lower of the descriptor's and the fitting net's."""
         return min(self.descriptor.precision, self.fitting_net.precision)
+
+    def preset_energies(self) -> dict[int, float]:
+        """Return the entries of `preset_out_bias` that are not null, in eV, by the index of their type."""
+        energies = self.preset_out_bias["energy"] if self.preset_out_bias else []
+        return {index: energy for index, energy in enumerate(energies) if energy is not None}
+
+    def check_lone_atoms(self) -> None:
+        """Refuse a new model that has two energies for one type. A run that continues uses neither key."""
+        preset = self.preset_energies()
+        for index, energy in self.held_energies().items():
+            if preset.get(index, energy) != energy:
+                raise UserError(
+                    f"model.fitting_net.atom_ener gives {self.type_map[index]} {energy} eV, and "
+                    f"model.preset_out_bias gives it {preset[index]} eV. Write the energy of the lone atom "
+                    'in both. Or add "lone_atom_energies": [] to model, to ignore the numbers in atom_ener '
+                    "as `dp --pt` does."
+                )
+
+    def held_energies(self) -> dict[int, float]:
+        """Return the energy of a lone atom, in eV, by the index of each type for which it is held."""
+        return {
+            index: energy
+            for index, energy in enumerate(self.lone_atom_energies or [])
+            if energy is not None and index not in self.atom_exclude_types
+        }
+
+    def with_lone_atoms(self) -> Self:
+        """Turn the numbers that an input has in `atom_ener` into `lone_atom_energies`.
+
+        Stored models do not pass through here. In them, `atom_ener` has DeePMD-kit's meaning: it subtracts
+        the net's output for a zero descriptor.
+        """
+        energies = self.fitting_net.atom_ener
+        if self.lone_atom_energies is not None or all(energy is None for energy in energies):
+            return self
+        # The subtraction costs a second pass through the net, and DeePMD-kit 3.2.0 cannot evaluate a .pth
+        # that has it. It stays only where it holds a lone atom's energy for all values of fparam and aparam.
+        fitting = self.fitting_net
+        if not (self._has_fitting_inputs() and self._lone_descriptor_is_zero()):
+            fitting = fitting.model_copy(update={"atom_ener": []})
+        return self.model_copy(update={"lone_atom_energies": energies, "fitting_net": fitting})
+
+    def notes_on_lone_atoms(self) -> Iterator[str]:
+        """Say what a new run does with the energies of lone atoms."""
+        held = self.held_energies()
+        names = dict(enumerate(self.type_map))
+        if held:
+            listed = ", ".join(f"{names.get(index, f'type {index}')} {held[index]} eV" for index in held)
+            yield f"model.fitting_net.atom_ener: a new run holds the energies of lone atoms at {listed}"
+        elif any(energy is not None for energy in self.fitting_net.atom_ener):
+            yield "model.fitting_net.atom_ener: its numbers have no effect, since lone_atom_energies is given"
+        for index, energy in enumerate(self.lone_atom_energies or []):
+            if energy is not None and index not in held:
+                yield f"model.fitting_net.atom_ener.{index} has no effect: the type is in atom_exclude_types"
+        if held and self._has_fitting_inputs() and not self.fitting_net.atom_ener:
+            yield (
+                "model.fitting_net.atom_ener holds where fparam and aparam have their default, or else their "
+                "mean in the training data"
+            )
+        if held and getattr(self.descriptor, "add_chg_spin_ebd", False):
+            yield "model.fitting_net.atom_ener holds at default_chg_spin, or else at charge 0 and spin 1"
+
+    def _has_fitting_inputs(self) -> bool:
+        fitting = self.fitting_net
+        return bool(fitting.numb_fparam or (fitting.numb_aparam and not fitting.use_aparam_as_mask))
+
+    def _lone_descriptor_is_zero(self) -> bool:
+        return self.descriptor.type == "se_e2_a" and self.descriptor.set_davg_zero
 
     def keys_by_type(self) -> list[str]:
         """The keys whose meaning depends on the order of `type_map`."""
@@ -120,10 +196,20 @@ class ModelConfig(Section):
             f"descriptor.{key}": request.sel for key, request in self.descriptor.neighbor_lists().items()
         }
         per_type["fitting_net.atom_ener"] = self.fitting_net.atom_ener or None
+        per_type["lone_atom_energies"] = self.lone_atom_energies or None
         per_type["preset_out_bias"] = self.preset_out_bias and self.preset_out_bias["energy"]
         return {key: len(entries) for key, entries in per_type.items() if isinstance(entries, list)}
 
     def deepmd_script(self) -> dict[str, Any]:
         script = super().deepmd_script()
         del script["truncate_neighbors"]
+        script.pop("lone_atom_energies", None)
         return script
+
+    @model_serializer(mode="wrap")
+    def _without_unused_key(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out a null `lone_atom_energies`, which earlier releases would refuse in a checkpoint."""
+        keys: dict[str, Any] = handler(self)
+        if self.lone_atom_energies is None:
+            keys.pop("lone_atom_energies", None)
+        return keys

@@ -29,6 +29,7 @@ def retyped(model: ModelConfig, names: list[str]) -> ModelConfig:
         if isinstance(request.sel, list):
             descriptor = replaced(descriptor, key, entries(request.sel, 0) or "auto")
     preset = entries(model.preset_out_bias["energy"], None) if model.preset_out_bias else []
+    lone = model.lone_atom_energies
     return model.model_copy(
         update={
             "type_map": names,
@@ -38,6 +39,7 @@ def retyped(model: ModelConfig, names: list[str]) -> ModelConfig:
             ),
             "pair_exclude_types": pairs(model.pair_exclude_types),
             "atom_exclude_types": [place[each] for each in model.atom_exclude_types if each in place],
+            "lone_atom_energies": None if lone is None else entries(lone, None),
             "preset_out_bias": {"energy": preset} if preset else None,
         }
     )

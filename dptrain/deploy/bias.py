@@ -65,6 +65,12 @@ class BiasChange:
         if not n_frames:
             raise UserError(f"There is nothing to fit to: the frames of {systems[0].name} have no energy.")
         log.info(f"The bias is fitted to {n_frames} frames.")
+        config = self.model.config
+        if held := ", ".join(config.type_map[index] for index in config.held_energies()):
+            log.warning(
+                f"The bias of {held} stays, since atom_ener holds the energies of those lone atoms. "
+                "--bias-value moves it, and those energies with it."
+            )
 
     def set(self, values: list[float]) -> None:
         if len(values) != len(names := self.model.config.type_map):
@@ -72,6 +78,13 @@ class BiasChange:
                 f"--bias-value needs {len(names)} numbers, for {', '.join(names)}; got {len(values)}."
             )
         self.model.bias.copy_(torch.tensor(values, dtype=torch.float64))
+        config = self.model.config
+        energies = list(config.lone_atom_energies or [])
+        for index, energy in config.held_energies().items():
+            energies[index] = energy + values[index] - self._before[index]
+            log.info(f"A lone {names[index]} atom now has {energies[index]:.10g} eV, and had {energy:.10g}.")
+        if energies:
+            self.model.config = config.model_copy(update={"lone_atom_energies": energies})
 
     def write(self) -> None:
         for name, old, new in zip(

@@ -21,6 +21,7 @@ from dptrain.formats.migrations import upgraded
 from dptrain.formats.package import ZIP_ERRORS
 from dptrain.formats.size import WeightLimit
 from dptrain.formats.stored import StoredModel, stored_model
+from dptrain.model.lone_atoms import bias_to_store
 from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models
 
@@ -83,7 +84,8 @@ def checkpoint_to_bytes(checkpoint: Checkpoint) -> bytes:
         "branches": {
             name: {
                 "model": stored.model.config.model_dump(mode="json"),
-                "weights": dict(stored.model.state_dict()),  # torch writes a shared tensor once
+                # torch writes a shared tensor once
+                "weights": dict(stored.model.state_dict(), bias=bias_to_store(stored.model)),
                 "survey": asdict(stored.survey),
             }
             for name, stored in checkpoint.branches.items()

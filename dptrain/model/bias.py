@@ -8,6 +8,7 @@ import torch
 from dptrain.data.frame import Frame
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
+from dptrain.model.lone_atoms import bias_to_store
 from dptrain.model.potential import Potential
 
 
@@ -37,14 +38,18 @@ class BiasFit:
     def apply(self) -> None:
         """Of all best fits, take the smallest, or with `residual` the smallest change.
 
-        A type that no frame has stays as it is, and `preset_out_bias` is not fitted.
+        A type that no frame has stays as it is. Those in `preset_out_bias` or `lone_atom_energies` are not
+        fitted.
         """
         config, bias = self._model.config, self._model.bias.cpu().numpy().copy()
         counts, energies = self._rows[:, :-1], self._rows[:, -1]
-        preset = config.preset_out_bias["energy"] if config.preset_out_bias else [None] * len(bias)
-        fixed = np.array([value is not None for value in preset])
-        free = ~fixed & counts.any(0)
-        bias[fixed] = [value for value in preset if value is not None]
+        held = config.held_energies()
+        fixed = config.preset_energies() | held
+        bias[list(fixed)] = list(fixed.values())
+        if self._residual:
+            bias[list(held)] = bias_to_store(self._model).cpu().numpy()[list(held)]
+        free = counts.any(0)
+        free[list(fixed)] = False
         if not self._residual:
             bias[free] = 0
         if free.any():
@@ -53,6 +58,7 @@ class BiasFit:
             rcond = cut if config.fitting_net.rcond is None else config.fitting_net.rcond
             bias[free] += np.linalg.lstsq(counts[:, free], energies - counts @ bias, rcond=rcond)[0]
         self._model.bias.copy_(torch.from_numpy(bias))
+        self._model.bias.copy_(bias_to_store(self._model))
 
 
 def refit_bias(model: Potential, batches: Iterable[Sequence[Frame]], *, residual: bool = True) -> int:

@@ -45,6 +45,7 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
             "maker": stored.maker,
             "steps": stored.steps,
             "truncate_neighbors": config.truncate_neighbors,
+            "lone_atom_energies": config.lone_atom_energies,
             "largest_neighbor_counts": stored.survey.largest,
         },
     }
@@ -94,6 +95,7 @@ def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
         raise FormatError(f"it has format {ours['format']}, from a newer dptrain; upgrade to read it")
     # A model from DeePMD-kit has only ever seen lists that were cut at `sel`.
     options = _read_options(node) | {"truncate_neighbors": ours.get("truncate_neighbors", True)}
+    options["lone_atom_energies"] = ours.get("lone_atom_energies")
     config = parse_stored_model(options, str(path))
     with WeightLimit(path, n_bytes):
         model = Potential(config)

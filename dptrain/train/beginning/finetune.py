@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _TUNABLE = frozenset(
     {
         *("precision", "atom_exclude_types", "pair_exclude_types", "default_fparam", "default_chg_spin"),
-        *("seed", "data_stat_nbatch", "data_stat_protect", "rcond", "preset_out_bias"),
+        *("seed", "data_stat_nbatch", "data_stat_protect", "rcond", "preset_out_bias", "lone_atom_energies"),
     }
 )
 

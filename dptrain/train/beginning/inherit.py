@@ -13,6 +13,7 @@ from dptrain.config.plan import Plan
 from dptrain.config.retype import has_slots_per_type, retyped, with_types_of
 from dptrain.config.sel import replaced
 from dptrain.errors import UserError
+from dptrain.model.lone_atoms import bias_to_store
 from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models
 
@@ -21,12 +22,16 @@ log = logging.getLogger(__name__)
 # These act only when a model is first made.
 _SPENT = {
     *("seed", "data_stat_nbatch", "data_stat_protect", "rcond", "preset_out_bias", "set_davg_zero"),
-    *("fix_stat_std", "update_residual", "update_residual_init"),
+    *("fix_stat_std", "update_residual", "update_residual_init", "lone_atom_energies"),
 }
+# Of those, a new run takes these from its input, even if --init-model gives it the weights.
+OF_A_NEW_RUN = frozenset({"lone_atom_energies"})
 # These may change from run to run.
 _CHANGEABLE = {"trainable", "trainable_ln", "truncate_neighbors"}
 # Tables whose keys are the user's.
 _MAPPINGS = ("exclude_frames", "label_keys", "compile_options")
+# In eV. A smaller move of a bias may be the rounding of float32.
+_NOTABLE_MOVE = 1e-4
 
 
 def with_stored_nets(wanted: ModelConfig, stored: ModelConfig, own: Set[str]) -> ModelConfig:
@@ -39,6 +44,8 @@ def with_stored_nets(wanted: ModelConfig, stored: ModelConfig, own: Set[str]) ->
     for part in ("descriptor", "fitting_net"):
         stored = replaced(stored, f"{part}.trainable", getattr(wanted, part).trainable)
     kept = {"finetune_head", *own} | (wanted.model_fields_set & {"truncate_neighbors"})
+    if wanted.lone_atom_energies is not None:
+        kept.add("lone_atom_energies")
     return stored.model_copy(update={key: getattr(wanted, key) for key in kept})
 
 
@@ -50,7 +57,7 @@ def inherited_config(
     free: Set[str] = frozenset(),
 ) -> ModelConfig:
     """That of `stored`, with the keys that may change, and those that are `free`, as they are wanted."""
-    (section, kept), before = _as_wanted(wanted, stored), stored.model_dump(mode="json")
+    (section, kept), before = _as_wanted(wanted, stored), _all_keys(stored)
     for line in kept:
         log.info(f"{line}, as in {source}.")
     if differences := list(differing_keys(section, before, "model", _SPENT | _CHANGEABLE | free)):
@@ -70,6 +77,7 @@ def inherited_models(
     models = linked_models(configs, plan.links)
     for name, model in models.items():
         model.load_state_dict(stored[name].state_dict())
+        _report_lone_atoms(model)
     for name in {name for link in plan.links for name in link.levels}:
         theirs = stored[name].state_dict()
         for key, tensor in models[name].state_dict().items():
@@ -83,14 +91,37 @@ def inherited_models(
 
 def model_changes(wanted: ModelConfig, stored: ModelConfig, *, inherited: bool) -> list[str]:
     """A line for each key that would have given a run another model. An `inherited` one had fewer."""
-    section, before = _as_wanted(wanted, stored)[0], stored.model_dump(mode="json")
-    return list(differing_keys(section, before, "model", _SPENT if inherited else set()))
+    section = _as_wanted(wanted, stored)[0]
+    ignored = _SPENT - OF_A_NEW_RUN if inherited else set()
+    # A run that began while the numbers in atom_ener had no effect goes on without them.
+    same_numbers = stored.fitting_net.atom_ener == section["lone_atom_energies"]
+    if stored.lone_atom_energies is None and (inherited or same_numbers):
+        ignored.add("lone_atom_energies")
+    return list(differing_keys(section, _all_keys(stored), "model", ignored))
+
+
+def _report_lone_atoms(model: Potential) -> None:
+    """Say how far the stored model is from the energies at which its lone atoms will be held."""
+    moves = zip(model.config.type_map, (bias_to_store(model) - model.bias).tolist(), strict=True)
+    if listed := ", ".join(f"{name} {move:+.6g}" for name, move in moves if abs(move) > _NOTABLE_MOVE):
+        log.warning(
+            f"To give lone atoms the energies in atom_ener, every atom's energy moves by {listed} eV. "
+            '"lone_atom_energies": [] in model would keep the stored energies.'
+        )
+
+
+def _all_keys(model: ModelConfig) -> dict[str, Any]:
+    """Return the section as plain data, with the key that a dump leaves out when it is null."""
+    return model.model_dump(mode="json") | {"lone_atom_energies": model.lone_atom_energies}
 
 
 def _as_wanted(wanted: ModelConfig, stored: ModelConfig) -> tuple[dict[str, Any], list[str]]:
     """The input's section, with what it leaves open taken from the stored one, and notes on that."""
     wanted = with_types_of(wanted, stored)
-    section = wanted.model_dump(mode="json")
+    section = _all_keys(wanted)
+    if wanted.lone_atom_energies is not None:
+        # Whether the net subtracts its output for a zero descriptor is then for the stored one to say.
+        section["fitting_net"]["atom_ener"] = stored.fitting_net.atom_ener
     section["type_map"] = wanted.type_map or stored.type_map
     if "truncate_neighbors" not in wanted.model_fields_set:
         section["truncate_neighbors"] = stored.truncate_neighbors

@@ -26,6 +26,7 @@ def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]
     environments: dict[Environment, _EnvironmentSums] = {}
     parameters: dict[Standardize, tuple[float, list[Floats]]] = {}
     for model, sample in samples:
+        model.config.check_lone_atoms()
         spec, bias = replace(model.graph_spec, dtype=torch.float64), BiasFit(model, residual=False)
         own = [each for each in model.modules() if isinstance(each, Environment)]
         sums = [environments.setdefault(each, _EnvironmentSums(each, model)) for each in own]
