@@ -6,9 +6,9 @@ from typing import TextIO
 
 import numpy as np
 
-from dptrain.deploy.errors import Pair
 from dptrain.deploy.names import one_line
 from dptrain.files import replacing, set_aside
+from dptrain.metrics import Pair
 
 _TENSOR = [first + second for first in "xyz" for second in "xyz"]
 _COLUMNS = {

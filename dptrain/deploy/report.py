@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dptrain.deploy.errors import Errors
 from dptrain.deploy.names import one_line
 from dptrain.deploy.units import GPA, SHOWN, rounded
 from dptrain.deploy.worst import Miss
+from dptrain.metrics import ErrorSums
 
 FORMAT = 1
 # Each quantity's key in the JSON, its unit there, and the factor from eV and Å.
@@ -21,13 +21,24 @@ _KEYS = {
     "s": ("stress", "GPa", GPA),
     "ae": ("atom_energy", "eV", 1.0),
 }
+# Each quantity's name in DeePMD-kit's summary, and its unit.
+_LINES = {
+    "e": ("Energy {}", "eV"),
+    "e_peratom": ("Energy {}/Natoms", "eV"),
+    "f": ("Force  {}", "eV/Å"),
+    "f_weighted": ("Force weighted {}", "eV/Å"),
+    "v": ("Virial {}", "eV"),
+    "v_peratom": ("Virial {}/Natoms", "eV"),
+    "s": ("Stress {}", "eV/Å³"),
+    "ae": ("Atomic ener {}", "eV"),
+}
 
 
 @dataclass(frozen=True)
 class Report:
     type_map: list[str]
-    systems: list[tuple[str, Errors]]
-    total: Errors
+    systems: list[tuple[str, ErrorSums]]
+    total: ErrorSums
     worst: dict[str, list[Miss]]
 
     def tables(self) -> Iterator[str]:
@@ -54,14 +65,22 @@ class Report:
             },
         }
 
-    def _elements(self, errors: Errors) -> list[tuple[str, Errors]]:
+    def _elements(self, errors: ErrorSums) -> list[tuple[str, ErrorSums]]:
         return [(self.type_map[kind], errors.elements[kind]) for kind in sorted(errors.elements)]
 
-    def _with_elements(self, errors: Errors) -> dict[str, Any]:
+    def _with_elements(self, errors: ErrorSums) -> dict[str, Any]:
         return _as_json(errors) | {"elements": {name: _as_json(own) for name, own in self._elements(errors)}}
 
 
-def _as_json(errors: Errors) -> dict[str, Any]:
+def summary_lines(errors: ErrorSums) -> Iterator[str]:
+    """Yield the MAE and RMSE of each quantity, in DeePMD-kit's format."""
+    for name, (title, unit) in _LINES.items():
+        if name in errors:
+            yield f"{title.format('MAE'):<19}: {errors.mae(name):e} {unit}"
+            yield f"{title.format('RMSE'):<19}: {errors.rmse(name):e} {unit}"
+
+
+def _as_json(errors: ErrorSums) -> dict[str, Any]:
     return {"frames": errors.frames, "atoms": errors.atoms} | {
         key: {"mae": errors.mae(name) * scale, "rmse": errors.rmse(name) * scale}
         for name, (key, _, scale) in _KEYS.items()
@@ -74,7 +93,7 @@ def _miss_as_json(name: str, miss: Miss) -> dict[str, Any]:
     return {"source": miss.source, "frame": miss.frame, "error": miss.error * _KEYS[name][2], **atom}
 
 
-def _error_table(kind: str, counted: str, rows: Sequence[tuple[str, Errors]]) -> Iterator[str]:
+def _error_table(kind: str, counted: str, rows: Sequence[tuple[str, ErrorSums]]) -> Iterator[str]:
     shown = {name: each for name, each in SHOWN.items() if any(name in errors for _, errors in rows)}
     yield " " * 9 + "".join(f"{f'{each.title}, {each.error_unit}':>20}" for each in shown.values())
     yield f"{counted:>9}" + f"{'MAE':>10}{'RMSE':>10}" * len(shown) + f"  {kind}"

@@ -11,15 +11,15 @@ import numpy as np
 
 from dptrain.data.system import System
 from dptrain.deploy.details import DetailFiles
-from dptrain.deploy.errors import Errors, compare
 from dptrain.deploy.names import one_line
 from dptrain.deploy.plots.samples import Samples
 from dptrain.deploy.predictor import Predictor
-from dptrain.deploy.report import Report
+from dptrain.deploy.report import Report, summary_lines
 from dptrain.deploy.stream import evaluated
 from dptrain.deploy.worst import Worst
 from dptrain.errors import UserError
 from dptrain.files import replacing
+from dptrain.metrics import ErrorSums, compare
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def test_systems(
     json_file: Path | None = None,
     picture: Path | None = None,
     model_name: str = "",
-) -> Errors:
+) -> ErrorSums:
     """Log the errors of each system and of all together, and return the latter.
 
     Args:
@@ -52,13 +52,13 @@ def test_systems(
         raise UserError(f"There is nothing to compare with: {systems[0].name} has no labels.")
     if atomic and not any("atom_ener" in system.label_counts for system in systems):
         log.info("--atomic has no effect: no frame has atom_ener.")
-    total, each_system, worst = Errors(), [], Worst(n_worst)
+    total, each_system, worst = ErrorSums(), [], Worst(n_worst)
     samples = None if picture is None else Samples(len(predictor.type_map))
     with ExitStack() as stack:
         files = None if detail is None else stack.enter_context(DetailFiles(detail))
         for system in systems:
             order = np.arange(system.n_frames) if shuffle is None else shuffle.permutation(system.n_frames)
-            errors = Errors()
+            errors = ErrorSums()
             log.info("# ---------------output of dptrain test---------------")
             log.info(f"# testing system : {one_line(system.name)}")
             for frame, (output,) in evaluated([predictor], system, order[: limit or None]):
@@ -102,6 +102,6 @@ def _write_json(path: Path, content: object) -> None:
     log.info(f"# wrote {path}")
 
 
-def _summarise(errors: Errors) -> None:
-    for line in list(errors.lines()) or ["# no labels to compare with"]:
+def _summarise(errors: ErrorSums) -> None:
+    for line in list(summary_lines(errors)) or ["# no labels to compare with"]:
         log.info(line)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dptrain.data.frame import Frame
-from dptrain.deploy.errors import Pair
+from dptrain.metrics import Pair
 
 _RANKED = ("e_peratom", "f", "v_peratom", "s")
 

@@ -7,7 +7,7 @@ import numpy as np
 from dptrain.graph.structure import Floats, Ints
 
 if TYPE_CHECKING:
-    from dptrain.deploy.errors import Pair
+    from dptrain.metrics import Pair
 
 RANDOM_POINTS, WORST_POINTS = 10_000, 500
 _BINS = 4096

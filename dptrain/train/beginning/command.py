@@ -18,7 +18,11 @@ _BESIDE_THE_NETS = ModelConfig.model_fields.keys() - {
 
 @dataclass(frozen=True)
 class Start:
-    """The flags of `dptrain train`."""
+    """The flags of `dptrain train`.
+
+    Attributes:
+        for_deepmd: Whether `--pt` came first, so that the model is meant to be frozen as a `.pth`.
+    """
 
     restart: Path | None = None
     init_model: Path | None = None
@@ -27,6 +31,7 @@ class Start:
     pretrain_script: bool = False
     skip_neighbor_stat: bool = False
     output: Path = Path("out.json")
+    for_deepmd: bool = False
 
     @property
     def source(self) -> Path | None:

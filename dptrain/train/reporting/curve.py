@@ -43,7 +43,7 @@ class ValidationColumns:
 
     def __init__(self, tasks: Mapping[str, Task], metric: str) -> None:
         self._titles = {
-            (name, f"{letter}:{mean}"): f"{_of_task(f'{letter}_{mean}', name)}({QUANTITIES[letter][1]})"
+            (name, f"{letter}:{mean}"): f"{_of_task(f'{letter}_{mean}', name)}({QUANTITIES[letter].unit})"
             for name, task in tasks.items()
             for letter in ("E", "F", "V" if metric[0] == "V" else "S")
             for mean in ("MAE", "RMSE")

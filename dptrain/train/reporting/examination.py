@@ -1,39 +1,61 @@
 """Errors over many frames, which the ranks share among them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from dptrain.data.frame import Frame
 from dptrain.data.sample import FRAME_COST, work_of
 from dptrain.data.sampling import Sampler
 from dptrain.data.system import System
 from dptrain.errors import UserError
+from dptrain.graph.structure import Floats
+from dptrain.metrics import ErrorSums, compare
 from dptrain.model.forces import Prediction
 from dptrain.train.memory import memory_errors_explained
 from dptrain.train.ranks import Ranks
 from dptrain.train.step.learner import Learner
-from dptrain.train.step.lesson import Head, Lesson
+from dptrain.train.step.lesson import Head
 
-# For each letter of a metric: its label, and its unit in thousandths of ours.
+
+class Quantity(NamedTuple):
+    """What a letter of a metric stands for.
+
+    Attributes:
+        name: Its name in `metrics.py`.
+        label: The label that a frame needs for it.
+        unit: That in which it is shown, a thousandth of ours.
+    """
+
+    name: str
+    label: str
+    unit: str
+
+
 QUANTITIES = {
-    "E": ("energy", "meV/atom"),
-    "F": ("force", "meV/Å"),
-    "V": ("virial", "meV/atom"),
-    "S": ("virial", "meV/Å³"),
+    "E": Quantity("e_peratom", "energy", "meV/atom"),
+    "F": Quantity("f", "force", "meV/Å"),
+    "V": Quantity("v_peratom", "virial", "meV/atom"),
+    "S": Quantity("s", "virial", "meV/Å³"),
 }
 _FEWEST_ATOMS = 32  # in a batch of small frames
 
 
 class Result(NamedTuple):
-    """Errors in eV and Å, under names such as "F:RMSE". They pool all components, as `dptrain test` does."""
+    """Errors in eV and Å, under names such as "F:RMSE"."""
 
     n_frames: int
     errors: dict[str, float]
+
+
+class _FrameOutput(NamedTuple):
+    energy: Floats
+    atom_energy: Floats
+    force: Floats
+    virial: Floats
 
 
 def examine(
@@ -48,7 +70,8 @@ def examine(
 
     Every rank calls it, and gets the same result: None if any was `interrupted`.
     """
-    sums, n_frames, failure = torch.zeros(len(QUANTITIES), 3, dtype=torch.float64), 0, None
+    sums = ErrorSums()
+    failure = None
     try:
         with memory_errors_explained(
             "in measuring the errors", "Ask for more, or lower the data's batch_size."
@@ -57,20 +80,21 @@ def examine(
                 if interrupted():
                     break
                 lesson = head.lesson(system.frames(indices)).on_device()
-                sums += _sums(learner.predict(lesson), lesson).cpu()
-                n_frames += len(indices)
+                outputs = _by_frame(learner.predict(lesson), lesson.frames)
+                for frame, output in zip(lesson.frames, outputs, strict=True):
+                    sums.add(compare(frame, output), frame.structure.atype)
     except (UserError, OSError) as error:
         failure = error
-    stopped, n_frames, *totals = (
-        ranks.exchange([interrupted(), n_frames, *sums.flatten().tolist()], failure).sum(0).tolist()
-    )
-    errors: dict[str, float] = {}
-    for letter, (absolute, squared, count) in zip(
-        QUANTITIES, np.reshape(totals, (-1, 3)).tolist(), strict=True
-    ):
-        if count:
-            errors |= {f"{letter}:MAE": absolute / count, f"{letter}:RMSE": math.sqrt(squared / count)}
-    return None if stopped else Result(int(n_frames), errors)
+    stopped, *vector = ranks.exchange([interrupted(), *sums.to_vector()], failure).sum(0).tolist()
+    if stopped:
+        return None
+    total = ErrorSums.from_vector(vector)
+    errors = {}
+    for letter, quantity in QUANTITIES.items():
+        if quantity.name in total:
+            errors[f"{letter}:MAE"] = total.mae(quantity.name)
+            errors[f"{letter}:RMSE"] = total.rmse(quantity.name)
+    return Result(total.frames, errors)
 
 
 def _batches(data: Sampler, budget: float) -> Iterator[tuple[System, list[int]]]:
@@ -85,16 +109,13 @@ def _batches(data: Sampler, budget: float) -> Iterator[tuple[System, list[int]]]
             yield system, list(chosen[start : start + size])
 
 
-def _sums(prediction: Prediction, lesson: Lesson) -> Tensor:
-    """For each of `QUANTITIES`, those of the absolute errors, of their squares, and their count."""
-    named, sizes = lesson.labels.named, lesson.labels.sizes
-    boxes = [frame.structure.box for frame in lesson.frames]
-    volumes = sizes.new_tensor([0.0 if box is None else abs(np.linalg.det(box)) for box in boxes])
-    divisors = {"E": sizes, "F": sizes.new_ones(1), "V": sizes, "S": volumes}
-    rows = sizes.new_zeros(len(QUANTITIES), 3)
-    for row, (letter, (name, _)) in zip(rows, QUANTITIES.items(), strict=True):
-        if (label := named.get(name)) is not None:
-            delta = (getattr(prediction, name) - label.value).reshape(len(label.value), -1)
-            delta = (delta / divisors[letter][:, None])[label.weight * divisors[letter] > 0]
-            row[0], row[1], row[2] = delta.abs().sum(), delta.square().sum(), delta.numel()
-    return rows
+def _by_frame(prediction: Prediction, frames: Sequence[Frame]) -> Iterator[_FrameOutput]:
+    """Split the prediction of a batch into arrays for each of its frames."""
+    starts = np.cumsum([len(frame.structure.atype) for frame in frames[:-1]], dtype=np.int64)
+    return map(
+        _FrameOutput,
+        prediction.energy.cpu().numpy(),
+        np.split(prediction.atom_energy.cpu().numpy(), starts),
+        np.split(prediction.force.cpu().numpy(), starts),
+        prediction.virial.cpu().numpy(),
+    )

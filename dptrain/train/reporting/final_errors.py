@@ -28,7 +28,7 @@ def final_table(run: Run, known: Results, interrupted: Callable[[], bool]) -> It
                 rows[f"{name} {part}{', moving average' * (kind == AVERAGE)}".strip()] = frames, result.errors
     names = [f"{letter}:{mean}" for letter in "EFV" for mean in ("MAE", "RMSE")]
     names = [name for name in names if any(name in errors for _, errors in rows.values())]
-    table = [["Final errors", "frames", *names], ["", "", *(QUANTITIES[name[0]][1] for name in names)]]
+    table = [["Final errors", "frames", *names], ["", "", *(QUANTITIES[name[0]].unit for name in names)]]
     for title, (frames, errors) in rows.items():
         table.append(
             [f"  {title}", frames, *(f"{1000 * errors[n]:.4g}" if n in errors else "-" for n in names)]

@@ -8,6 +8,8 @@ from contextlib import nullcontext
 
 from dptrain.config.validating import ValidatingConfig
 from dptrain.data.sampling import Sampler
+from dptrain.data.source import BIT
+from dptrain.data.system import System
 from dptrain.errors import UserError
 from dptrain.train.data.opening import content_digest
 from dptrain.train.judge import AVERAGE
@@ -25,20 +27,37 @@ Results = dict[str, dict[str, Result]]
 def basis_of(config: ValidatingConfig, tasks: Mapping[str, Task]) -> str:
     """Refuse a metric that the data cannot give. Return a digest of all that its values depend on."""
     letter = config.validation_metric[0]
-    label, digest = QUANTITIES[letter][0], hashlib.sha256(config.validation_metric.encode())
+    label = QUANTITIES[letter].label
+    digest = hashlib.sha256(config.validation_metric.encode())
     for name, task in sorted(tasks.items()) if config.active else ():
         systems = [] if task.validation is None or not task.share else task.validation.systems
-        if systems and not any(
-            label in each.label_counts and (letter != "S" or each.periodic) for each in systems
-        ):
+        n_counted = sum(_frames_that_count(system, letter) for system in systems)
+        if systems and not n_counted:
+            whose = f" of {name}" if name else ""
+            cell = {"V": " and a cell", "S": " and a cell that is periodic in all directions"}.get(letter, "")
             raise UserError(
                 f'validating.validation_metric is "{config.validation_metric}", but no validation frame'
-                f"{f' of {name}' * bool(name)} has {label}{' and a cell' * (letter == 'S')}. Choose another."
+                f"{whose} has {label}{cell}. Choose another."
             )
+        # Checkpoints of 0.2.0 hold ranks by a metric that left out excluded atoms, and took every virial.
+        has_excluded_atoms = bool(task.config.model.atom_exclude_types) and letter != "S"
+        if has_excluded_atoms or n_counted < sum(system.count(label) for system in systems):
+            digest.update(b"as in dptrain test")
         digest.update(content_digest(list(dict.fromkeys(each.source for each in systems))).encode())
         for system in systems:
             digest.update(system.rows.tobytes())
     return digest.hexdigest()
+
+
+def _frames_that_count(system: System, letter: str) -> int:
+    """Count the frames in which `metrics.compare` will find this quantity, without reading them."""
+    contents = system.source.contents[system.rows]
+    counts = contents & BIT[QUANTITIES[letter].label] > 0
+    if letter in ("V", "S"):
+        counts &= contents & BIT["box"] > 0
+    if letter == "S":
+        counts &= contents & BIT["pbc"] == 0  # only a cell that is partly periodic has this field
+    return int(counts.sum())
 
 
 def validate_whole(run: Run, interrupted: Callable[[], bool]) -> Results | None:
@@ -61,7 +80,7 @@ def validate_whole(run: Run, interrupted: Callable[[], bool]) -> Results | None:
         verdict = "the best so far" if standing.idle == 0 else f"no gain for {standing.idle}"
         log.info(
             f"step {run.step}, whole validation set{', moving average' * (kind == AVERAGE)}: "
-            f"{name} {1000 * metrics[kind]:.4g} {QUANTITIES[name[0]][1]} ({verdict})"
+            f"{name} {1000 * metrics[kind]:.4g} {QUANTITIES[name[0]].unit} ({verdict})"
         )
     return results
 
