@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from dptrain.config.report import nearest
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
 from dptrain.config.values import NUMBER, Count, Expect, Numbers, Size, Text, Widths
+from dptrain.config.virials import ShearOrder, StressUnit, VirialSign
 
 PROBABILITY_TOLERANCE = 1e-6
 KEYED_LABELS = ("energy", "force", "virial", "stress")
@@ -97,7 +98,24 @@ class DataConfig(Section):
         {}, description="dptrain only. Frames to leave out, by their folder or file; they count from 0."
     )
     label_keys: LabelKeys = Field(
-        {}, description="dptrain only. The keys that hold the labels in XYZ, .traj and VASP files."
+        {},
+        description="dptrain only. The keys that hold the labels in XYZ, .traj and VASP files. Of "
+        "several keys with commas between them, the first that a frame has counts.",
+    )
+    stress_unit: StressUnit | None = Field(
+        None,
+        description="dptrain only. The unit of the stresses in XYZ and .traj files. Without it they are in "
+        "eV/Å³, and very large ones stop the run.",
+    )
+    virial_sign: VirialSign | None = Field(
+        None,
+        description="dptrain only. opposite turns the sign of the stresses and virials. as_given confirms it "
+        "against the forces.",
+    )
+    shear_order: ShearOrder | None = Field(
+        None,
+        description="dptrain only. The shear terms that the data holds in the places of yz, xz and xy. "
+        '"yz xz xy" confirms the order against the forces.',
     )
 
     def problems(self) -> Problems:

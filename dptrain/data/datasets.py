@@ -1,10 +1,12 @@
 """The training and validation systems that an input describes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dptrain.config.data import DataConfig
 from dptrain.config.training import TrainingConfig
+from dptrain.data.convention import conventions_of
 from dptrain.data.exclude import excluded_rows, without_rows
 from dptrain.data.faults import Report, refuse
 from dptrain.data.find import open_sources, systems_for
@@ -27,16 +29,17 @@ class Dataset:
         excluded: dict[str, list[int]] = {}
         for name, frames in data.exclude_frames.items():
             excluded.setdefault(str(root / name), []).extend(frames)
+        self.conventions = conventions_of(self.sources, data, root, report)
         self._dropped = excluded_rows(self.sources, excluded, report)
 
     def systems(self, needs: Needs) -> list[System]:
-        return self._remaining(systems_for(self.sources, needs, self._report))
+        return self._remaining(self._all_systems(needs))
 
     def divided(self, needs: Needs, training: TrainingConfig) -> tuple[list[System], list[System]]:
         """What is trained on, and what `validation_fraction` holds out."""
         if training.validation_fraction is None:
             return self.systems(needs), []
-        if not (systems := systems_for(self.sources, needs, self._report)):
+        if not (systems := self._all_systems(needs)):
             return [], []
         names: dict[Path, str] = {}
         for source in self.sources:
@@ -55,6 +58,10 @@ class Dataset:
             systems, training.validation_fraction, training.validation_seed, keep_systems=listed
         )
         return self._remaining(kept), self._remaining(held)
+
+    def _all_systems(self, needs: Needs) -> list[System]:
+        systems = systems_for(self.sources, needs, self._report)
+        return [replace(system, convention=self.conventions[system.source]) for system in systems]
 
     def _remaining(self, systems: Sequence[System]) -> list[System]:
         if not (kept := without_rows(systems, self._dropped)) and systems:

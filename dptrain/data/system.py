@@ -11,10 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dptrain.data.convention import AS_READ, Convention
 from dptrain.data.faults import listed, refuse_all
 from dptrain.data.frame import Frame
 from dptrain.data.needs import Needs
-from dptrain.data.source import BIT, LABELS, PARAMETERS, Record, Shapes, Source, frame_shapes
+from dptrain.data.source import (
+    ABOUT_LABELS,
+    BIT,
+    LABELS,
+    PARAMETERS,
+    WEIGHTED_LABELS,
+    Record,
+    Shapes,
+    Source,
+    frame_shapes,
+)
 from dptrain.errors import UserError
 from dptrain.graph.cell import completed, has_volume
 from dptrain.graph.structure import Ints, Structure
@@ -33,6 +44,7 @@ class System:
         n_atoms: The most that a frame has, padding included.
         rows: (frames,) its frames' numbers in `source`, rising.
         types: The model's type for each of the source's; −1 where it has none.
+        convention: How the source has written its virials. Frames come with them corrected.
     """
 
     name: str
@@ -41,6 +53,7 @@ class System:
     source: Source
     types: Ints
     needs: Needs
+    convention: Convention = AS_READ
 
     @property
     def n_frames(self) -> int:
@@ -101,7 +114,7 @@ class System:
             array = record.get(name)
             if array is None or (name in PARAMETERS and name not in self.needs.parameters):
                 continue
-            if name in LABELS and not self.needs.labels:
+            if name in (*LABELS, *ABOUT_LABELS) and not self.needs.labels:
                 continue
             if array.size != math.prod(shape):
                 setting = f" and numb_{name} {shape[-1]}" if name in ("fparam", "aparam") else ""
@@ -122,11 +135,20 @@ class System:
                 'an empty file named nopbc beside type.raw, or write pbc="F F F" in XYZ)'
             )
             faults.append(self._fault(row, "box", fault))
+        if (values.get("label_weights", np.ones(1)) < 0).any():
+            faults.append(self._fault(row, "label_weights", "has a negative weight"))
         refuse_all(faults)
 
+        from_stress = values.pop("from_stress", None) is not None
+        if "virial" in values:
+            values["virial"] = self.convention.corrected(values["virial"], from_stress=from_stress)
         labels = {label: values.pop(label) for label in LABELS if label in values}
+        factors = zip(WEIGHTED_LABELS, values.pop("label_weights", ()), strict=False)
+        weights = {label: float(factor) for label, factor in factors if factor != 1 and label in labels}
         origin = "{} frame {}".format(*self.source.locate(row))
-        return Frame(Structure(atype=atype, origin=origin, **values), labels, (self.source.name, row))
+        return Frame(
+            Structure(atype=atype, origin=origin, **values), labels, (self.source.name, row), weights
+        )
 
     def _fault(self, row: int, field: str, fault: str) -> UserError:
         file, frame = self.source.locate(row, field)

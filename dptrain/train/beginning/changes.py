@@ -23,6 +23,7 @@ _FREE = {
     *("enable_compile", "compile_options", "enable_tabulation", "accumulate_batches"),
     *("enable_ema", "ema_decay", "ema_ckpt_keep", *ValidatingConfig.model_fields),
     *("systems", "rglob_patterns", "exclude_frames"),
+    *("stress_unit", "virial_sign", "shear_order"),
 }
 
 

@@ -1,31 +1,27 @@
 """Opening the data of a run, and telling it from other data."""
 
-import hashlib
 import logging
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
-
-import numpy as np
 
 from dptrain.config.data import DataConfig
 from dptrain.config.input import Input
 from dptrain.config.model import ModelConfig
+from dptrain.data.convention import Convention
 from dptrain.data.datasets import Dataset
+from dptrain.data.digest import data_digest
 from dptrain.data.elements import with_type_map_of
 from dptrain.data.faults import Report, refuse, reporting
 from dptrain.data.find import check_fit, check_values
 from dptrain.data.sampling import Sampler
 from dptrain.data.source import Source
+from dptrain.data.stress import check_stresses
 from dptrain.data.summary import describe
 from dptrain.data.system import Needs, System
-from dptrain.errors import UserError
 from dptrain.train.data.edge_counts import count_edges
 
 log = logging.getLogger(__name__)
-
-_DIGESTED_SYSTEMS = 64
 
 
 class TaskData(NamedTuple):
@@ -38,7 +34,7 @@ class TaskData(NamedTuple):
 
 def open_systems(
     config: Input, report: Report = refuse
-) -> tuple[ModelConfig, list[System], list[System], list[Source]]:
+) -> tuple[ModelConfig, list[System], list[System], dict[Source, Convention]]:
     """Return the model with its `type_map`, the systems to train and validate on, and the training files."""
     model, training = config.model, config.training
     data = Dataset(training.training_data, Needs.of(model), report)
@@ -47,21 +43,22 @@ def open_systems(
             model = with_type_map_of(model, data.sources)
             log.info(f"model.type_map is taken from the data: {', '.join(model.type_map)}.")
     if not model.type_map:
-        return model, [], [], []
+        return model, [], [], {}
     needs = Needs.of(model)
     kept, held = data.divided(needs, training)
     if training.validation_data is not None and training.validation_fraction is None:
         held = Dataset(training.validation_data, needs, report).systems(needs)
-    return model, kept, held, data.sources
+    return model, kept, held, data.conventions
 
 
 def open_data(config: Input, seed: int, task: str = "") -> TaskData:
     """Log what the data holds."""
-    model, kept, held, sources = open_systems(config)
+    model, kept, held, conventions = open_systems(config)
 
     def sampler(title: str, data: DataConfig, systems: list[System], seed: int) -> Sampler:
         check_fit(systems)
         check_values(systems)
+        check_stresses(systems)
         edges = partial(count_edges, rcut=model.cutoff)
         opened = Sampler(
             systems, data.batch_size, data.auto_prob, data.sys_probs, seed=seed, count_edges=edges
@@ -74,7 +71,7 @@ def open_data(config: Input, seed: int, task: str = "") -> TaskData:
     return TaskData(
         sampler("Training data", config.training.training_data, kept, seed),
         None if validation is None else sampler("Validation data", validation, held, seed + 1),
-        content_digest(sources),
+        data_digest(conventions),
     )
 
 
@@ -92,13 +89,5 @@ def types_in_use(data: Iterable[TaskData], n_types: int) -> list[int]:
 
 
 def content_digest(sources: Sequence[Source]) -> str:
-    """Tells other data from the same, by its sizes and a few stored frames. Exclusions do not change it."""
-    digest = hashlib.sha256(np.array([len(source.contents) for source in sources]).tobytes())
-    for source in sources[:: 1 + len(sources) // _DIGESTED_SYSTEMS]:
-        digest.update(ascii(source.elements).encode())
-        last = len(source.contents) - 1
-        for row in (0, last // 2, last):
-            with suppress(UserError):  # a frame that cannot be read may be an excluded one
-                for _, values in sorted(source.read([row])[0].items()):
-                    digest.update(np.asarray(values, np.float64).tobytes())
-    return digest.hexdigest()
+    """Return a digest of the sizes of these sources and of a few of their frames."""
+    return data_digest(dict.fromkeys(sources, Convention()))[:64]

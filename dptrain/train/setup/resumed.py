@@ -8,6 +8,7 @@ from typing import Any
 from dptrain.config.input import Input
 from dptrain.config.multi_task import of_task
 from dptrain.config.plan import Plan
+from dptrain.data.digest import is_same_data
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.train.beginning.changes import another_run, input_changes
@@ -31,8 +32,7 @@ def resumed_state(
     tasks = {}
     for name, config in plan.tasks.items():
         if (state := _resumed_task(config, before[name], data[name], per_step, start)) is None:
-            change = of_task(name, "training.training_data.systems holds other frames than it did")
-            raise another_run(config, path, [change])
+            raise another_run(config, path, _data_changes(name, before[name]["data"], data[name]))
         tasks[name] = state
     stored = checkpoint.models
     configs = {
@@ -59,13 +59,24 @@ def resumed_state(
     return Checkpoint(branches, run, plan.links)
 
 
+def _data_changes(task: str, stored_digest: str | None, data: TaskData) -> list[str]:
+    """Say that the data differs, and how it can differ although its files are the same."""
+    lines = [of_task(task, "training.training_data.systems holds other frames or labels than it did")]
+    if len(stored_digest or "") < len(data.digest):
+        lines.append(
+            "(A dptrain up to 0.2.0 began the run. It ignored the weights in XYZ files, and read VASP's "
+            "output in another way, with unconverged and machine-learned steps.)"
+        )
+    return lines
+
+
 def _resumed_task(
     config: Input, state: dict[str, Any], data: TaskData, per_step: int, start: Start
 ) -> dict[str, Any] | None:
     """None if the data is another, and no `--restart` says that this is meant."""
     before = state["input"]["training"]
     same_order = state["training_order"]["data"] == data.training.state()["data"]
-    same_files = state["data"] in (None, data.digest)
+    same_files = is_same_data(state["data"], data.digest)
     same_data = same_order and same_files
     same_exclusions = (
         config.training.training_data.exclude_frames == before["training_data"]["exclude_frames"]
