@@ -37,9 +37,10 @@ dptrain reads the input of DeePMD-kit 3.2.0, with its key names, aliases and def
 | --- | --- |
 | Format | JSON (`.json`) or YAML (`.yaml`, `.yml`), in UTF-8. In YAML, `1e-3` is a number, and the entries \
 of `type_map` and `systems` are always names, `No` and `001` included. |
-| Comments | Keys that start with `_` are dropped. |
+| Comments | `$schema` and the keys that start with `_` are dropped. |
 | Numbers | `1e6` is a valid integer. NaN, infinities and booleans are not numbers. In YAML, `010` is ten. |
-| Unknown and repeated keys | Refused, and so is a key given beside its alias. |
+| Unknown and repeated keys | Refused, and so is a key given beside its alias. A key may be repeated with \
+the same value. |
 | Keys without effect | Accepted and left out of `out.json`, with a line in the log unless they have their \
 default. |
 | Keys of missing features | Refused, unless they are null or have the value that turns the feature off. |
@@ -54,7 +55,8 @@ A number below the count is raised as `"auto"` would, unless `model.truncate_nei
 | Loss terms | A term is on only if both its `start_pref` and its `limit_pref` are above 0. |
 | Old layouts | Under `training`, `warmup_*` move to `learning_rate`, and `opt_type` and the optimiser's \
 options move to `optimizer`. If `training.systems` is given, it moves to `training_data` with `batch_size`, \
-`auto_prob` and `sys_probs`, and `decay_rate` sets `stop_lr`. |
+`auto_prob` and `sys_probs`, and `decay_rate` sets `stop_lr`. The keys of an input of DeePMD-kit 0, which \
+has `use_smooth` and no sections, move to their sections. |
 """
 
 

@@ -1,7 +1,7 @@
 """Write docs/input.schema.json, for editors, from dptrain/config. Run it after changing a key.
 
-It knows keys, aliases and kinds of value, and must pass every input that dptrain takes. Rules between keys
-are left to dptrain.
+It knows keys, aliases and kinds of value, and must pass every input with sections that dptrain takes. Rules
+between keys are left to dptrain.
 """
 
 import inspect
@@ -23,13 +23,15 @@ FILE = Path(__file__).resolve().parents[1] / "docs" / "input.schema.json"
 Schema = dict[str, Any]
 
 NULL = {"type": "null"}
-COMMENTS = {"^_": {}}
+COMMENTS = {r"^(_|\$schema$)": {}}
 
 # What validators turn into a key's own type, which pydantic cannot tell.
 ALSO: dict[str, Schema] = {
     "systems": {"type": "string"},
     "precision": {"const": "default"},
     "ln_eps": NULL,
+    "seed": {"type": "integer"},
+    "type_map": {"const": []},
     "gradient_max_norm": NULL,
     "validation_metric": {"type": "string"},
     "preset_out_bias": {"type": "object"},
@@ -106,8 +108,11 @@ class Generator:
     def foreign(rule: Inert | Unsupported) -> Schema:
         if isinstance(rule, Inert):
             return {"description": f"No effect: {rule.reason}.", "doNotSuggest": True}
+        refusal = f"dptrain does not support {rule.feature}."
+        if rule.is_off is not None:
+            return {"description": refusal, "doNotSuggest": True}
         off = [None] if rule.default in (NO_DEFAULT, None) else [None, rule.default]
-        return {"description": f"dptrain does not support {rule.feature}.", "enum": off, "doNotSuggest": True}
+        return {"description": refusal, "enum": off, "doNotSuggest": True}
 
 
 class Values(GenerateJsonSchema):

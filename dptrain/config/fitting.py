@@ -4,12 +4,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from dptrain.config.section import ForeignKeys, Problems, Section, Unsupported
-from dptrain.config.values import Activation, Count, Expect, NonNegative, Numbers, Precision, Size
+from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
+from dptrain.config.values import Activation, Count, Expect, NonNegative, Numbers, Precision, Seed, Size
 
 HiddenWidths = Annotated[list[Size], Expect("a list of integers ≥ 1")]
 Trainable = Annotated[bool | list[bool], Expect("true, false or a list of them")]
 AtomEnergies = Annotated[list[float | None], Expect("a list of one number or null per type")]
+
+
+def _names_no_layer(names: Any) -> bool:
+    return isinstance(names, list) and all(name is None for name in names)
 
 
 class FittingConfig(Section):
@@ -17,7 +21,10 @@ class FittingConfig(Section):
 
     place: ClassVar[str] = "model.fitting_net"
     aliases: ClassVar[dict[str, str]] = {"n_neuron": "neuron"}
-    foreign: ClassVar[ForeignKeys] = {"layer_name": Unsupported("sharing layers by name")}
+    foreign: ClassVar[ForeignKeys] = {
+        "layer_name": Unsupported("sharing layers by name", is_off=_names_no_layer),
+        **dict.fromkeys(("coord_norm", "type_fitting_net"), Inert("only DeePMD-kit 0 read it")),
+    }
     other_types: ClassVar[tuple[str, ...]] = (
         *("dipole", "polar", "dos", "property", "population"),
         *("dpa4_ener", "sezm_ener"),
@@ -31,7 +38,7 @@ class FittingConfig(Section):
     trainable: Trainable = Field(
         True, description="False freezes weights; a list covers the output layer too."
     )
-    seed: Count | None = Field(None, description="Seed of the initial weights.")
+    seed: Seed | None = Field(None, description="Seed of the initial weights.")
     numb_fparam: Count = Field(0, description="Extra inputs per frame, read from fparam.npy.")
     default_fparam: Numbers | None = Field(None, description="Their values for frames that lack them.")
     numb_aparam: Count = Field(0, description="Extra inputs per atom, read from aparam.npy.")

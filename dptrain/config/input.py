@@ -11,17 +11,28 @@ from dptrain.config.loss import LossConfig
 from dptrain.config.model import ModelConfig
 from dptrain.config.optimizer import OptimizerConfig
 from dptrain.config.report import Findings
-from dptrain.config.section import ONLY_WITH_TASKS, ForeignKeys, Problems, Section, Unsupported
+from dptrain.config.section import (
+    NAME_THE_TASKS,
+    ONLY_WITH_TASKS,
+    ForeignKeys,
+    Problems,
+    Section,
+    Unsupported,
+)
 from dptrain.config.training import TrainingConfig
 from dptrain.config.validating import ValidatingConfig
+
+
+def _is_disabled(section: Any) -> bool:
+    return isinstance(section, dict) and section.get("enable", False) is False
 
 
 class Input(Section):
     """The top level of an input file."""
 
     foreign: ClassVar[ForeignKeys] = {
-        "loss_dict": Unsupported(ONLY_WITH_TASKS),
-        "nvnmd": Unsupported("NVNMD"),
+        "loss_dict": Unsupported(ONLY_WITH_TASKS, advice=NAME_THE_TASKS),
+        "nvnmd": Unsupported("NVNMD", is_off=_is_disabled),
     }
 
     model: ModelConfig = Field(description="What is trained.")
@@ -36,13 +47,19 @@ class Input(Section):
     @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
         modernise(keys, findings)
+        validating, training = keys.get("validating"), keys.get("training")
+        if not (isinstance(validating, dict) and isinstance(training, dict)):
+            return  # the schema says what is wrong, if anything
+        if validating.get("ema_full_validation") is True and not training.get("enable_ema"):
+            keys["validating"] = validating | {"ema_full_validation": False}
+            findings.notes.append(
+                "validating.ema_full_validation has no effect: training.enable_ema is false"
+            )
 
     def problems(self) -> Problems:
         steps = self.training.numb_steps
         if steps and self.learning_rate.warmup_steps >= steps:
             yield "learning_rate.warmup_steps", f"must be less than training.numb_steps ({steps})"
-        if self.validating.ema_full_validation and not self.training.enable_ema:
-            yield "validating.ema_full_validation", "needs training.enable_ema"
         logs = [self.validating.log_file(of_average=each) for each in (False, True)]
         if self.validating.active and Path(self.training.disp_file) in logs:
             yield "validating.full_val_file", "needs another name than training.disp_file"

@@ -10,9 +10,26 @@ from dptrain.config.training import TrainingConfig
 _V1_DATA_KEYS = ("systems", "batch_size", "auto_prob", "auto_prob_style", "sys_probs", "sys_weights")
 _WARMUP_KEYS = ("warmup_steps", "warmup_ratio", "warmup_start_factor")
 _OPTIMIZER_KEYS = (
-    *("adam_beta1", "adam_beta2", "weight_decay", "momentum", "lr_adjust", "lr_adjust_coeff"),
+    *("adam_beta1", "adam_beta2", "weight_decay", "momentum", "muon_momentum"),
+    *("lr_adjust", "lr_adjust_coeff"),
     *("kf_blocksize", "kf_start_pref_e", "kf_limit_pref_e", "kf_start_pref_f", "kf_limit_pref_f"),
 )
+# Version 0 had no sections. These are the sections and names that its keys have since version 1.
+_V0_PLACES = {
+    "sel_a": ("descriptor", "sel"),
+    "filter_neuron": ("descriptor", "neuron"),
+    "filter_resnet_dt": ("descriptor", "resnet_dt"),
+    **{key: ("descriptor", key) for key in ("rcut", "rcut_smth", "axis_neuron", "n_axis_neuron")},
+    "fitting_neuron": ("fitting_net", "neuron"),
+    "fitting_resnet_dt": ("fitting_net", "resnet_dt"),
+    **{key: ("fitting_net", key) for key in ("n_neuron", "coord_norm", "type_fitting_net")},
+    **{key: ("learning_rate", key) for key in ("start_lr", "decay_steps", "decay_rate")},
+    **{
+        f"{when}_pref_{term}": ("loss", f"{when}_pref_{term}")
+        for when in ("start", "limit")
+        for term in ("e", "f", "v", "ae")
+    },
+}
 
 
 def modernise(keys: dict[str, Any], findings: Findings) -> None:
@@ -43,6 +60,32 @@ def modernise(keys: dict[str, Any], findings: Findings) -> None:
             if optimizer.get(key, value) != value:
                 findings.notes.append(f"optimizer.{key} has no effect: training.{old} overrides it")
             optimizer[key] = value
+
+
+def with_sections(raw: Any, findings: Findings) -> Any:
+    """Return an input of version 0 in the layout of version 1, and any other input as it is."""
+    if not isinstance(raw, dict) or "model" in raw or "use_smooth" not in raw:
+        return raw
+    flat = dict(raw)
+    is_smooth = flat.pop("use_smooth")
+    sections: dict[str, dict[str, Any]] = {
+        "descriptor": {"type": "se_e2_a" if is_smooth else "loc_frame"},
+        "fitting_net": {"resnet_dt": flat.pop("resnet_dt", True)},
+        "learning_rate": {},
+        "loss": {},
+        "training": {},
+    }
+    flat.pop("sel_r", None)  # only the descriptor that is not smooth read these
+    flat.pop("axis_rule", None)
+    for key, value in flat.items():
+        section, name = _V0_PLACES.get(key, ("training", key))
+        sections[section][name] = value
+    model = {name: sections.pop(name) for name in ("descriptor", "fitting_net")}
+    if "seed" in flat:
+        for part in model.values():
+            part["seed"] = flat["seed"]
+    findings.notes.append("The input has the layout of DeePMD-kit 0, and out.json has it in today's")
+    return {"model": model, **sections}
 
 
 def _decay_rate_to_stop_lr(rate: dict[str, Any], training: dict[str, Any], findings: Findings) -> None:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from dptrain.config.input import Input
+from dptrain.config.legacy import with_sections
 from dptrain.config.model import FittingConfig, ModelConfig
 from dptrain.config.multi_task import Part, is_multi_task, problems_between, take_apart
 from dptrain.config.plan import Plan
@@ -28,7 +29,7 @@ def parse_plan(raw: dict[str, Any], source: str, *, pretrain_script: bool = Fals
     With `pretrain_script`, the descriptors are stand-ins that hold nothing of the input but `trainable`.
     """
     findings = Findings()
-    raw = plain(raw, source, "", findings)
+    raw = with_sections(plain(raw, source, "", findings), findings)
     parts, links, weights = take_apart(raw, findings) if is_multi_task(raw) else ({"": Part(raw, {})}, [], {})
     if findings.problems and is_multi_task(raw):
         raise findings.error(source)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from dptrain.config.report import Findings
-from dptrain.config.section import ForeignKeys, Problems, Section, Unsupported
+from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
 from dptrain.config.values import Expect, NonNegative, Positive
 
 TERMS = ("e", "f", "v", "ae", "pf")
@@ -28,7 +28,7 @@ class LossConfig(Section):
         "limit_pref_h": Unsupported("the Hessian loss", 0.0),
         "start_pref_gf": Unsupported("generalised forces", 0.0),
         "limit_pref_gf": Unsupported("generalised forces", 0.0),
-        "numb_generalized_coord": Unsupported("generalised forces", 0),
+        "numb_generalized_coord": Inert("it acts only with start_pref_gf and limit_pref_gf", 0),
     }
 
     type: Literal["ener"] = Field("ener", description="The kind of loss.")

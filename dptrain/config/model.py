@@ -8,7 +8,16 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 
 from dptrain.config.descriptors import DescriptorConfig, select_descriptor
 from dptrain.config.fitting import AtomEnergies, FittingConfig
-from dptrain.config.section import ONLY_WITH_TASKS, ForeignKeys, Inert, Problems, Section, Unsupported
+from dptrain.config.report import Findings
+from dptrain.config.section import (
+    NAME_THE_TASKS,
+    ONLY_WITH_TASKS,
+    ForeignKeys,
+    Inert,
+    Problems,
+    Section,
+    Unsupported,
+)
 from dptrain.config.values import Expect, Positive, Size, Text, TypeIndices, TypePairs
 from dptrain.errors import UserError
 
@@ -37,13 +46,18 @@ class ModelConfig(Section):
     place: ClassVar[str] = "model"
     foreign: ClassVar[ForeignKeys] = {
         "type": Unsupported("models other than the standard one", "standard", reshapes_section=True),
-        "shared_dict": Unsupported(ONLY_WITH_TASKS, reshapes_section=True),
+        "shared_dict": Unsupported(ONLY_WITH_TASKS, advice=NAME_THE_TASKS, reshapes_section=True),
         "spin": Unsupported("spin models"),
         "modifier": Unsupported("long-range modifiers"),
         "compress": Unsupported("training compressed models"),
-        "type_embedding": Unsupported("TensorFlow's model-level type embedding"),
+        "type_embedding": Unsupported(
+            "TensorFlow's model-level type embedding, and nor does `dp --pt`",
+            advice="DPA1 has a linear one, whose width is descriptor.tebd_dim, but that is another model",
+        ),
         "use_srtab": Unsupported("short-range pair tables"),
-        "bridging_method": Unsupported("short-range bridging potentials", "None"),
+        "bridging_method": Unsupported(
+            "short-range bridging potentials", "None", is_off=lambda name: str(name).lower() in ("none", "")
+        ),
         "smin_alpha": Inert(_PAIR_TABLE_ONLY),
         "sw_rmin": Inert(_PAIR_TABLE_ONLY),
         "sw_rmax": Inert(_PAIR_TABLE_ONLY),
@@ -86,6 +100,12 @@ class ModelConfig(Section):
         exclude=True,  # it belongs to a command, and not to the model that is stored
         description='The branch that --finetune starts from; "RANDOM" takes only a descriptor.',
     )
+
+    @classmethod
+    def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
+        for key, empty in (("type_map", []), ("preset_out_bias", {})):
+            if keys.get(key) == empty:
+                del keys[key]
 
     @property
     def cutoff(self) -> float:

@@ -19,6 +19,7 @@ MAX_DEPTH = 32
 _TOO_MANY = f"it holds more than the limit of {MAX_VALUES:,} values"
 _TOO_LARGE = f"it is larger than the limit of {MAX_BYTES // 2**20} MiB"
 _TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels"
+_REPEATED = "is given more than once, with different values; DeePMD-kit would take the last"
 _FENCE = "remove the lines with ``` that came with the copied text"
 _TAG = "tag:yaml.org,2002:"
 _DECIMAL, _LONGEST_NUMBER = re.compile(r"[-+]?[0-9][0-9_]*$"), 1000
@@ -61,7 +62,7 @@ def read_file(path: Path) -> Any:
 
 
 def plain(raw: Any, source: str, root: str, findings: Findings) -> Any:
-    """A copy of `raw` without comments, which are keys that start with an underscore."""
+    """A copy of `raw` without comments, which are `$schema` and the keys that start with an underscore."""
 
     def copy(value: Any, path: tuple[object, ...], seen: Iterator[int]) -> Any:
         if len(path) > MAX_DEPTH:
@@ -69,7 +70,7 @@ def plain(raw: Any, source: str, root: str, findings: Findings) -> Any:
         if next(seen) > MAX_VALUES:
             raise UserError(f"{source}: {_TOO_MANY}")
         if isinstance(value, _Repeated):
-            findings.problems.append(f"{joined(*path)} is given more than once")
+            findings.problems.append(f"{joined(*path)} {_REPEATED}")
             value = value.last
         if isinstance(value, dict):
             of_paths = path[-1] == "exclude_frames"  # which may start with an underscore too
@@ -124,7 +125,7 @@ def _yaml_cause(error: yaml.MarkedYAMLError, text: str) -> str | None:
 
 
 def _is_comment(key: object) -> bool:
-    return str(key).startswith("_")
+    return str(key).startswith("_") or key == "$schema"
 
 
 class _Repeated:
@@ -137,7 +138,8 @@ class _Repeated:
 def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
-        table[key] = _Repeated(value) if key in table else value
+        is_ambiguous = key in table and repr(table[key]) != repr(value)  # true and 1 would be equal
+        table[key] = _Repeated(value) if is_ambiguous else value
     return table
 
 
@@ -190,15 +192,22 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
 
+def _spelling(node: Any) -> Any:
+    """Return the text of a node's scalars in the node's shape, by which two nodes can be compared."""
+    if isinstance(node, yaml.Node):
+        return _spelling(node.value)
+    return node if isinstance(node, str) else [_spelling(child) for child in node]
+
+
 def _tidy_mapping(node: yaml.MappingNode) -> None:
-    seen = set()
+    seen: dict[str, yaml.Node] = {}
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode) or _is_comment(key.value):
             continue
-        if key.value in seen:
-            problem = f"{shortened(key.value)} is given more than once"
+        if key.value in seen and _spelling(seen[key.value]) != _spelling(value):
+            problem = f"{shortened(key.value)} {_REPEATED}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        seen.add(key.value)
+        seen[key.value] = value
         if key.tag in _NOT_NAMES:  # a key may be the name of a task or a folder
             key.tag = _TAG + "str"
         if _LISTS_OF_NAMES.fullmatch(key.value):

@@ -1,6 +1,6 @@
 """The base of every section of the input: aliases, keys that are not ours, and cross-checks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, Self, get_args
@@ -22,6 +22,7 @@ Problems = Iterator[tuple[str, str]]
 
 NO_DEFAULT: Any = object()
 ONLY_WITH_TASKS = "multi-task keys without model.model_dict"
+NAME_THE_TASKS = "give each task its model there"
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,18 @@ class Inert:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """A key of DeePMD-kit for a feature that we lack. Only null and its default, which is off, pass."""
+    """A key of DeePMD-kit for a feature that we lack. It passes only with a value that turns that off.
+
+    Attributes:
+        default: Null and this value turn it off.
+        is_off: Recognises other such values.
+        advice: What the user can do. It must not lead to another model without saying so.
+    """
 
     feature: str
     default: Any = NO_DEFAULT
+    is_off: Callable[[Any], bool] | None = None
+    advice: str = "without this key the input would train another model, so train it with DeePMD-kit"
     # With such a key the rest of the section has another layout, and complaints about it would mislead.
     reshapes_section: bool = False
 
@@ -146,7 +155,9 @@ class Section(BaseModel):
             if isinstance(rule, Inert):
                 findings.notes.append(f"{joined(cls.place, key)} has no effect: {rule.reason}")
                 continue
-            reason = f"dptrain does not support {rule.feature}; remove this key"
+            if rule.is_off is not None and rule.is_off(value):
+                continue
+            reason = f"dptrain does not support {rule.feature}; {rule.advice}"
             if rule.reshapes_section:
                 stop_at(key, value, reason)
             findings.refuse(joined(cls.place, key), value, reason)
@@ -164,15 +175,28 @@ class Section(BaseModel):
                 keys.setdefault(meant, value)
 
     @classmethod
+    def _takes(cls, key: str) -> bool:
+        return key in cls.model_fields or key in cls.aliases or key in cls.folded
+
+    @classmethod
     def _hint(cls, key: str, findings: Findings) -> str:
         if len(findings.problems) >= MAX_LISTED:  # it would not be shown, and the search is slow
             return ""
         known = [*cls.model_fields, *cls.folded, *cls.aliases, *cls.foreign]
-        homes = {other.place for other in _descendants(Section) if key in other.model_fields} - {cls.place}
-        if homes and not nearest(key, known, cutoff=0.85):
-            places = sorted(home or "the top level" for home in homes)
+        owners = [other for other in _descendants(Section) if other._takes(key)]
+        if parts := [field.annotation for field in cls.model_fields.values() if field.annotation in owners]:
+            owners = [other for other in owners if other in parts]
+        # A key of another type of descriptor is no slip, and a similar name would have another meaning.
+        if siblings := [other for other in owners if other.place == cls.place]:
+            types = ", ".join(name for other in siblings for name in other.type_names())
+            return f" for this type; it belongs to {types}"
+        if owners and not nearest(key, known, cutoff=0.85):
+            places = sorted({other.place or "the top level" for other in owners})
             return f" here; it belongs in {' or '.join(places)}"
-        guess = nearest(key, known)
+        # A slip that was corrected to a key without effect would be lost in silence.
+        guess = nearest(key, known, cutoff=0.85) or nearest(
+            key, [*cls.model_fields, *cls.folded, *cls.aliases]
+        )
         return f'; did you mean "{guess}"?' if guess else ""
 
 

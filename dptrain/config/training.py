@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from dptrain.config.data import SET_PREFIX, DataConfig, ValidationDataConfig
 from dptrain.config.report import Findings
 from dptrain.config.section import (
+    NAME_THE_TASKS,
     ONLY_WITH_TASKS,
     ForeignKeys,
     Inert,
@@ -18,7 +19,18 @@ from dptrain.config.section import (
     Unsupported,
     stop_at,
 )
-from dptrain.config.values import BelowOne, Count, Expect, Integer, NonNegative, Positive, Share, Size, Text
+from dptrain.config.values import (
+    BelowOne,
+    Count,
+    Expect,
+    Integer,
+    NonNegative,
+    Positive,
+    Seed,
+    Share,
+    Size,
+    Text,
+)
 
 _FIXED_COMPILE_OPTIONS = {
     "backend": "cannot be set: the backend is always Inductor",
@@ -50,6 +62,7 @@ ProperShare = Annotated[float, Field(gt=0, lt=1), Expect("a number > 0 and < 1")
 GradientNorm = Annotated[NonNegative, BeforeValidator(lambda norm: 0.0 if norm is None else norm)]
 
 _EMA_DECAY = 0.999
+_NO_PROFILE = "no profile is recorded; `dptrain bench` times the steps"
 _NO_STAT_CACHE = "statistics are computed afresh for each new model"
 
 
@@ -62,14 +75,21 @@ class TrainingConfig(Section):
         **dict.fromkeys(["numb_epochs", "num_epoch", "num_epochs"], "numb_epoch"),
     }
     foreign: ClassVar[ForeignKeys] = SET_PREFIX | {
-        "data_dict": Unsupported(ONLY_WITH_TASKS, reshapes_section=True),
-        "model_prob": Unsupported(ONLY_WITH_TASKS, {}),
-        "num_epoch_dict": Unsupported(ONLY_WITH_TASKS, {}),
-        "change_bias_after_training": Unsupported("refitting the bias after training", False),
-        "profiling": Unsupported("profiling", False),
-        "enable_profiler": Unsupported("profiling", False),
-        "zero_stage": Unsupported("sharding over devices", 0),
-        "profiling_file": Inert("it acts only with profiling", "timeline.json"),
+        "data_dict": Unsupported(ONLY_WITH_TASKS, advice=NAME_THE_TASKS, reshapes_section=True),
+        "model_prob": Unsupported(ONLY_WITH_TASKS, {}, advice=NAME_THE_TASKS),
+        "num_epoch_dict": Unsupported(ONLY_WITH_TASKS, {}, advice=NAME_THE_TASKS),
+        "change_bias_after_training": Unsupported(
+            "refitting the bias after training",
+            False,
+            advice="set it to false, and refit the last checkpoint with `dptrain change-bias -s DATA`",
+        ),
+        "profiling": Inert(_NO_PROFILE, False),
+        "enable_profiler": Inert(_NO_PROFILE, False),
+        "zero_stage": Inert(
+            "each process keeps a whole model and optimiser, which takes only more memory", 0
+        ),
+        "profiling_file": Inert(_NO_PROFILE, "timeline.json"),
+        "load_ckpt": Inert("--restart or --init-model names the checkpoint to start from"),
         "stat_file": Inert(_NO_STAT_CACHE),
         "stat_file_mode": Inert(_NO_STAT_CACHE, "update"),
         "mixed_precision": Inert("only DeePMD-kit's TensorFlow backend reads it"),
@@ -86,7 +106,7 @@ class TrainingConfig(Section):
     validation_seed: Count = Field(0, description="dptrain only. Seed of that split.")
     numb_steps: Count | None = Field(None, description="Length of the run. Give this or numb_epoch.")
     numb_epoch: Positive | None = Field(None, description="The same in passes over the training data.")
-    seed: Count | None = Field(None, description="Seed of the order of the batches.")
+    seed: Seed | None = Field(None, description="Seed of the order of the batches.")
     accumulate_batches: Size = Field(
         1, description="dptrain only. Batches that each process adds up for one step."
     )

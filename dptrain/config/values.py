@@ -47,6 +47,11 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _unsigned(seed: Any) -> Any:
+    """DeePMD-kit takes a negative seed, and NumPy does not."""
+    return seed % 2**32 if type(seed) is int and seed < 0 else seed
+
+
 def _activation(name: str) -> str:
     name = name.lower()
     if name in ACTIVATIONS or re.fullmatch(rf"({'|'.join(THRESHOLD_ACTIVATIONS)})(:-?{NUMBER})?", name):
@@ -81,6 +86,7 @@ _Integer = Annotated[int, Field(gt=-(2**63), lt=2**63), BeforeValidator(_whole)]
 Integer = Annotated[_Integer, Expect("an integer")]
 Count = Annotated[_Integer, Field(ge=0), Expect("an integer ≥ 0")]
 Size = Annotated[_Integer, Field(ge=1), Expect("an integer ≥ 1")]
+Seed = Annotated[_Integer, Field(ge=0), BeforeValidator(_unsigned), Expect("an integer")]
 Number = Annotated[float, Expect("a finite number")]
 NonNegative = Annotated[float, Field(ge=0), Expect("a finite number ≥ 0")]
 Positive = Annotated[float, Field(gt=0), Expect("a finite number > 0")]

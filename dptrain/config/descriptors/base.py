@@ -14,6 +14,7 @@ from dptrain.config.values import (
     NonNegative,
     Positive,
     Precision,
+    Seed,
     Size,
     TypePairs,
     Widths,
@@ -63,7 +64,7 @@ class DescriptorBase(Section):
     type: str  # declared here so that it is the first key of every descriptor
     precision: Precision = Field("float64", description='Type of the weights; "default" means float64.')
     trainable: bool = Field(True, description="False freezes the descriptor's weights.")
-    seed: Count | None = Field(None, description="Seed of the initial weights.")
+    seed: Seed | None = Field(None, description="Seed of the initial weights.")
     exclude_types: TypePairs = Field([], description="Pairs of types that keep their slot but add nothing.")
     env_protection: NonNegative = Field(
         0.0, description="Added to each distance before dividing by it, in Å."
