@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import ase
@@ -22,7 +21,7 @@ from systems import write_system
 
 from dptrain.data import find
 from dptrain.data.find import find_systems
-from dptrain.data.readers import ase_files
+from dptrain.data.readers import converted
 from dptrain.data.readers import lmdb as lmdb_reader
 from dptrain.data.system import Needs
 from dptrain.errors import UserError
@@ -411,12 +410,12 @@ def test_a_large_file_is_parsed_once_and_again_when_it_changes(formats, tmp_path
     path = Path(shutil.copy(formats / "ase.xyz", tmp_path))
     read(path), read(formats / "all.lmdb")
     with monkeypatch.context() as patch:
-        patch.delattr(ase_files, "read_xyz")
+        patch.delattr(converted, "read_xyz")
         patch.delattr(lmdb_reader.Lmdb, "_index")
         assert_original(read(path))
         assert_original(read(formats / "all.lmdb"))
     assert_original(read(edited(formats / "dpdata-b.xyz", path, str)), "b")
-    assert len([each for each in cache.rglob("*") if each.is_file()]) == 2
+    assert len([each for each in cache.rglob("*") if each.is_file() and not each.suffix]) == 2
 
 
 def test_open_files_are_bounded(formats, tmp_path):
@@ -427,15 +426,6 @@ def test_open_files_are_bounded(formats, tmp_path):
     systems = find_systems([str(tmp_path)], NEEDS)
     assert sum(len(system.frames([0])) for system in systems) == 160
     assert len(list(Path("/dev/fd").iterdir())) <= before + 48
-
-
-@pytest.mark.parametrize(
-    ("name", "module", "extra"), [("ase.xyz", "ase.io.extxyz", "ase"), ("all.lmdb", "lmdb", "lmdb")]
-)
-def test_a_missing_extra_is_named(formats, monkeypatch, name, module, extra):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(UserError, match=f"pip install {extra}"):
-        read(formats / name)
 
 
 def test_pack_overwrites_nothing_and_names_types(formats, scratch):

@@ -21,7 +21,7 @@ _XYZ = (".xyz", ".extxyz")
     "-o",
     "--output",
     type=PATH,
-    required=True,  # a default in this folder would be found by the next `test`, and taken for reference data
+    required=True,
     help="A new .xyz or .extxyz file, or a new folder for deepmd/npy.",
 )
 @click.option("-a", "--atomic", is_flag=True, help="Write each atom's energy and virial too.")

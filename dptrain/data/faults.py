@@ -1,7 +1,7 @@
 """Faults in data: raised at the first, or gathered so that one pass reports them all."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -39,6 +39,12 @@ def cause(error: Exception) -> str:
 def listed(names: Iterable[str]) -> str:
     """Names from a file, which may be anything."""
     return textwrap.shorten(", ".join(map(shortened, names)), 600, placeholder=" …")
+
+
+def few_of(items: Sequence[str], separator: str = ", ") -> str:
+    """Join the first ten items, and count the rest."""
+    rest = [f"and {len(items) - 10:,} more"] if len(items) > 10 else []
+    return separator.join([*items[:10], *rest])
 
 
 def changed_in_use(path: object) -> UserError:

@@ -1,29 +1,36 @@
 """Opening the data that paths lead to, and refusing at once what can be found quickly."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from dptrain.data.faults import Report, refuse, reporting
+from dptrain.data.faults import Report, few_of, refuse, reporting
 from dptrain.data.needs import Needs
-from dptrain.data.readers.ase_files import Converted, open_ase_file
+from dptrain.data.predictions import reference_data
+from dptrain.data.readers import cache
+from dptrain.data.readers.converted import Converted, Reading, omissions
 from dptrain.data.readers.deepmd import DeepmdSystem
+from dptrain.data.readers.file_kinds import OTHER_DFT_KINDS, is_compressed
 from dptrain.data.readers.folder import DiskFolder
 from dptrain.data.readers.hdf5 import Hdf5Folder
 from dptrain.data.readers.lmdb import Lmdb
 from dptrain.data.readers.packed import MARK, Packed
 from dptrain.data.sample import examples_in
-from dptrain.data.search import MAX_DEPTH, search
+from dptrain.data.search import MAX_DEPTH, Place, search
 from dptrain.data.source import BIT, Source
 from dptrain.data.system import System, systems_of
 from dptrain.errors import UserError, message_of
 
+log = logging.getLogger(__name__)
+
 # The work of checking values on opening, in atoms: about a second. Frames and systems cost some themselves.
 CHECKED_ON_OPENING = 2_000_000
 _FRAME_COST, _SYSTEM_COST = 100, 1000
-# Of ASE's files, this many bytes are parsed at every start. The rest are parsed once, into the cache.
+# Of the files that are converted, this many bytes are parsed at every start. The rest go to the cache.
 PARSED_IN_MEMORY = 2**22
 _FILE_COST = 2**15
+_USUAL_COMPRESSION = 5
 
 
 def find_systems(
@@ -45,45 +52,91 @@ def open_sources(
     rglob_patterns: Sequence[str] | None = None,
     label_keys: Mapping[str, str] | None = None,
     report: Report = refuse,
+    *,
+    keep_unreadable: bool = False,
 ) -> list[Source]:
     """The order of `paths` is kept and the data below each is sorted, because lists of batch sizes and
     probabilities index the result.
 
     Args:
         rglob_patterns: If given, keep only what matches one of these recursive globs.
-        label_keys: For ASE's files, the key under which they hold a label.
+        label_keys: For XYZ, `.traj` and VASP files, the key under which they hold a label.
+        keep_unreadable: As in `Reading`.
     """
     if not paths:
         raise UserError("The list of systems is empty. Give at least one folder or file of data.")
-    places, parsed, keys = [], 0, label_keys or {}
-    for path in paths:
-        with reporting(report):
-            places += search(path, rglob_patterns, report)
+    keys = dict(label_keys or {})
+    opener = _Opener(needs, Reading(keys if needs.labels or keys else None, keep_unreadable), report)
     sources: list[Source] = []
-    all_opened = True
-    for place in places:
-        try:
-            if place.kind == "folder":
-                sources.append(DeepmdSystem(DiskFolder(place.path), needs))
-            elif place.kind == "hdf5":
-                sources += _in_hdf5(Hdf5Folder.at(place.path, place.inside), needs, report)
-            elif place.kind == "lmdb":
-                sources.append(Lmdb(place.path))
-            else:
-                size = place.path.stat().st_size + _FILE_COST
-                in_memory = parsed + size <= PARSED_IN_MEMORY
-                parsed += size * in_memory
-                sources.append(
-                    open_ase_file(place.path, keys if needs.labels or keys else None, in_memory=in_memory)
-                )
-        except (UserError, OSError) as error:
-            all_opened = False
-            report(error if isinstance(error, UserError) else UserError(message_of(error)))
-    for label, key in keys.items() if all_opened else ():
-        bit = BIT["virial" if label == "stress" else label]
-        if not any(isinstance(each, Converted) and (each.contents & bit).any() for each in sources):
-            report(UserError(f"No frame of an XYZ, .traj or VASP file has {key}, the key given for {label}."))
+    for path in paths:
+        places = []
+        with reporting(report):
+            places = search(path, rglob_patterns, report)
+        opened = [(place, source) for place in places for source in opener.open(place)]
+        found = [source for _, source in opened]
+        named = [source for place, source in opened if place.named]
+        sources += reference_data(found, named) if needs.labels else found
+    opener.finish(sources)
     return sources
+
+
+class _Opener:
+    """Opens places one by one, and reports at the end what they lacked."""
+
+    def __init__(self, needs: Needs, reading: Reading, report: Report) -> None:
+        self._needs = needs
+        self._reading = reading
+        self._report = report
+        self._parsed_in_memory = 0
+        self._converted: list[Converted] = []
+        self._unreadable: list[str] = []
+        self._all_opened = True
+
+    def open(self, place: Place) -> list[Source]:
+        try:
+            return self._sources_at(place)
+        except (UserError, OSError) as error:
+            # A search comes upon logs of all kinds of runs, which the user need not have meant as data.
+            if place.kind in OTHER_DFT_KINDS and not place.named:
+                self._unreadable.append(message_of(error))
+            else:
+                self._all_opened = False
+                self._report(error if isinstance(error, UserError) else UserError(message_of(error)))
+            return []
+
+    def finish(self, sources: Sequence[Source]) -> None:
+        if any(isinstance(source, Lmdb) for source in sources) or self._converted:
+            cache.trim()
+        notes = omissions(self._converted)
+        if self._unreadable:
+            reasons = few_of(self._unreadable, "\n")
+            notes.append(f"Passed over DFT output that cannot be read:\n{reasons}")
+        if notes and not any(source.contents.any() for source in sources):
+            self._report(UserError("\n".join(["The data has no frame that can be used.", *notes])))
+            return
+        for note in notes:
+            log.warning(note)
+        if not self._all_opened:
+            return
+        for label, key in (self._reading.keys or {}).items():
+            if not any(source.answers_to(label, key) for source in self._converted):
+                fault = f"No frame of an XYZ, .traj or VASP file has {key}, the key given for {label}."
+                self._report(UserError(fault))
+
+    def _sources_at(self, place: Place) -> list[Source]:
+        assert place.kind is not None
+        if place.kind == "folder":
+            return [DeepmdSystem(DiskFolder(place.path), self._needs)]
+        if place.kind == "hdf5":
+            return _in_hdf5(Hdf5Folder.at(place.path, place.inside), self._needs, self._report)
+        if place.kind == "lmdb":
+            return [Lmdb(place.path)]
+        size = place.path.stat().st_size * (_USUAL_COMPRESSION if is_compressed(place.path.name) else 1)
+        in_memory = self._parsed_in_memory + size + _FILE_COST <= PARSED_IN_MEMORY
+        if in_memory:
+            self._parsed_in_memory += size + _FILE_COST
+        self._converted.append(Converted(place.path, place.kind, self._reading, in_memory=in_memory))
+        return [self._converted[-1]]
 
 
 def _in_hdf5(top: Hdf5Folder, needs: Needs, report: Report) -> list[Source]:

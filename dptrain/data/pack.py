@@ -10,6 +10,7 @@ from dptrain.config.limits import MAX_TYPES
 from dptrain.data.elements import elements_of, order_is_declared
 from dptrain.data.find import open_sources
 from dptrain.data.needs import Needs
+from dptrain.data.predictions import mark_packed
 from dptrain.data.readers.packed import PackWriter, create
 from dptrain.data.source import Source
 from dptrain.errors import UserError
@@ -44,7 +45,8 @@ def pack(
         n_systems = sum(_copy(source, elements, writer) for source in sources)
         declared = bool(type_map) or not elements or order_is_declared(sources, elements)
         writer.finish(elements or None, declared=declared)
-    return n_systems, sum(len(source.contents) for source in sources)
+        mark_packed(file, sources)
+    return n_systems, sum(len(group.rows) for source in sources for group in source.groups())
 
 
 def _copy(source: Source, elements: list[str], writer: PackWriter) -> int:

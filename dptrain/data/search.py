@@ -3,14 +3,23 @@
 import glob
 import logging
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from dptrain.data.faults import Report
-from dptrain.data.readers.ase_files import ase_format
+from dptrain.data.choose import (
+    BESIDE_SYSTEMS,
+    HIDDEN,
+    PassedOver,
+    choose_files,
+    is_candidate,
+    looks_like_data,
+)
+from dptrain.data.faults import Report, few_of
+from dptrain.data.predictions import folder_is_predicted
+from dptrain.data.readers.file_kinds import FileKind, kind_by_name, kind_of
 from dptrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -18,85 +27,105 @@ log = logging.getLogger(__name__)
 MAX_DEPTH = 100
 MAX_VISITS = 1000  # folders that link to each other can be reached in more ways than any search could try
 
-Kind = Literal["folder", "hdf5", "lmdb", "ase"]
 Identity = tuple[int, int]
-_KNOWN = "a folder with type.raw, or a file: .hdf5, .h5, .lmdb, .xyz, .extxyz, .traj, vasprun.xml or OUTCAR"
+_KNOWN = (
+    "a folder with type.raw, or a file: .hdf5, .h5, .lmdb, .xyz, .extxyz, .traj, or the output of VASP, "
+    "ABACUS, CP2K, Quantum ESPRESSO or Gaussian"
+)
 
 
 class Place(NamedTuple):
-    """`inside` is the group of an HDF5 file."""
+    """A folder or file of data.
+
+    Attributes:
+        kind: None for a file that a search has not yet looked into.
+        inside: The group of an HDF5 file.
+        named: Whether the user gave this very path, and not a glob or a folder above it.
+    """
 
     path: Path
-    kind: Kind
+    kind: FileKind | Literal["folder"] | None
     inside: str = ""
+    named: bool = False
 
 
 def search(given: str, patterns: Sequence[str] | None, report: Report) -> list[Place]:
-    """The data at or below a path, or the matches of a glob, sorted."""
-    if (named := _existing(given)) is not None:
-        roots = [named]
-    else:
-        pattern, inside = given.split("#", 1) if "#" in given else (given, "")
-        roots = [(Path(match), inside) for match in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
-        if not roots or (inside and not all(_kind(root.name) == "hdf5" for root, _ in roots)):
-            start = "" if Path(given).is_absolute() else f" Relative paths start from {Path.cwd()}."
-            raise UserError(f"The data {given} does not exist.{start}")
+    """Return the data at or below a path, or among the matches of a glob, sorted.
 
+    What looks like data and is not returned is named in the log.
+    """
+    named = _existing(given)
     places: dict[Place, bool] = {}  # and whether the patterns keep each
+    passed_over: PassedOver = defaultdict(list)
     searched: set[Path] = set()
     faults: list[UserError] = []
-    matched = {root for root, _ in roots}
-    for root, inside in roots:
+    for root, inside in [named] if named else _matches_of(given):
         if not searched.isdisjoint(root.parents):
             continue
         if root.is_dir():
             searched.add(root)
-            for place in _below(root, faults.append):
-                places[place] = _kept(place.path.relative_to(root), patterns)
-        elif root.name == "OUTCAR" and root.with_name("vasprun.xml") in matched:
-            continue
-        elif kind := _kind(root.name):
-            places[Place(root, kind, inside)] = _kept(Path(root.name), patterns)
-        elif named is not None:
+            for place in _below(root, passed_over, faults.append):
+                is_named = named is not None and place.path == root
+                places[place._replace(named=is_named)] = _kept(place.path.relative_to(root), patterns)
+        elif named is None:
+            if is_candidate(root.name.lstrip(".")) or kind_of(root):
+                places[Place(root, None, inside)] = _kept(Path(root.name), patterns)
+        elif kind := kind_of(root):
+            places[Place(root, kind, inside, named=True)] = _kept(Path(root.name), patterns)
+        else:
             raise UserError(f"{given} is a file of no format that dptrain reads. Give {_KNOWN}.")
     for fault in faults:
         report(fault)
-    if not places and not faults:
-        raise UserError(f"There is no system in or below {given}. A system is {_KNOWN}.")
-    if places and not any(places.values()):
+
+    kept = [place for place, is_kept in places.items() if is_kept]
+    kinds = choose_files([place.path for place in kept if place.kind is None], passed_over)
+    found = [place._replace(kind=kind) for place in kept if (kind := place.kind or kinds.get(place.path))]
+    for reason, paths in passed_over.items():
+        log.info(f"Passed over {reason}: {few_of([str(path) for path in paths])}.")
+    if not found and len(kept) < len(places):
         raise UserError(f"There are systems below {given}, but none matches rglob_patterns {patterns}.")
-    return [place for place, kept in places.items() if kept]
+    if not found and not faults:
+        raise UserError(f"There is no system in or below {given}. A system is {_KNOWN}.")
+    return found
+
+
+def _matches_of(given: str) -> list[tuple[Path, str]]:
+    """Return the paths that a glob matches, each with the HDF5 group that it names after #."""
+    pattern, _, inside = given.partition("#")
+    matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
+    if not matches or (inside and not all(kind_by_name(path.name) == "hdf5" for path in matches)):
+        start = "" if Path(given).is_absolute() else f" Relative paths start from {Path.cwd()}."
+        raise UserError(f"The data {given} does not exist.{start}")
+    return [(path, inside) for path in matches]
 
 
 def _existing(given: str) -> tuple[Path, str] | None:
     if os.path.exists(given):  # noqa: PTH110 (Path("") would be this folder)
         return Path(given), ""
     for at in (at for at, character in enumerate(given) if character == "#"):
-        if _kind((path := Path(given[:at])).name) == "hdf5" and path.is_file():
+        if kind_by_name((path := Path(given[:at])).name) == "hdf5" and path.is_file():
             return path, given[at + 1 :]
     return None
 
 
-def _kind(name: str) -> Kind | None:
-    if name.lower().endswith((".hdf5", ".h5")):
-        return "hdf5"
-    if name.lower().endswith(".lmdb") or name == "data.mdb":
-        return "lmdb"
-    return "ase" if ase_format(name) else None
-
-
-def _below(root: Path, report: Report) -> list[Place]:
+def _below(root: Path, passed_over: PassedOver, report: Report) -> list[Place]:
     """Files count only where there are no system folders, which were often made from those very files."""
-    places = list(_walk(root, frozenset(), Counter(), report))
+    places = list(_walk(root, frozenset(), Counter(), passed_over, report))
     folders = [place for place in places if place.kind == "folder"]
-    if folders and len(folders) < len(places):
-        file = next(place.path for place in places if place.kind != "folder")
-        log.info(f"{root} has systems with type.raw, so files such as {file} are read only if named.")
-    return folders or places
+    if all(folder_is_predicted(place.path) for place in folders):  # predictions displace no reference data
+        return places
+    for place in places:
+        if place.kind == "lmdb" or (place.kind is None and looks_like_data(place.path.name)):
+            passed_over[BESIDE_SYSTEMS].append(place.path)
+    return folders
 
 
 def _walk(
-    folder: Path, ancestors: frozenset[Identity], visits: Counter[Identity], report: Report
+    folder: Path,
+    ancestors: frozenset[Identity],
+    visits: Counter[Identity],
+    passed_over: PassedOver,
+    report: Report,
 ) -> Iterator[Place]:
     """Yield in sorted order. Links are followed, as DP-GEN builds its data of them."""
     try:
@@ -126,15 +155,14 @@ def _walk(
     ):
         report(UserError(f"{folder / 'type.raw'} is missing. It should hold one type index per atom."))
     for name in names:
-        if is_folder[name]:
-            yield from _walk(folder / name, ancestors | {identity}, visits, report)
+        if is_folder[name] and name.startswith("."):
+            passed_over[HIDDEN].append(folder / name)
+        elif is_folder[name]:
+            yield from _walk(folder / name, ancestors | {identity}, visits, passed_over, report)
         elif name == "data.mdb":
             yield Place(folder, "lmdb")
-        # One VASP run writes the same frames to both of its files.
-        elif (
-            (kind := _kind(name)) and name[0] != "." and (name != "OUTCAR" or "vasprun.xml" not in is_folder)
-        ):
-            yield Place(folder / name, kind)
+        elif is_candidate(name):
+            yield Place(folder / name, None)
 
 
 def _kept(path: Path, patterns: Sequence[str] | None) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dptrain.data.frame import Frame
+from dptrain.data.predictions import CREDIT
 from dptrain.data.system import System
 from dptrain.deploy.predictor import Predictor
 from dptrain.deploy.stream import evaluated
@@ -39,7 +40,7 @@ def label_systems(
             }
             yield replace(frame, labels={name: value for name, value in labels.items() if value is not None})
 
-    credit = f"model-labelled by {model_name}"
+    credit = f"{CREDIT} {model_name}"
     if as_xyz:
         frames = (frame for system in _in_file_order(systems) for frame in labelled(system))
         write_xyz(target, frames, predictor.type_map, credit)

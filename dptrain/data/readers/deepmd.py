@@ -33,7 +33,7 @@ class DeepmdSystem(Source):
         self.elements = None
         if "type_map.raw" in entries:
             with reporting(faults.append):
-                self.elements = _read_elements(folder)
+                self.elements = _words(folder, "type_map.raw", "the element names, such as O H")
         words = _words(folder, "type.raw", "one type index per atom")
         with reporting(faults.append):
             self._atype = _types(words, folder.name)
@@ -120,13 +120,6 @@ def _words(folder: Folder, name: str, expected: str) -> list[str]:
     if not (words := folder.words(name)):
         raise UserError(f"{folder.name}/{name} is empty. It should hold {expected}.")
     return words
-
-
-def _read_elements(folder: Folder) -> list[str]:
-    names = _words(folder, "type_map.raw", "the element names, such as O H")
-    if len(set(names)) < len(names):
-        raise UserError(f"{folder.name}/type_map.raw has {listed(names)}. It should name each type once.")
-    return names
 
 
 def _types(words: list[str], folder: str) -> Ints:

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import lmdb
+import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from dptrain.data.faults import cause, import_extra
+from dptrain.data.faults import cause
 from dptrain.data.readers.cache import cached
 from dptrain.data.readers.sets import REFUSED
 from dptrain.data.source import (
@@ -50,7 +52,6 @@ class Lmdb(Source):
 
     def __init__(self, path: Path) -> None:
         self.name, self._file = str(path), path / "data.mdb" if path.is_dir() else path
-        self._lmdb, self._msgpack = (import_extra(name, "lmdb msgpack", path) for name in ("lmdb", "msgpack"))
         if not self._file.is_file() or (status := self._file.stat()).st_size == 0:
             raise UserError(f"{self._file} is missing or empty. Write or copy it again.")
         self._identity = status.st_dev, status.st_ino
@@ -146,8 +147,8 @@ class Lmdb(Source):
         if (packed := transaction.get(key)) is None:
             raise UserError(f"{self.name} lacks {what}. It is incomplete, or not in DeePMD-kit's layout.")
         try:
-            return _with_text_keys(self._msgpack.unpackb(packed))
-        except (ValueError, AttributeError, self._msgpack.UnpackException) as error:
+            return _with_text_keys(msgpack.unpackb(packed))
+        except (ValueError, AttributeError, msgpack.UnpackException) as error:
             raise UserError(f"{self.name}: {what} is damaged, or not in DeePMD-kit's layout.") from error
 
     @contextmanager
@@ -155,7 +156,7 @@ class Lmdb(Source):
         try:
             with _opening:
                 if (database := _databases.get(self._identity)) is None:
-                    database = self._lmdb.open(str(self._file), subdir=False, readonly=True, lock=False)
+                    database = lmdb.open(str(self._file), subdir=False, readonly=True, lock=False)
                     # Reading past the end of a mapped file would kill the process.
                     if (
                         self._file.stat().st_size
@@ -167,7 +168,7 @@ class Lmdb(Source):
                     _recent.append(database)
             with database.begin() as transaction:
                 yield transaction
-        except (self._lmdb.Error, *_MALFORMED) as error:
+        except (lmdb.Error, *_MALFORMED) as error:
             raise UserError(
                 f"{self._file} is cut short, damaged or not DeePMD-kit's LMDB ({cause(error)}). "
                 "Write it again."

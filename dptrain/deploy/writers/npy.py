@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from dptrain.data.frame import Frame
+from dptrain.data.predictions import CREDIT_FILE
 from dptrain.data.source import PARAMETERS, PER_ATOM
 from dptrain.deploy.names import file_names, numbered, one_line
 from dptrain.deploy.writers.growing import GrowingArray
@@ -79,7 +80,7 @@ class _System:
         return "".join(f"{type_map[kind]}{count}" for kind, count in counts).replace("/", "_")
 
     def finish(self, type_map: list[str], credit: str) -> None:
-        texts = {"type.raw": self._atype.tolist(), "type_map.raw": type_map, "labels.txt": [credit]}
+        texts = {"type.raw": self._atype.tolist(), "type_map.raw": type_map, CREDIT_FILE: [credit]}
         if "box" not in self._arrays:
             texts["nopbc"] = []
         for name, lines in texts.items():

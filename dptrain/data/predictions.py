@@ -1,0 +1,114 @@
+"""Telling dptrain's own predictions from reference labels, in each format that it writes.
+
+| Format | Mark |
+| --- | --- |
+| Extended XYZ | The keys `labels` and `model_energy` of a frame |
+| `deepmd/npy` | The file `labels.txt` of a system |
+| Packed | The dataset `predicted`, which lists frames |
+"""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dptrain.data.faults import few_of
+from dptrain.data.readers.hdf5 import Hdf5File, member
+from dptrain.data.readers.packed import Packed
+from dptrain.data.source import Record, Source
+from dptrain.data.subset import Subset
+from dptrain.graph.structure import Ints
+
+log = logging.getLogger(__name__)
+
+CREDIT = "model-labelled by"
+CREDIT_FILE = "labels.txt"
+CREDIT_KEY = "labels"
+ENERGY_KEY = "model_energy"
+_PACKED_DATASET = "predicted"
+
+
+def frame_is_predicted(info: Mapping[str, Any], record: Record) -> bool:
+    """Return whether the keys of a frame mark the labels in `record` as predictions.
+
+    ASE keeps those keys when a frame is computed again with DFT. Its energy then differs from the model's.
+    """
+    if not str(info.get(CREDIT_KEY)).startswith(CREDIT):
+        return False
+    model_energy = info.get(ENERGY_KEY)
+    if "energy" not in record or not isinstance(model_energy, int | float | np.number):
+        return True
+    return math.isclose(record["energy"].item(), float(model_energy), rel_tol=0, abs_tol=1e-6)
+
+
+def folder_is_predicted(folder: Path) -> bool:
+    try:
+        with (folder / CREDIT_FILE).open("rb") as file:
+            return file.read(len(CREDIT)) == CREDIT.encode()
+    except OSError:
+        return False
+
+
+def predicted_frames(source: Source) -> Ints:
+    """Return the numbers of the frames whose labels are predictions."""
+    if isinstance(source, Subset):
+        return source.predicted
+    if isinstance(source, Packed):
+        file = Hdf5File.at(Path(source.name))
+        with file.opened() as root:
+            rows = []
+            if root.id.links.exists(_PACKED_DATASET.encode()):
+                place = f"{source.name}#/{_PACKED_DATASET}"
+                rows = h5py.Dataset(member(root.id, _PACKED_DATASET, place, file.length))[()]
+            return np.flatnonzero(np.isin(np.arange(len(source.contents)), rows))
+    return np.arange(len(source.contents) if folder_is_predicted(Path(source.name)) else 0)
+
+
+def mark_packed(file: Any, sources: Sequence[Source]) -> None:
+    """Carry the marks of these sources into the file that they were packed into, system after system."""
+    marks = []
+    for source in sources:
+        predicted = predicted_frames(source)
+        marks += [np.isin(group.rows, predicted) for group in source.groups()]
+    if len(rows := np.flatnonzero(np.concatenate(marks))):
+        file[_PACKED_DATASET] = rows
+
+
+def reference_data(found: Sequence[Source], named: Sequence[Source]) -> list[Source]:
+    """Return the sources of one entry of `systems`, less the predictions that it leads to by accident.
+
+    Predictions are meant if the entry names their very file or folder, or if it leads to nothing else.
+    """
+    predicted = {source: rows for source in found if len(rows := predicted_frames(source))}
+    if not predicted:
+        return list(found)
+    sizes = {source: np.count_nonzero(source.contents) for source in found}
+    has_reference = sum(sizes.values()) > sum(map(len, predicted.values()))
+    accidental = [source for source in predicted if has_reference and source not in named]
+    meant = [source for source in predicted if source not in accidental]
+
+    def listed(sources: Sequence[Source]) -> str:
+        return few_of([f"{each.name} ({len(predicted[each])} of {sizes[each]} frames)" for each in sources])
+
+    if meant:
+        log.warning(
+            f"Model-labelled frames, which dptrain predicted, count as reference data: {listed(meant)}."
+        )
+    if accidental:
+        log.warning(
+            f"Left out model-labelled frames, which dptrain predicted: {listed(accidental)}. "
+            "To use them as reference data, give their own file or folder."
+        )
+    kept = []
+    for source in found:
+        if source not in predicted or source in named or not has_reference:
+            kept.append(source)
+        elif len(predicted[source]) < sizes[source]:
+            rows = np.arange(len(source.contents))
+            rows[predicted[source]] = -1
+            kept.append(Subset(source.name, source, rows, np.arange(0)))
+    return kept
