@@ -41,6 +41,7 @@ _TOUCHING_MINUS = re.compile(r"(?<=\d)-(?=\d)")
 _OVERFLOWED_STRESS = re.compile(r"(?m)^ *in kB.*\*.*$")
 _OVERFLOWED_NUMBER = re.compile(rb"\*{5,}")
 _XML_BYTES_AT_ONCE = 2**16
+_VASP_KILOBAR = 1e-22 / 1.60217733e-19  # in eV/Å³, with the value of the electronvolt that VASP adds P·V with
 
 
 @dataclass
@@ -233,7 +234,7 @@ def _vasprun_step(
     fractions, cell, energy, forces, kilobars, converged = xml.analyze_calculation(step, nelm)
     # Unlike an OUTCAR's, this energy includes P·V, and dpdata leaves that in.
     pstress = float(parameters.findtext(".//i[@name='PSTRESS']", "0"))
-    energy -= pstress * (0.1 * GPa) * np.linalg.det(cell)
+    energy -= pstress * _VASP_KILOBAR * np.linalg.det(cell)
     if not free_energy:
         # VASP 5 writes a wrong e_0_energy for the step. That of the last iteration lacks dispersion terms,
         # as does the free energy beside it.
