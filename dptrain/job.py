@@ -3,14 +3,36 @@
 import math
 import os
 import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from dptrain.errors import UserError
 
 # The cores of a job on this node, as Slurm, PBS and Grid Engine state them.
 _CORES_OF_JOB = ("SLURM_CPUS_ON_NODE", "NCPUS", "NSLOTS")
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_LAUNCHERS = "torchrun, srun, or the mpirun of Open MPI, MPICH or Intel MPI"
+
+
+class _MpiVariables(NamedTuple):
+    """The names under which an `mpirun` states the fields of a `Job`."""
+
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+
+
+_MPI_LAUNCHERS = (
+    _MpiVariables(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    # Hydra serves MPICH and Intel MPI. `srun --mpi=pmi2` sets only the first two.
+    _MpiVariables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+# Signs of other launchers.
+_OTHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_OTHER_RANKS = ("PMI_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
 
 
 @dataclass(frozen=True)
@@ -18,7 +40,7 @@ class Job:
     """One of `size` processes that train together, and one of `local_size` on its node.
 
     Attributes:
-        address, port: Where they meet.
+        address, port: Where they meet. The address is empty if neither the launcher nor the user gave it.
     """
 
     rank: int = 0
@@ -30,21 +52,50 @@ class Job:
 
     @classmethod
     def from_environment(cls) -> "Job":
-        """Under `torchrun` or `srun`. The tasks of a batch script that uses neither are not ranks."""
-        if "RANK" in os.environ or _number("SLURM_STEP_NUM_TASKS", 1) == 1:
-            if (size := _number("WORLD_SIZE", 1)) == 1:
-                return cls()
-            local = _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1)
-            return cls(_number("RANK"), size, *local, _text("MASTER_ADDR"), _number("MASTER_PORT"))
-        # Below the ports that Linux hands out by itself, and different for steps that share a node.
-        port = 15000 + (_number("SLURM_JOB_ID") * 61 + _number("SLURM_STEP_ID")) % 15000
+        """Read the variables of `torchrun`, `mpirun` or `srun`.
+
+        They are tried in that order, since a process also inherits those of the launchers around its own.
+        """
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            return cls._under_torchrun()
+        for names in _MPI_LAUNCHERS:
+            if names.local_size in os.environ:
+                return cls._under_mpirun(names)
+        if _number("SLURM_STEP_NUM_TASKS", 1) > 1:
+            return cls() if _is_typed_into_srun_shell() else cls._under_srun()
+        has_peers = any(_number(name, 1) > 1 for name in _OTHER_SIZES)
+        if has_peers or any(_number(name, 0) > 0 for name in _OTHER_RANKS):
+            raise UserError(
+                "This is one of several processes from a launcher that dptrain does not know. "
+                f"Start them with {_LAUNCHERS}."
+            )
+        return cls._under_torchrun()
+
+    @classmethod
+    def _under_torchrun(cls) -> "Job":
+        if (size := _number("WORLD_SIZE", 1)) == 1:
+            return cls()
+        local = _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1)
+        return cls(_number("RANK"), size, *local, _text("MASTER_ADDR"), _number("MASTER_PORT"))
+
+    @classmethod
+    def _under_mpirun(cls, names: _MpiVariables) -> "Job":
+        rank, size, local_rank, local_size = map(_number, names)
+        if size == 1:
+            return cls()
+        # No variable names the first node. The folder stands for the job, since it holds one at a time.
+        address = "127.0.0.1" if local_size == size else os.environ.get("MASTER_ADDR", "")
+        return cls(rank, size, local_rank, local_size, address, _port(zlib.crc32(bytes(Path.cwd()))))
+
+    @classmethod
+    def _under_srun(cls) -> "Job":
         return cls(
             _number("SLURM_PROCID"),
             _number("SLURM_STEP_NUM_TASKS"),
             _number("SLURM_LOCALID"),
             _expand_counts(_text("SLURM_STEP_TASKS_PER_NODE"))[_number("SLURM_NODEID")],
             os.environ.get("MASTER_ADDR") or _first_host(_text("SLURM_STEP_NODELIST")),
-            _number("MASTER_PORT", port),
+            _port(_number("SLURM_JOB_ID") * 61 + _number("SLURM_STEP_ID")),
         )
 
     def cores(self) -> int:
@@ -54,9 +105,28 @@ class Job:
         if _QUOTA.is_file() and (quota := _QUOTA.read_text(encoding="ascii").split())[0] != "max":
             shared.append(math.ceil(int(quota[0]) / int(quota[1])))
         if "SLURM_PROCID" not in os.environ or "RANK" in os.environ:
-            # torchrun's processes inherit one set of cores, and one Slurm task.
-            shared += [own, _number("SLURM_CPUS_PER_TASK", node)]
+            # The processes share the cores of their launcher, which may have bound each to a few of them.
+            # They also share one Slurm task.
+            launcher = len(os.sched_getaffinity(os.getppid()))
+            shared += [max(own, launcher), _number("SLURM_CPUS_PER_TASK", node)]
         return max(1, min(min(shared) // self.local_size, own, _number("SLURM_CPUS_PER_TASK", node)))
+
+
+def _is_typed_into_srun_shell() -> bool:
+    """Tell whether this command was typed into the shell of `srun --pty`, which only task 0 has.
+
+    SLURM_PTY_PORT does not suffice. The tasks of `srun --pty dptrain` have it too, and those of an `srun`
+    that is typed into the shell inherit it. But a task and the commands of its script are in the task's
+    process group, whereas an interactive shell gives each command a group of its own.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID") > 0:
+        return False
+    return _number("SLURM_TASK_PID", 0) not in (os.getpid(), os.getpgrp())
+
+
+def _port(job_number: int) -> int:
+    """Choose a port below those that Linux hands out by itself, and different for jobs that share a node."""
+    return _number("MASTER_PORT", 15000 + job_number % 15000)
 
 
 def _first_host(hosts: str) -> str:
@@ -73,7 +143,7 @@ def _expand_counts(counts: str) -> list[int]:
 def _text(name: str) -> str:
     if not os.environ.get(name):
         raise UserError(
-            f"This is one of several processes, but {name} is not set. Start them with torchrun or srun."
+            f"This is one of several processes, but {name} is not set. Start them with {_LAUNCHERS}."
         )
     return os.environ[name]
 

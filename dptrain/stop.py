@@ -1,8 +1,10 @@
 """Stopping when a scheduler or the user asks, so that no work is lost."""
 
+import atexit
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +13,10 @@ from dptrain.errors import StoppedError
 
 log = logging.getLogger(__name__)
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# The caller may ignore these, as `nohup` does. They also tend to come again: a hang-up from both the
+# terminal and the shell, and SIGXCPU after every further second of work.
+_WARNINGS = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_WARNINGS)
 REASONS = (*(each.name for each in _SIGNALS), "--max-time")
 
 
@@ -29,7 +34,8 @@ class Stop:
     @contextmanager
     def listening(self, seconds: float | None) -> Iterator[None]:
         """Take signals as requests, and the passing of `seconds` too."""
-        before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        ignored = [number for number in _WARNINGS if signal.getsignal(number) == signal.SIG_IGN]
+        before = {each: signal.signal(each, self._on_signal) for each in _SIGNALS if each not in ignored}
         timer = threading.Timer(seconds or 0, self._request, [REASONS[-1]])
         if seconds is not None:
             timer.start()
@@ -44,7 +50,9 @@ class Stop:
             signal.set_wakeup_fd(told_before)
             os.close(told)
             for number, handler in before.items():
-                signal.signal(number, handler)
+                may_repeat = self.reason is not None and number in _WARNINGS
+                signal.signal(number, (lambda *_: None) if may_repeat else handler)
+            atexit.register(_keep_exit_status)
 
     def wait_for_step(self, waits: bool) -> None:
         """Say whether there is work to save, so that a request must wait for the end of a step."""
@@ -70,3 +78,13 @@ class Stop:
         if not self._waits:
             log.warning(f"Stopped by {reason} while starting or compiling. Run the same command to go on.")
             os._exit(StoppedError.status)  # an exception would wait for the C++ compiler
+
+
+def _keep_exit_status() -> None:
+    """Keep a repeated signal or a closed terminal from changing the status with which Python exits."""
+    for number in _WARNINGS:
+        signal.signal(number, signal.SIG_IGN)  # Python drops its handlers well before torch is unloaded
+    try:
+        sys.stderr.flush()
+    except OSError:  # Python would fail in the same way, and exit with 120
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())

@@ -30,6 +30,12 @@ def joined(job: Job) -> Iterator[Ranks]:
     if job.size == 1:
         yield ranks
         return
+    if not job.address:
+        raise UserError(
+            f"The {job.size} processes are on several nodes, and mpirun does not say where they can meet. "
+            "Export MASTER_ADDR with the name of the first node, and under Open MPI add -x MASTER_ADDR to "
+            "mpirun. Under Slurm, srun in place of mpirun needs neither."
+        )
     os.environ |= {"MASTER_ADDR": job.address, "MASTER_PORT": str(job.port)}
     log.info(f"Meeting the other processes at {job.address}:{job.port}.")
     try:
