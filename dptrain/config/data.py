@@ -19,6 +19,11 @@ def _listed(systems: Any) -> Any:
     return [systems] if isinstance(systems, str) else systems
 
 
+def _atoms_for_mix(size: Any) -> Any:
+    """DeePMD-kit's "mix:N" fills a batch with up to N atoms, as "atoms:N" does."""
+    return re.sub("^mix:", "atoms:", size) if isinstance(size, str) else size
+
+
 def _one_tensor(keys: dict[str, str]) -> dict[str, str]:
     if keys.keys() >= {"virial", "stress"}:
         raise ValueError("virial and stress are one label; give the key of one")
@@ -52,7 +57,8 @@ Patterns = Annotated[list[Text], Field(min_length=1), Expect("a list of one or m
 BatchSize = Annotated[
     Size
     | Widths
-    | Annotated[str, Field(pattern=r"^(auto|(auto|max|filter|mixed|atoms|edges):0*[1-9][0-9]{0,17})$")],
+    | Annotated[str, Field(pattern=r"^(auto|(auto|max|filter|mixed|mix|atoms|edges):0*[1-9][0-9]{0,17})$")],
+    BeforeValidator(_atoms_for_mix),
     Expect(
         'an integer ≥ 1, a list of them, "auto", "auto:N", "max:N", "filter:N", "mixed:N", "atoms:N" '
         'or "edges:N"'
@@ -84,7 +90,8 @@ class DataConfig(Section):
         "auto",
         description="Frames in a batch; a list has one entry per system. auto:N is the fewest frames with at "
         "least N atoms (auto: 32), max:N the most with at most N, and filter:N also drops larger systems. "
-        "mixed:N takes N frames from any systems; atoms:N and edges:N (dptrain only) as many as fit in N.",
+        "mixed:N takes N frames from any systems; atoms:N (or mix:N) and edges:N (dptrain only) as many as "
+        "fit in N.",
     )
     auto_prob: AutoProb = Field(
         "prob_sys_size",

@@ -1,7 +1,7 @@
 """Stopping a run whose virials contradict its forces in sign, in the order of shear terms or in size."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +11,13 @@ import numpy as np
 from dptrain.config.input import Input
 from dptrain.config.multi_task import of_task
 from dptrain.config.virials import OPPOSITE_SIGN, OWN_ORDER, OWN_SIGN, STRESS_UNITS
+from dptrain.data.sample import FRAME_COST
 from dptrain.data.stress import Sampled, frames_with
 from dptrain.data.system import System
 from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
 from dptrain.graph.structure import Floats
-from dptrain.train.data.pair_fit import CUTOFF, Example, PairFit
+from dptrain.train.data.pair_fit import CUTOFF, VOIGT, Example, PairFit
 from dptrain.train.data.virial_advice import (
     CONFIRMATIONS,
     Section,
@@ -36,10 +37,14 @@ _MOST_ATOMS = 3000
 _SMALLEST_FORCE = 0.01
 _MOST_UNEXPLAINED = 0.6
 # Labels that are this many times larger or smaller than the implied virials are in another unit.
-_LARGEST_SCALE = 20.0
+_LARGEST_SCALE = 60.0
+# A fit that misses their size by more than this factor is not trusted with their sign.
+_USUAL_SCALE = 4.0
+# By how much a fit to forces and virials together must get better when the virials are corrected.
+_MISFIT_RATIO = 1.5
+_MARGIN_FOR_SIGN = 0.1
+_MARGIN_FOR_UNIT = 0.5
 _FRAMES_OF_A_STRETCH = 24
-
-_VOIGT = ([0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1])
 
 
 class _Comparison(NamedTuple):
@@ -49,9 +54,7 @@ class _Comparison(NamedTuple):
         is_explained: Whether the frame has forces of its own, which the fit reproduces.
     """
 
-    system: System
-    row: int
-    from_stress: bool
+    sampled: Sampled
     label: Floats
     implied: Floats
     is_explained: bool
@@ -75,7 +78,7 @@ def check_virials(config: Input, training: Sequence[System], validation: Sequenc
         _check_section(_compare(fit, systems, known_types), section)
 
 
-def _examples(frames: Iterator[Sampled]) -> Iterator[tuple[Sampled, Example]]:
+def _examples(frames: Iterable[Sampled]) -> Iterator[tuple[Sampled, Example]]:
     for sampled in frames:
         if len(sampled.frame.structure.atype) <= _MOST_ATOMS:
             with suppress(UserError):  # other checks report a faulty structure
@@ -102,15 +105,12 @@ def _compare(fit: PairFit, systems: Sequence[System], known_types: set[int]) -> 
     comparisons = []
     for sampled, example in _examples(frames_with("virial", systems, _COMPARED)):
         labels, atype = example.frame.labels, example.frame.structure.atype
-        force, virial = fit.predict(example)
+        force, implied = fit.predict(example)
         is_explained = "force" in labels and _explains(force, labels["force"])
         if is_explained or known_types.issuperset(atype.tolist()):
-            label = labels["virial"][_VOIGT] / len(atype)
-            implied = virial[_VOIGT] / len(atype)
-            comparisons.append(
-                _Comparison(sampled.system, sampled.row, sampled.from_stress, label, implied, is_explained)
-            )
-    return sorted(comparisons, key=lambda each: (each.system.source.name, each.row))
+            label = labels["virial"][VOIGT] / len(atype)
+            comparisons.append(_Comparison(sampled, label, implied, is_explained))
+    return sorted(comparisons, key=lambda each: (each.sampled.system.source.name, each.sampled.row))
 
 
 def _check_section(comparisons: Sequence[_Comparison], section: Section) -> None:
@@ -119,7 +119,6 @@ def _check_section(comparisons: Sequence[_Comparison], section: Section) -> None
     undecided = []
     for frames in _grouped(comparisons, _source_name):
         verdict = _judge([_source_name(frames[0])], frames)
-        _check_stretches(frames, verdict, section)
         if verdict is None:
             undecided += frames
         else:
@@ -136,14 +135,16 @@ def _check_section(comparisons: Sequence[_Comparison], section: Section) -> None
                 verdicts.append(verdict)
     if any(verdict.corrections for verdict in verdicts):
         raise contradiction(verdicts, section)
+    for frames in _grouped(comparisons, _source_name):
+        _check_stretches(frames, section)
 
 
 def _source_name(comparison: _Comparison) -> str:
-    return comparison.system.source.name
+    return comparison.sampled.system.source.name
 
 
 def _convention(comparison: _Comparison) -> Hashable:
-    return comparison.system.convention
+    return comparison.sampled.system.convention
 
 
 def _folder_and_convention(comparison: _Comparison) -> Hashable:
@@ -162,13 +163,38 @@ def _grouped(
 def _judge(sources: list[str], frames: Sequence[_Comparison]) -> Verdict | None:
     """Return what these frames show, or None if they do not tell."""
     explained = [each for each in frames if each.is_explained]
-    if (match := _match(explained)) is not None:
+    if (match := _match(explained)) is not None and _is_certain(match, explained):
         return Verdict(sources, len(explained), match, _corrections(match, explained))
     # A strained perfect crystal has no forces. The fit still tells its shear terms apart, but it may be wrong
     # about the sign and size of an elastic constant.
     if (match := _match(frames)) is not None and match.reading.sign == 1:
         return Verdict(sources, len(frames), match, _corrections(match._replace(scale=1.0), frames))
     return None
+
+
+def _is_certain(match: Match, frames: Sequence[_Comparison]) -> bool:
+    """Whether no pair potential reconciles the forces with the sign and size of the virials as they are.
+
+    Forces leave the elastic constants of a small cell open, so a fit to them alone can get those wrong.
+    """
+    is_rescaled = _is_in_other_unit(match)
+    if match.reading.sign == 1 and not is_rescaled:
+        return True
+    if not is_rescaled and not 1 / _USUAL_SCALE < match.scale < _USUAL_SCALE:
+        return False
+    work = sum(len(each.sampled.frame.structure.atype) + FRAME_COST for each in frames)
+    some = frames[:: 1 + work // _FITTED]
+    examples = [example for _, example in _examples(each.sampled for each in some)]
+    fit = PairFit(examples, len(some[0].sampled.system.needs.type_map))
+    reordered = np.empty((len(some), 6))
+    reordered[:, [0, 1, 2, *match.reading.order]] = [each.label for each in some]
+    corrected = reordered * match.reading.sign / (match.scale if is_rescaled else 1)
+    margin = _MARGIN_FOR_UNIT if is_rescaled else _MARGIN_FOR_SIGN
+    return fit.misfit_with(reordered) > _MISFIT_RATIO * fit.misfit_with(corrected) + margin
+
+
+def _is_in_other_unit(match: Match) -> bool:
+    return not 1 / _LARGEST_SCALE < match.scale < _LARGEST_SCALE
 
 
 def _match(frames: Sequence[_Comparison]) -> Match | None:
@@ -179,10 +205,10 @@ def _match(frames: Sequence[_Comparison]) -> Match | None:
 
 def _corrections(match: Match, frames: Sequence[_Comparison]) -> dict[str, str | None]:
     """Return the values of the keys that have to change. A key that confirms the data is not doubted."""
-    stated = frames[0].system.convention
+    stated = frames[0].sampled.system.convention
     corrections: dict[str, str | None] = {}
-    if not 1 / _LARGEST_SCALE < match.scale < _LARGEST_SCALE:
-        are_stresses = all(each.from_stress for each in frames)
+    if _is_in_other_unit(match):
+        are_stresses = all(each.sampled.from_stress for each in frames)
         corrections["stress_unit"] = _nearest_unit(stated.unit_in_ev / match.scale) if are_stresses else None
     if match.reading.sign != 1:
         corrections["virial_sign"] = OPPOSITE_SIGN if stated.sign == 1 else OWN_SIGN
@@ -203,15 +229,12 @@ def _nearest_unit(size: float) -> str | None:
     return nearest if distances[nearest] < math.log(3) else None
 
 
-def _check_stretches(frames: Sequence[_Comparison], whole: Verdict | None, section: Section) -> None:
+def _check_stretches(frames: Sequence[_Comparison], section: Section) -> None:
     """Refuse a file that was joined from parts with different conventions, which no key can correct."""
     half = _FRAMES_OF_A_STRETCH // 2
     parts = [frames[start : start + 2 * half] for start in range(0, len(frames) - half, half)]
-    parts += _grouped(frames, lambda each: each.system)
-    judged = [(part, _judge([_source_name(frames[0])], part)) for part in parts]
-    corrections = [verdict.corrections for _, verdict in judged if verdict is not None]
-    if whole is not None and all(each == whole.corrections for each in corrections):
-        return
-    for part, verdict in judged:
+    parts += _grouped(frames, lambda each: each.sampled.system)
+    for part in parts:
+        verdict = _judge([_source_name(frames[0])], part) if len(part) < len(frames) else None
         if verdict is not None and verdict.corrections:
-            raise partial_contradiction(verdict, part[0].row, part[-1].row, section)
+            raise partial_contradiction(verdict, part[0].sampled.row, part[-1].sampled.row, section)
