@@ -8,6 +8,7 @@ import secrets
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,6 +20,7 @@ from dptrain.errors import UserError
 log = logging.getLogger(__name__)
 
 _PARTIAL = ".partial-"
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def cache_root() -> Path:
@@ -91,6 +93,22 @@ def drop_partial(folder: Path, names: str) -> None:
     for path in folder.glob(f"{_PARTIAL}*"):
         if re.fullmatch(names, path.name.split("-", 2)[-1]):
             path.unlink()
+
+
+def drop_abandoned(folder: Path, pattern: str = f"{_PARTIAL}*") -> None:
+    """Remove what this user's killed processes left in a folder that other processes may be writing to.
+
+    By default that is the scratch files of `replacing`. Only what has not changed for a day is removed.
+    """
+    for path in folder.glob(pattern):
+        with suppress(OSError):  # another process may be removing it too
+            status = path.lstat()
+            if status.st_uid != os.getuid() or time.time() - status.st_mtime < _ABANDONED_SECONDS:
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def flush_to_disk(path: Path) -> None:

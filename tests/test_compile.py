@@ -8,10 +8,11 @@ import torch
 from models import awkward_batches, model_section, random_model, random_structure
 
 from dptrain.compile import force_field, internals, trace
-from dptrain.compile.cache import drop_unfinished_libraries, program_path
+from dptrain.compile.cache import program_path
 from dptrain.compile.check import check_against_eager
+from dptrain.compile.errors import CompileError
 from dptrain.compile.example import example_graph
-from dptrain.compile.force_field import CompiledForceField, CompileError, check_options
+from dptrain.compile.force_field import CompiledForceField, check_options
 from dptrain.compile.options import DEFAULT_OPTIONS, with_defaults
 from dptrain.config.load import parse_model
 from dptrain.errors import UserError
@@ -189,15 +190,6 @@ def test_a_program_refuses_sizes_that_it_was_not_made_for():
     program = internals.Program.compile(traced, inputs, varying, {}, {})
     assert program.accepts([torch.ones(9), torch.ones(9)])
     assert not program.accepts([torch.ones(9), torch.ones(8)])
-
-
-def test_a_library_whose_linker_was_killed_is_dropped(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    (tmp_path / "ab").mkdir()
-    for name, content in {"empty": b"", "headless": bytes(64) + b"code", "whole": b"\x7fELF"}.items():
-        (tmp_path / "ab" / f"{name}.main.so").write_bytes(content)
-    drop_unfinished_libraries()
-    assert [path.name for path in tmp_path.glob("*/*.so")] == ["whole.main.so"]
 
 
 def test_float32_needs_one_graph_too():

@@ -217,10 +217,32 @@ def test_other_archives_with_the_suffix_go_to_deepmd_kit(monkeypatch):
     assert_same(on_cell(dptrain.load("theirs.pt2")), on_cell(Predictor(model)))
 
 
-def test_freezing_without_a_compiler_says_so(monkeypatch):
+def test_freezing_without_a_compiler_says_so(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(ahead.internals, "has_cpp_compiler", lambda: False)
     assert "install g++" in dptrain_command("convert", frozen(random_model(SMALL)), "model.pt2", status=1)
     assert [path.name for path in Path().iterdir()] == ["model.dp"]
+
+
+def test_a_package_in_the_cache_is_frozen_without_a_compiler(package):
+    command = [sys.executable, "-m", "dptrain", "convert", "model.dp", "Jane's é.pt2"]
+    Path("a 'temporary' é").mkdir()
+    bare = os.environ | {"CXX": "none", "TMPDIR": str(Path("a 'temporary' é").absolute())}
+    done = subprocess.run(command, env=bare, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert_same(on_cell(dptrain.load("Jane's é.pt2")), on_cell(dptrain.load("model.dp")))
+
+
+def test_a_kill_while_freezing_would_leave_nothing_beside_the_target(package, monkeypatch):
+    def build(*arguments):
+        ahead.build_package(*arguments)
+        seen.extend(path.name for path in Path().iterdir())
+
+    seen = []
+    Path(".partial-0123abcd-new.pt2").write_text("left by a kill")
+    monkeypatch.setattr("dptrain.deploy.package.build_package", build)
+    dptrain_command("convert", "model.dp", "new.pt2")
+    assert sorted(seen) == ["model.dp", "model.pt2"]
 
 
 @pytest.mark.parametrize("name", ["se_e2_a", "dpa1_plain", "dpa2"])

@@ -4,27 +4,22 @@ A program takes the weights as inputs, so the cache can keep it for every model 
 never hand back old weights.
 """
 
-import io
 import logging
-import zipfile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from dptrain.compile import internals
-from dptrain.compile.cache import drop_unfinished_libraries, program_path
+from dptrain.compile.cache import load_entry, program_path, save_entry
+from dptrain.compile.errors import failures_explained, require_compiler
 from dptrain.compile.example import example_graph
-from dptrain.compile.force_field import CompileError, failures_explained
 from dptrain.compile.machine import this_machine
-from dptrain.compile.native.operators import built_library
+from dptrain.compile.native.operators import start_building
 from dptrain.compile.native.rewrite import use_native_kernels
 from dptrain.compile.options import PACKAGE_OPTIONS, with_defaults
 from dptrain.compile.package import EXACT, TABULATED, TableSize, signature
 from dptrain.compile.trace import graph_inputs, trace_weighted, varying_inputs
-from dptrain.errors import message_of
-from dptrain.files import replacing
 from dptrain.formats.package import write_package
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.graph import Graph
@@ -39,14 +34,11 @@ _GUARD = "guard"
 def build_package(path: Path, stored: StoredModel, table: TableSize | None) -> None:
     """Build for the device that the model is on. With a table, there is a second program."""
     model = stored.model
-    if not internals.has_cpp_compiler():
-        raise CompileError("no C++ compiler was found (install g++, or set CXX to one)")
     examples = {EXACT: example_graph(model)}
     if table is not None:
         examples[TABULATED] = examples[EXACT].with_table(*table)
     with failures_explained():
-        drop_unfinished_libraries()
-        kernels = built_library() if model.device.type == "cpu" else None
+        kernels = start_building()() if model.device.type == "cpu" else None
     programs = {name: _program(model, example) for name, example in examples.items()}
     manifest = {
         "machine": this_machine(model.device)._asdict(),
@@ -63,22 +55,14 @@ def _program(model: Potential, example: Graph) -> dict[str, bytes]:
     """The files of a program, and its guard."""
     options = with_defaults(PACKAGE_OPTIONS, model.device)
     path = program_path(model, options, ahead=True, tabulated=example.grid is not None)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return {name: archive.read(name) for name in archive.namelist()}
-    except (OSError, zipfile.BadZipFile):
-        form = "model" if example.grid is None else "tabulated form"
-        log.info(f"Compiling the {form}. That takes up to a few minutes, once for all models of its shape.")
+    if (stored := load_entry(path, lambda files: files)) is not None:
+        return stored
+    require_compiler()
+    form = "model" if example.grid is None else "tabulated form"
+    log.info(f"Compiling the {form}. That takes up to a few minutes, once for all models of its shape.")
     with failures_explained():
         files = _compile(model, example, options)
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    try:
-        with replacing(path) as scratch:
-            scratch.write_bytes(buffer.getvalue())
-    except OSError as error:
-        log.warning(f"The next package will have to be compiled again. {message_of(error)}")
+    save_entry(path, files)
     return files
 
 
@@ -92,6 +76,6 @@ def _compile(model: Potential, example: Graph, options: dict[str, Any]) -> dict[
         options = options | {"post_grad_custom_pre_pass": internals.GraphPass(use_native_kernels)}
     else:
         decompositions |= series.DECOMPOSITIONS
-    with TemporaryDirectory() as folder, torch.no_grad():
-        files, guard = internals.compile_ahead(traced, inputs, varying, options, decompositions, Path(folder))
-        return {file.name: file.read_bytes() for file in files} | {_GUARD: guard.encode()}
+    with torch.no_grad():
+        files, guard = internals.compile_ahead(traced, inputs, varying, options, decompositions)
+    return files | {_GUARD: guard.encode()}

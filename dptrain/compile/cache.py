@@ -1,22 +1,32 @@
-"""Keeping compiled programs on disk, so that a later start neither traces nor compiles."""
+"""Keeping compiled code on disk, so that a later start needs neither tracing nor a compiler.
 
+An entry is one zip archive that holds all that it needs. It appears by a rename, once it is whole, and its
+checksums show any later damage. Jobs that share the cache therefore take no locks: at worst, two of them
+compile the same entry.
+"""
+
+import ast
 import hashlib
 import json
 import logging
-from contextlib import suppress
+import sysconfig
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from dptrain.compile import internals
 from dptrain.compile.options import cpu_name
 from dptrain.errors import message_of
-from dptrain.files import replacing
+from dptrain.files import cache_root, drop_abandoned, replacing, usual_cache_root
 from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
+
+Loaded = TypeVar("Loaded")
 
 # The packages whose code can change a program.
 _SOURCES = ("compile", "model", "graph", "config")
@@ -24,59 +34,74 @@ _SOURCES = ("compile", "model", "graph", "config")
 _UNTRACED = {
     *("seed", "type_map", "preset_out_bias", "rcond", "data_stat_nbatch", "data_stat_protect"),
     *("default_fparam", "default_chg_spin", "atom_exclude_types", "pair_exclude_types"),
+    "lone_atom_energies",
 }
+# The tables in which a section of the input describes keys that are not its fields.
+_DESCRIBED_KEYS = ("folded", "foreign")
 
 
 def program_path(model: Potential, options: dict[str, Any], **form: bool) -> Path:
-    """A file name that changes with everything that the program depends on. The weights are not among it."""
+    """Return a path that changes with everything that the program depends on, which the weights are not."""
     device = model.device
     facts = {
         "model": _traced_part(model.config.model_dump(mode="json")),
         "tensors": [(each.shape, each.requires_grad) for each in (*model.parameters(), *model.buffers())],
         "form": form,
         "options": options,
-        "device": [str(device), torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()],
+        "device": [str(device), torch.cuda.get_device_name(device) if device.type == "cuda" else None],
         "threads": torch.get_num_threads(),
-        "code": [torch.__version__, source_hash()],
+        "code": source_hash(),
     }
-    name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-    return internals.cache_folder() / "programs" / name
+    return entry_path(facts)
 
 
-def load_program(path: Path, options: dict[str, Any]) -> internals.Program | None:
-    if not path.exists():
-        return None
+def entry_path(facts: object) -> Path:
+    """Return the path of code that is made from `facts`, for this CPU and this build of torch and Python."""
+    machine = [cpu_name(), torch.__version__, torch.__config__.show(), sysconfig.get_config_var("SOABI")]
+    return internals.cache_folder() / "programs" / _digest(json.dumps([facts, machine], sort_keys=True))
+
+
+def variant_path(path: Path, guard: str) -> Path:
+    """Return the path of a further program, for sizes that the one at `path` does not take."""
+    return path.with_name(f"{path.name}-{_digest(guard)}")
+
+
+def variant_paths(path: Path) -> list[Path]:
+    """List the results of `variant_path` that the cache holds."""
+    names = {found.name for place in _places(path) for found in place.parent.glob(f"{path.name}-*")}
+    return [path.with_name(name) for name in sorted(names)]
+
+
+def load_entry(path: Path, load: Callable[[dict[str, bytes]], Loaded]) -> Loaded | None:
+    """Return what `load` makes of the files of an entry, or None if it is missing or of no use."""
+    for place in _places(path):
+        try:
+            if not place.exists():
+                continue
+            with zipfile.ZipFile(place) as archive:
+                files = {name: archive.read(name) for name in archive.namelist()}
+            return load(files)
+        except Exception as error:  # whatever is wrong with it, it can be made again
+            log.info(f"The compiled code in {place} cannot be loaded ({type(error).__name__}).")
+    return None
+
+
+def save_entry(path: Path, files: Mapping[str, bytes]) -> None:
     try:
-        return internals.Program.from_bytes(path.read_bytes(), options)
-    except Exception as error:  # whatever is wrong with it, it can be made again
-        log.info(f"The compiled model in {path} cannot be loaded ({type(error).__name__}); compiling anew.")
-        return None
-
-
-def save_program(path: Path, program: internals.Program) -> None:
-    try:
-        with replacing(path) as scratch:
-            scratch.write_bytes(program.to_bytes())
+        drop_abandoned(path.parent)
+        with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            for name, content in files.items():
+                archive.writestr(name, content)
     except OSError as error:
         log.warning(f"The next start will have to compile again. {message_of(error)}")
 
 
-def drop_unfinished_libraries() -> None:
-    """Inductor takes any library in its cache for built, also one whose linker was killed.
-
-    A linker writes the header last. One that is still at work holds Inductor's lock on the library.
-    """
-    for path in internals.cache_folder().glob("*/*.so"):
-        if not _has_header(path):
-            with internals.library_lock(path):
-                if not _has_header(path):
-                    path.unlink(missing_ok=True)
-
-
-def _has_header(path: Path) -> bool:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        return file.read(4).strip(b"\0") != b""
-    return False
+def _places(path: Path) -> Iterator[Path]:
+    """Yield `path` and, if it is in the spare cache, its place in the usual one, which may be read-only."""
+    yield path
+    usual = usual_cache_root()
+    if usual is not None and not path.is_relative_to(usual) and path.is_relative_to(spare := cache_root()):
+        yield usual / path.relative_to(spare)
 
 
 def _traced_part(section: Any) -> Any:
@@ -85,8 +110,29 @@ def _traced_part(section: Any) -> Any:
     return {key: _traced_part(value) for key, value in section.items() if key not in _UNTRACED}
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
 @cache
-def source_hash() -> str:
-    root = Path(__file__).parents[1]
+def source_hash(root: Path = Path(__file__).parents[1]) -> str:
+    """Return a digest of the code that can change a program, without its layout and its prose."""
     files = sorted(path for name in _SOURCES for path in (root / name).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return _digest(repr([(str(path.relative_to(root)), _without_prose(path)) for path in files]))
+
+
+def _without_prose(path: Path) -> str:
+    """Return a module's syntax tree as text, less comments, docstrings and the descriptions of keys."""
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [statement for statement in node.body if not _is_prose(statement)]
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "Field":
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg != "description"]
+    return ast.dump(tree)
+
+
+def _is_prose(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
+        return statement.target.id in _DESCRIBED_KEYS
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

@@ -1,14 +1,16 @@
 """Comparing a compiled model with eager mode before it is trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from dptrain.compile.force_field import CompiledForceField, CompileError
+from dptrain.compile.errors import CompileError
 from dptrain.compile.package import Package
 from dptrain.graph.graph import Graph
-from dptrain.model.forces import ForceField, differentiate_weighted, eager
+from dptrain.model.forces import AtomTerms, ForceField, differentiate_weighted, eager
 from dptrain.model.potential import Potential
 
 # Allowed error, relative to a tensor's own norm and to the largest norm of its kind. The second part is
@@ -18,14 +20,36 @@ _TOLERANCE = {"float64": (1e-9, 1e-12), "float32": (2e-3, 1e-5)}
 _Results = dict[str, dict[str, Tensor]]
 
 
-def check_against_eager(compiled: CompiledForceField, graph: Graph) -> float:
+class Compiled(Protocol):
+    """A compiled form of `model`, with a backward pass if `training`."""
+
+    model: Potential
+    training: bool
+
+    def __call__(self, graph: Graph) -> AtomTerms: ...
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch off TF32, which would hide a fault from a check."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def check_against_eager(compiled: Compiled, graph: Graph) -> float:
     """Raise `CompileError` unless outputs, and in training the parameter gradients, agree.
 
-    Returns the largest error of any kind of result, relative to its size.
+    Returns the largest error of any kind of result, relative to its size. No weight's `grad` is touched.
     """
     model, training = compiled.model, compiled.training
-    expected = _results(eager(model, training=training), model, graph, training)
-    return _compare(expected, _results(compiled, model, graph, training), model.config.precision)
+    with torch.enable_grad():
+        expected = _results(eager(model, training=training), model, graph, training)
+        actual = _results(compiled, model, graph, training)
+    return _compare(expected, actual, model.config.precision)
 
 
 def check_package(package: Package, model: Potential, graph: Graph) -> float:

@@ -1,20 +1,28 @@
 """A model's energy, forces and virials as one Inductor graph for batches of every size."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from dptrain.compile import internals
 from dptrain.compile.cache import (
-    drop_unfinished_libraries,
-    load_program,
+    load_entry,
     program_path,
-    save_program,
+    save_entry,
     source_hash,
+    variant_path,
+    variant_paths,
 )
+from dptrain.compile.check import check_against_eager, full_precision
+from dptrain.compile.errors import CompileError as CompileError
+from dptrain.compile.errors import failures_explained, require_compiler
 from dptrain.compile.example import example_graph
 from dptrain.compile.native.operators import start_building
 from dptrain.compile.native.rewrite import use_native_kernels
@@ -26,9 +34,7 @@ from dptrain.model import series, silut
 from dptrain.model.forces import AtomTerms
 from dptrain.model.potential import Potential
 
-
-class CompileError(Exception):
-    """The model has no compiled form that can be trusted. Eager mode still works."""
+log = logging.getLogger(__name__)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -47,12 +53,29 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise UserError(f"training.compile_options.{name}: got {value!r}; give a value like {usual!r}.")
 
 
+@dataclass
+class _Bound:
+    """One program with the model whose weights it reads."""
+
+    program: internals.Program
+    model: Potential
+    training: bool
+
+    def __call__(self, graph: Graph) -> AtomTerms:
+        with torch.set_grad_enabled(self.training):
+            return AtomTerms(*self.program(graph_inputs(self.model, graph)))
+
+
 class CompiledForceField:
     """Compiles when it is made, the backward pass too if `training`.
 
     If `tabulated`, it takes graphs that ask for a table, of any size; otherwise graphs that do not.
 
     It is not a module and owns no weights: each call reads the model's present parameters and buffers.
+
+    The caller checks the first program against eager mode. A batch that fails that program's guard gets
+    another, which is checked here, before any of its results are used; if that fails, the call raises
+    `CompileError`. That work is done within the context `while_compiling()`.
 
     Attributes:
         was_cached: Whether an earlier process had compiled it.
@@ -67,28 +90,29 @@ class CompiledForceField:
         tabulated: bool = False,
         options: Mapping[str, Any] | None = None,
         others: Iterable["CompiledForceField"] = (),
+        while_compiling: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        self._while_compiling = while_compiling
         self.model, self.training, self.tabulated = model, training, tabulated
         self._options = with_defaults(options or {}, model.device)
-        if not internals.has_cpp_compiler():
-            raise CompileError("no C++ compiler was found (install g++, or set CXX to one)")
         self._path = path = program_path(model, self._options, training=training, tabulated=tabulated)
         if model.device.type == "cpu":
             self._options["post_grad_custom_pre_pass"] = internals.GraphPass(use_native_kernels)
         twin = next((each for each in others if each._path == path), None)
         self.is_borrowed = self.was_cached = twin is not None
         self._programs: list[internals.Program] = [] if twin is None else twin._programs
+        # Those among the further programs that have not yet been checked on a batch with neighbours.
+        self._unproven: set[internals.Program] = set() if twin is None else twin._unproven
         if twin is not None:
             return
         with failures_explained():
-            drop_unfinished_libraries()
             load_kernels = start_building() if model.device.type == "cpu" else None
-            program = load_program(path, self._options)
+            program = self._load(path)
             self.was_cached = program is not None
             if program is None:
                 example = example_graph(model)
                 program = self._compile(example.with_table(points=48, reach=0.1) if tabulated else example)
-                save_program(path, program)
+                save_entry(path, program.to_files())
             if load_kernels is not None:
                 load_kernels()
         self._programs.append(program)
@@ -102,12 +126,61 @@ class CompiledForceField:
         inputs = graph_inputs(self.model, graph)
         program = next((each for each in self._programs if each.accepts(inputs)), None)
         if program is None:
-            with failures_explained():
-                self._programs.append(program := self._compile(graph))
-        with torch.set_grad_enabled(self.training):
-            return AtomTerms(*program(inputs))
+            with self._while_compiling():
+                program = self._add_program(graph)
+        elif program in self._unproven:
+            with self._while_compiling():
+                self._check(program, graph)
+        return _Bound(program, self.model, self.training)(graph)
+
+    def _add_program(self, graph: Graph) -> internals.Program:
+        """Load or compile a program for a batch that no other takes, and check it on that batch."""
+        log.warning(
+            f"A batch of {len(graph.atype)} atoms fails a guard of the compiled model, and needs another "
+            "program. Unless the cache has one, compiling it can take minutes."
+        )
+        log.debug(f"The guards are {[each.guard for each in self._programs]}.")
+        start = time.perf_counter()
+        program = self._stored_variant(graph)
+        is_new = program is None
+        if program is None:
+            with failures_explained(), full_precision():
+                program = self._compile(graph)
+        error = self._check(program, graph)
+        if is_new:
+            with failures_explained("store"):
+                save_entry(variant_path(self._path, program.guard), program.to_files())
+        self._programs.append(program)
+        log.info(
+            f"{'Compiled' if is_new else 'Loaded'} that program in {time.perf_counter() - start:.1f} s. "
+            f"On that batch, its results match eager mode to {error:.0e}."
+        )
+        return program
+
+    def _stored_variant(self, graph: Graph) -> internals.Program | None:
+        inputs = graph_inputs(self.model, graph)
+        for path in variant_paths(self._path):
+            program = self._load(path)
+            if program is not None and program.accepts(inputs):
+                return program
+        return None
+
+    def _check(self, program: internals.Program, graph: Graph) -> float:
+        """Compare a program with eager mode on the whole batch, since a part might not pass its guard."""
+        with failures_explained("check"), full_precision():
+            error = check_against_eager(_Bound(program, self.model, self.training), graph)
+        # Lone atoms give no forces, so they would pass a program whose force gradients are wrong.
+        if all(rows.live.any() for rows in graph.lists):
+            self._unproven.discard(program)
+        else:
+            self._unproven.add(program)
+        return error
+
+    def _load(self, path: Path) -> internals.Program | None:
+        return load_entry(path, lambda files: internals.Program.from_files(files, self._options))
 
     def _compile(self, example: Graph) -> internals.Program:
+        require_compiler()
         traced = trace(self.model, example, training=self.training)
         inputs, varying = graph_inputs(self.model, example), varying_inputs(self.model, example)
         on_cpu = self.model.device.type == "cpu"  # which has kernels for the series
@@ -115,12 +188,3 @@ class CompiledForceField:
         # torch's own caches know our operators by name only, and would outlive a change to their code.
         with torch.set_grad_enabled(self.training), torch.compiler.config.patch(cache_key_tag=source_hash()):  # type: ignore[attr-defined]
             return internals.Program.compile(traced, inputs, varying, self._options, decompositions)
-
-
-@contextmanager
-def failures_explained() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        reason = "\n".join(str(error).strip().splitlines()[:8])
-        raise CompileError(f"torch could not compile it ({type(error).__name__}: {reason})") from error

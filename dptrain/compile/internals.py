@@ -1,12 +1,15 @@
 """Every private part of torch that dptrain uses. Check this file against each new torch release."""
 
+import hashlib
 import math
 import pickle
 import subprocess
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from ctypes import CDLL
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,23 +18,27 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 from torch import Tensor, fx
-from torch._inductor.codecache import CppCodeCache, get_lock_dir
+from torch._inductor.codecache import CppCodeCache
 from torch._inductor.codegen.cpp import CppKernel
-from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.cpp_builder import BuildOptionsBase, get_cpp_compiler
+from torch._inductor.cpu_vec_isa import VecISA
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InvalidCxxCompiler
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.runtime.cache_dir_utils import cache_dir, temporary_cache_dir
 from torch._inductor.standalone_compile import AOTCompiledArtifact, standalone_compile
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
-from torch.utils._filelock import FileLock
 from torch.utils._sympy.printers import PythonPrinter
+
+from dptrain.compile.scratch import plain_aliases, scratch_folder
 
 Decompositions = dict[Any, Callable[..., Any]]
 Varying = Sequence[tuple[int, ...]]
+
+_GRAPHS = "graphs.pickle"
 
 
 def _symbolic(inputs: Sequence[Tensor], varying: Varying) -> tuple[FakeTensorMode, list[Any]]:
@@ -76,10 +83,16 @@ class Program:
 
     It comes from the stages behind `torch.compile(dynamic=True)`, without Dynamo, which would only record the
     flat graph a second time. Unlike the result of `torch.compile`, it can be stored whole.
+
+    Attributes:
+        guard: The source of a function of the varying sizes, which tells whether it takes them.
     """
 
-    def __init__(self, artifact: Any, varying: Varying, guard: str) -> None:
-        self._artifact, self._varying, self._guard = artifact, varying, guard
+    def __init__(self, artifact: Any, varying: Varying, guard: str, libraries: Mapping[str, bytes]) -> None:
+        self.guard = guard
+        self._artifact = artifact
+        self._varying = varying
+        self._libraries = libraries
         self._passes = eval(guard, dict(SYMPY_INTERP))
 
     @classmethod
@@ -107,20 +120,25 @@ class Program:
                 torch._guards.tracing(torch._guards.TracingContext(mode)),
                 _backward_settings(),
                 mock.patch.dict(select_decomp_table(), decompositions),
+                _collecting_libraries(inputs[0].device) as libraries,
             ):
                 artifact = standalone_compile(
                     graph, [*sizes, *fakes], dynamic_shapes="from_tracing_context", options={}, aot=True
                 )
-        return cls(artifact, varying, _guard(mode, names))
+        return cls(artifact, varying, _guard(mode, names), libraries)
 
-    def to_bytes(self) -> bytes:
-        return pickle.dumps((self._artifact.serialize(), self._varying, self._guard))
+    def to_files(self) -> dict[str, bytes]:
+        """Return Inductor's code for the graphs, and the C++ libraries that it built from that code."""
+        graphs = pickle.dumps((self._artifact.serialize(), self._varying, self.guard))
+        return {_GRAPHS: graphs, **self._libraries}
 
     @classmethod
-    def from_bytes(cls, stored: bytes, options: dict[str, Any]) -> "Program":
-        artifact, varying, guard = pickle.loads(stored)
-        with torch._inductor.config.patch(options):
-            return cls(AOTCompiledArtifact.deserialize(artifact), varying, guard)
+    def from_files(cls, files: Mapping[str, bytes], options: dict[str, Any]) -> "Program":
+        """Load the result of `to_files`. That needs no C++ compiler."""
+        libraries = dict(files)
+        artifact, varying, guard = pickle.loads(libraries.pop(_GRAPHS))
+        with torch._inductor.config.patch(options), _supplying_libraries(libraries):
+            return cls(AOTCompiledArtifact.deserialize(artifact), varying, guard, libraries)
 
     def accepts(self, inputs: Sequence[Tensor]) -> bool:
         return bool(self._passes(*_varying_sizes(inputs, self._varying)))
@@ -135,13 +153,11 @@ def compile_ahead(
     varying: Varying,
     options: dict[str, Any],
     decompositions: Decompositions,
-    folder: Path,
-) -> tuple[list[Path], str]:
-    """Build a graph with AOTInductor, in `folder`. Return the files, and the guard for `LoadedProgram`.
+) -> tuple[dict[str, bytes], str]:
+    """Build a graph with AOTInductor. Return its files by name, and the guard for `LoadedProgram`.
 
     `torch.export` would only record the flat graph a second time.
     """
-    packaged = {"aot_inductor.package": True, "aot_inductor.output_path": str(folder)}
     with _separate_sizes(), _sums_without_guards(), torch._inductor.config.patch(options):
         mode, fakes = _symbolic(inputs, varying)
         names = ", ".join(map(str, _varying_sizes(fakes, varying)))
@@ -153,10 +169,14 @@ def compile_ahead(
             torch._guards.tracing(torch._guards.TracingContext(mode)),
             mock.patch.dict(select_decomp_table(), decompositions),
             warnings.catch_warnings(),
+            scratch_folder() as scratch,
+            _working_in(scratch),
         ):
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch 2.13's, of its own code
-            files: Any = torch._inductor.aot_compile(graph, tuple(inputs), options=packaged)
-    return [Path(name) for name in files if name], _guard(mode, names)
+            packaged = {"aot_inductor.package": True, "aot_inductor.output_path": f"{scratch}/package"}
+            paths: Any = torch._inductor.aot_compile(graph, tuple(inputs), options=packaged)
+            files = {Path(path).name: Path(path).read_bytes() for path in paths if path}
+    return files, _guard(mode, names)
 
 
 class LoadedProgram:
@@ -218,16 +238,130 @@ def _sums_without_guards() -> Iterator[None]:
         yield
 
 
-def build_library(source: str, flags: Sequence[str]) -> Callable[[], Any]:
-    """Start to build C++ against torch, as Inductor builds and caches its own. The result waits and loads."""
+def build_library(source: str, flags: Sequence[str]) -> Callable[[], bytes]:
+    """Start to build C++ against torch, as Inductor does. The result waits, loads it and returns the file."""
+    scratch = scratch_folder()
     pool = ThreadPoolExecutor(1)
-    load = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=flags)
+    with _working_in(scratch.name):
+        load = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=flags)
     pool.shutdown(wait=False)
-    return load
+
+    def finish() -> bytes:
+        with scratch:
+            return _content_of(load())
+
+    return finish
 
 
-def library_lock(path: Path) -> AbstractContextManager[Any]:
-    return FileLock(Path(get_lock_dir(), path.name.partition(".")[0] + ".lock"))
+@contextmanager
+def _working_in(scratch: str) -> Iterator[None]:
+    """Have Inductor write to a scratch folder in place of the cache."""
+
+    def aliased(method: str) -> AbstractContextManager[Any]:
+        original = getattr(BuildOptionsBase, method)
+        return mock.patch.object(
+            BuildOptionsBase, method, lambda options: plain_aliases(original(options), Path(scratch))
+        )
+
+    with (
+        _remembering_probes(cache_folder() / "probes"),
+        temporary_cache_dir(scratch),
+        # torch itself may be installed under a home with a space, and 2.11 to 2.13 do not quote -L.
+        aliased("get_libraries_dirs"),
+        aliased("get_include_dirs"),
+    ):
+        yield
+
+
+def _remembering_probes(folder: Path) -> AbstractContextManager[Any]:
+    """Note with an empty file each vector instruction set that the compiler has proved to know.
+
+    Inductor finds that out by building a program for each set, which takes seconds in every scratch folder.
+    """
+    original = VecISA.check_build
+
+    def check_build(instructions: VecISA, code: str) -> bool:
+        facts = (code, instructions.build_arch_flags(), describe_cpp_compiler(), torch.__version__)
+        mark = folder / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+        with suppress(OSError):
+            if mark.exists():
+                return True
+        if not original(instructions, code):
+            return False
+        with suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            mark.touch()
+        return True
+
+    return mock.patch.object(VecISA, "check_build", check_build)
+
+
+@contextmanager
+def _collecting_libraries(device: torch.device) -> Iterator[dict[str, bytes]]:
+    """Have Inductor build in a scratch folder, and yield a table that receives each library it loads."""
+    libraries: dict[str, bytes] = {}
+    if device.type != "cpu":
+        # The code for a GPU is Python and Triton. Their files appear by a rename, and are read again later.
+        yield libraries
+        return
+    original = vars(CppCodeCache)["load_async"].__func__
+
+    def load_async(cls: Any, source: str, *rest: Any, **named: Any) -> Callable[[], Any]:
+        wait = original(cls, source, *rest, **named)
+
+        def load() -> Any:
+            library = wait()
+            libraries[_library_name(source, named)] = _content_of(library)
+            return library
+
+        return load
+
+    with (
+        scratch_folder() as scratch,
+        _working_in(scratch),
+        mock.patch.object(CppCodeCache, "load_async", classmethod(load_async)),
+    ):
+        yield libraries
+
+
+@contextmanager
+def _supplying_libraries(libraries: Mapping[str, bytes]) -> Iterator[None]:
+    """Give Inductor the results of `_collecting_libraries` when it asks to build their sources.
+
+    It would run the compiler even to find a library in its own cache, whose key holds the compiler's flags.
+    """
+    if not libraries:
+        yield
+        return
+
+    def load_async(cls: Any, source: str, *_: Any, **named: Any) -> Callable[[], Any]:
+        name = _library_name(source, named)
+        content = libraries[name]
+        path = Path(scratch, name)
+        if not path.exists():
+            path.write_bytes(content)
+        # Inductor reuses the module of a key, and other options build other code from the same source.
+        library = cls._load_library(str(path), hashlib.sha256(content).hexdigest())
+        return lambda: library
+
+    with (
+        scratch_folder() as scratch,
+        _working_in(scratch),
+        mock.patch.object(CppCodeCache, "load_async", classmethod(load_async)),
+    ):
+        yield
+
+
+def _library_name(source: str, arguments: Mapping[str, Any]) -> str:
+    """Name a library after both its sources: the kernels may be apart from the code that calls them."""
+    sources = repr((source, arguments.get("optimized_code")))
+    return f"{hashlib.sha256(sources.encode()).hexdigest()[:32]}.so"
+
+
+@cache
+def _content_of(library: Any) -> bytes:
+    """Read a loaded library, once: Inductor may hand it out again after its folder is gone."""
+    return Path(library._name if isinstance(library, CDLL) else library.__file__).read_bytes()
 
 
 def cache_folder() -> Path:

@@ -1,6 +1,7 @@
 """Inductor's options, and where it keeps its work."""
 
 import hashlib
+import logging
 import os
 import platform
 from collections.abc import Mapping
@@ -11,12 +12,19 @@ import torch
 
 from dptrain.files import cache_root
 
+log = logging.getLogger(__name__)
+
+_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
 DEFAULT_OPTIONS: Mapping[str, Any] = {
     "shape_padding": True,
     "max_autotune": False,
     "epilogue_fusion": False,
     "triton.cudagraphs": False,
     "max_fusion_size": 8,
+    # Inductor keeps these in a folder of /tmp that any user can make first, and trusts half-written ones.
+    "cpp_cache_precompile_headers": False,
+    "aot_inductor.precompile_headers": False,
 }
 
 CPU_OPTIONS: Mapping[str, Any] = {
@@ -42,14 +50,20 @@ PACKAGE_OPTIONS: Mapping[str, Any] = {
 
 
 def use_lasting_cache() -> Path:
-    """Move Inductor's cache out of the temporary folder, unless the user has placed it, and return it.
+    """Choose the folder of the compile cache, unless the user has placed it, and return it.
 
     Call this before importing Dynamo, which fills the variable in with its own default. Kernels are built
     for one CPU and thread count, and cluster nodes of several kinds share a home folder.
     """
-    root = cache_root()
-    folder = root / f"torch-{torch.__version__}-{cpu_name()}-{torch.get_num_threads()}-threads"
-    return Path(os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder)))
+    if placed := os.environ.get(_VARIABLE):
+        try:
+            Path(placed).mkdir(parents=True, exist_ok=True)
+            return Path(placed)
+        except OSError as error:
+            log.warning(f"{_VARIABLE} is passed over, since {placed} cannot be made ({error.strerror}).")
+    folder = cache_root() / f"torch-{torch.__version__}-{cpu_name()}-{torch.get_num_threads()}-threads"
+    os.environ[_VARIABLE] = str(folder)
+    return folder
 
 
 def cpu_name() -> str:

@@ -1,21 +1,23 @@
 """Writing and opening a `.pt2` package. Neither is done until its code has given the model's results."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from dptrain.compile.ahead import build_package
 from dptrain.compile.check import check_package
+from dptrain.compile.errors import CompileError
 from dptrain.compile.example import example_graph, example_structure
-from dptrain.compile.force_field import CompileError
 from dptrain.compile.package import Package
 from dptrain.deploy.table import choose_table
 from dptrain.errors import UserError
-from dptrain.files import replacing
+from dptrain.files import drop_partial, replacing
 from dptrain.formats.package import read_packaged_model
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.build import build_batch
@@ -29,13 +31,19 @@ log = logging.getLogger(__name__)
 def freeze_package(stored: StoredModel, source: Path, target: Path, *, tabulate: bool) -> None:
     model = stored.model.to(choose_device())
     table = choose_table(model, stored.survey.shortest, source) if tabulate else None
+    drop_partial(target.parent, re.escape(target.name))
     try:
-        with replacing(target) as scratch:
-            scratch.touch()  # a folder that cannot be written is better found before compiling
-            build_package(scratch, stored, table)
-            package = Package(scratch, read_packaged_model(scratch).model)
+        with replacing(target) as scratch, TemporaryDirectory() as folder:
+            # A folder that cannot be written is better found before compiling.
+            scratch.touch()
+            scratch.unlink()
+            # The package is built and checked elsewhere, so that a kill leaves nothing beside the target.
+            built = Path(folder, target.name)
+            build_package(built, stored, table)
+            package = Package(built, read_packaged_model(built).model)
             with _several_threads():
                 error = max(check_package(package, model, graph) for graph in _other_sizes(model))
+            scratch.write_bytes(built.read_bytes())
     except CompileError as failure:
         raise UserError(f"{target} was not written: {failure}. A .dp file needs no compiling.") from failure
     log.info(

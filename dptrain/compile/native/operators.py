@@ -5,16 +5,22 @@ from collections.abc import Callable
 from ctypes import CDLL
 from functools import cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from dptrain.compile import internals
+from dptrain.compile.cache import entry_path, load_entry, save_entry
+from dptrain.compile.errors import require_compiler
+from dptrain.compile.scratch import scratch_folder
 from dptrain.graph.grid import BLOCK
 
 _FILES = ("simd.h", "product.h", "threads.h", "series.h", "operators.cpp")
+_FLAGS = ("-O2", "-g0", "-ffp-contract=fast")
+_LIBRARY = "kernels.so"
+# A string is matched too, so that a // within it is not taken for a comment.
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
 Shape = TypeVar("Shape", bound=Callable[..., Tensor])
 
@@ -68,26 +74,40 @@ def evaluate(series: Tensor, u: Tensor, orders: Tensor) -> Tensor:
 
 
 @cache
-def start_building() -> Callable[[], CDLL]:
-    """Build the kernels in the background, unless they are in the cache. The result waits, and loads them."""
-    return internals.build_library(source(), ["-O2", "-g0", "-ffp-contract=fast"])
+def start_building() -> Callable[[], bytes]:
+    """Load the kernels from the cache, or start to build them in the background.
 
+    The result waits until they are loaded, and returns their library.
+    """
+    code = source()
+    path = entry_path([code, _FLAGS])
+    if (stored := load_entry(path, lambda files: load_library(files[_LIBRARY]))) is not None:
+        return lambda: stored
+    require_compiler()
+    wait = internals.build_library(code, _FLAGS)
 
-def built_library() -> bytes:
-    """The kernels, for a package to carry."""
-    return Path(start_building()()._name).read_bytes()
+    @cache
+    def finish() -> bytes:
+        library = wait()
+        save_entry(path, {_LIBRARY: library})
+        return library
+
+    return finish
 
 
 @cache
-def load_library(library: bytes) -> None:
-    """Load what `built_library` gave, with no compiler."""
-    with NamedTemporaryFile(suffix=".so") as file:
-        file.write(library)
-        file.flush()
-        CDLL(file.name)
+def load_library(library: bytes) -> bytes:
+    """Load a library that `start_building` gave, with no compiler, and return it."""
+    with scratch_folder() as folder:
+        path = Path(folder, _LIBRARY)
+        path.write_bytes(library)
+        CDLL(str(path))
+    return library
 
 
-def source() -> str:
-    """All the files as one text, by which the cache knows the library."""
-    text = "".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _FILES)
-    return re.sub(r'^#(include ".*"|pragma once)$', "", text, flags=re.MULTILINE)
+def source(folder: Path = Path(__file__).parent) -> str:
+    """Return all the files as one text. The cache knows the library by it, so it has no comments."""
+    text = "".join((folder / name).read_text(encoding="utf-8") for name in _FILES)
+    text = re.sub(r'^#(include ".*"|pragma once)$', "", text, flags=re.MULTILINE)
+    text = _STRING_OR_COMMENT.sub(lambda match: match[1] or " ", text)
+    return "".join(f"{line.strip()}\n" for line in text.splitlines() if line.strip())

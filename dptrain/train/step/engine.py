@@ -6,9 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 
+from dptrain.compile import force_field
 from dptrain.compile.check import check_against_eager
-from dptrain.compile.force_field import CompiledForceField, CompileError
+from dptrain.compile.check import full_precision as full_precision
+from dptrain.compile.errors import CompileError
+from dptrain.compile.force_field import CompiledForceField
 from dptrain.config.training import TrainingConfig
 from dptrain.errors import UserError
 from dptrain.graph.graph import Graph
@@ -16,17 +20,6 @@ from dptrain.model.forces import AtomTerms, differentiate
 from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """For checks, from which TF32 would hide a fault."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 class Engine:
@@ -38,16 +31,29 @@ class Engine:
     Attributes:
         tabulated: Whether the form that it was last asked to compile has a table.
         seconds: The time spent on compiling and checking.
+        is_compiling: Whether it is doing that now. Another thread may read this.
     """
 
     def __init__(self, config: TrainingConfig) -> None:
         self._config, self.seconds, self.tabulated = config, 0.0, False
+        self.is_compiling = False
         self._compiled: dict[Potential, CompiledForceField] = {}
+        if dist.is_initialized() and dist.get_rank() > 0:
+            # The first process speaks for all, but it cannot know that another's batch failed a guard.
+            force_field.log.setLevel(logging.WARNING)
 
     def __call__(self, model: Potential, graph: Graph, *, training: bool) -> AtomTerms:
-        if model in self._compiled and self.tabulated == (graph.grid is not None):
+        """Raise `UserError`, on this rank alone, if the batch needs another program and cannot have it."""
+        if model not in self._compiled or self.tabulated != (graph.grid is not None):
+            return differentiate(model, graph, training=training)
+        try:
             return self._compiled[model](graph)
-        return differentiate(model, graph, training=training)
+        except CompileError as failure:
+            raise UserError(
+                f"A batch of {len(graph.atype)} atoms fails a guard of the compiled model, and another "
+                f"program for it cannot be used: {failure}.\n"
+                "With training.enable_compile set to false, the same command goes on eagerly."
+            ) from failure
 
     def compile(self, examples: Mapping[Potential, Graph]) -> None:
         """Compile the form that a training batch of each model asks for, and check it on that batch."""
@@ -61,9 +67,8 @@ class Engine:
             return
 
         log.info("Compiling, unless the cache has this model. That can take minutes.")
-        start = time.perf_counter()
         try:
-            with full_precision():
+            with self._compiling(), full_precision():
                 for model, real in examples.items():
                     self._compiled[model] = self._checked(model, real)
         except CompileError as failure:
@@ -73,7 +78,16 @@ class Engine:
                     "Remove training.enable_compile from the input to train eagerly instead."
                 ) from failure
             log.warning(f"Training eagerly, which is slower. The compiled model cannot be used: {failure}.")
-        self.seconds += time.perf_counter() - start
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        start = time.perf_counter()
+        self.is_compiling = True
+        try:
+            yield
+        finally:
+            self.is_compiling = False
+            self.seconds += time.perf_counter() - start
 
     def _checked(self, model: Potential, real: Graph) -> CompiledForceField:
         start = time.perf_counter()
@@ -83,6 +97,7 @@ class Engine:
             tabulated=self.tabulated,
             options=self._config.compile_options,
             others=self._compiled.values(),
+            while_compiling=self._compiling,
         )
         if not compiled.is_borrowed:
             built, error = time.perf_counter(), check_against_eager(compiled, real)
@@ -98,4 +113,4 @@ class Engine:
         if count == 1:
             log.info("The compiled graph served batches of every size, with no recompilation.")
         elif count > 1:
-            log.warning(f"The model was compiled {count} times, not once. Please report this.")
+            log.warning(f"The model needed {count} compiled programs, not one. Please report this.")

@@ -1,0 +1,31 @@
+"""Why a model has no compiled form, in words that complete a sentence about it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dptrain.compile import internals
+
+
+class CompileError(Exception):
+    """The model has no compiled form that can be trusted. Eager mode still works."""
+
+
+def require_compiler() -> None:
+    """Raise `CompileError` if there is no C++ compiler. Call it once the cache has been searched."""
+    if not internals.has_cpp_compiler():
+        raise CompileError(
+            f"no C++ compiler was found (install g++, or set CXX to one), and {internals.cache_folder()} "
+            "lacks the code for this model, CPU and thread count"
+        )
+
+
+@contextmanager
+def failures_explained(action: str = "compile") -> Iterator[None]:
+    """Turn whatever torch raises into a `CompileError` with the first lines of its message."""
+    try:
+        yield
+    except CompileError:
+        raise
+    except Exception as error:
+        reason = "\n".join(str(error).strip().splitlines()[:8])
+        raise CompileError(f"torch could not {action} it ({type(error).__name__}: {reason})") from error

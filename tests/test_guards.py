@@ -1,0 +1,126 @@
+"""Batches that fail a guard of the compiled model.
+
+No known model has a guard that a batch can fail, so the tests give its first program one.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from inputs import enter, train, weights, whole_input, write_labelled
+from models import awkward_batches, model_section, random_model
+
+from dptrain.compile import cache, force_field, internals
+from dptrain.compile.errors import CompileError
+from dptrain.compile.force_field import CompiledForceField
+from dptrain.graph.build import build_batch
+
+pytestmark = pytest.mark.xdist_group("guards")
+
+TINY = {"descriptor": {"neuron": [2]}}
+
+
+@pytest.fixture
+def config(scratch):
+    systems = [write_labelled(scratch / "data", 8, 6, periodic=True)]
+    model = model_section("se_e2_r", **TINY)
+    return whole_input(systems, model, numb_steps=6, enable_compile=None, enable_tabulation=False)
+
+
+@pytest.fixture(autouse=True)
+def variants(tmp_path, monkeypatch):
+    """A folder in which this test's further programs are cached. First programs are in the usual cache."""
+    folder = tmp_path / "variants"
+    monkeypatch.setattr(
+        force_field, "variant_path", lambda path, guard: cache.variant_path(folder / path.name, guard)
+    )
+    monkeypatch.setattr(force_field, "variant_paths", lambda path: cache.variant_paths(folder / path.name))
+    return folder
+
+
+@pytest.fixture
+def fail_guard(monkeypatch):
+    """Return a function after which the program that was used last refuses every batch."""
+    accepts, used, refusing = internals.Program.accepts, [], []
+
+    def guard(program, inputs):
+        used.append(program)
+        return program not in refusing and accepts(program, inputs)
+
+    monkeypatch.setattr(internals.Program, "accepts", guard)
+    return lambda: refusing.append(used[-1])
+
+
+class WrongForceGradient:
+    """A program whose outputs are right, while the gradients of its forces are 1% too large."""
+
+    guard = "True"
+
+    def __init__(self, program):
+        self.program = program
+        self.to_files = program.to_files
+
+    def accepts(self, inputs):
+        return True
+
+    def __call__(self, inputs):
+        energy, force, virial = self.program(inputs)
+        return energy, force + 0.01 * (force - force.detach()), virial
+
+
+def compile_wrongly(compiled, graph):
+    return WrongForceGradient(compiled._programs[0])
+
+
+def eager_weights(config):
+    enter("eager")
+    train(config | {"training": config["training"] | {"enable_compile": False}})
+    os.chdir("..")
+    return weights("eager/model.ckpt.pt")
+
+
+def test_the_new_program_is_logged_checked_and_loaded_by_the_next_job(
+    config, in_step, fail_guard, monkeypatch
+):
+    expected = eager_weights(config)
+    for job, verb in ("first", "Compiled"), ("second", "Loaded"):
+        enter(job)
+        in_step[3] = fail_guard
+        output = train(config)
+        assert output.count("fails a guard") == 1
+        assert f"{verb} that program" in output and "its results match eager mode" in output
+        torch.testing.assert_close(weights(), expected, rtol=1e-7, atol=1e-9)
+        monkeypatch.setattr(internals, "has_cpp_compiler", lambda: False)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "reason"),
+    [
+        (internals, "has_cpp_compiler", lambda: False, "no C++ compiler was found"),
+        (internals, "standalone_compile", None, "torch could not compile it"),
+        (CompiledForceField, "_compile", compile_wrongly, "disagrees with eager mode in the gradient of"),
+    ],
+)
+def test_without_a_sound_program_the_steps_so_far_are_saved(
+    config, in_step, fail_guard, variants, monkeypatch, owner, name, fault, reason
+):
+    expected = eager_weights(config)
+    in_step[4] = lambda: (fail_guard(), monkeypatch.setattr(owner, name, fault))
+    output = train(config, status=1)
+    assert reason in output and "enable_compile set to false" in output
+    assert Path("model.ckpt-3.pt").exists() and not variants.exists()
+
+    train(config | {"training": config["training"] | {"enable_compile": False}})
+    torch.testing.assert_close(weights(), expected, rtol=1e-7, atol=1e-9)
+
+
+def test_a_program_that_was_checked_only_on_lone_atoms_is_checked_again(fail_guard, monkeypatch):
+    compiled = CompiledForceField(random_model("se_e2_r", **TINY), training=True)
+    cell, _, _, apart, *_ = (build_batch(each, compiled.model.graph_spec).graph for each in awkward_batches())
+    compiled(cell)
+    fail_guard()
+    monkeypatch.setattr(CompiledForceField, "_compile", compile_wrongly)
+    compiled(apart)
+    with pytest.raises(CompileError, match="in the gradient of"):
+        compiled(cell)
