@@ -110,3 +110,45 @@ def test_what_cannot_be_compared_is_refused(models, arguments, status, message):
     write_labelled("data", 3, 1, periodic=False, labels=[])
     assert message in dptrain_command("model-devi", "-s", "data", *arguments, status=status)
     assert not list(Path().glob("*model_devi*"))
+
+
+def xyz_frame(seed, *, scale=1.0, first=None):
+    """Return a cell of 8 atoms. `first` replaces the coordinates of its first atom."""
+    cell = random_structure(8, periodic=True, seed=seed)
+    rows = [" ".join(map(str, row)) for row in (scale * cell.coord).tolist()]
+    if first is not None:
+        rows[0] = first.format(second=rows[1])
+    lattice = " ".join(map(str, (scale * cell.box).ravel().tolist()))
+    return "".join([f'8\nLattice="{lattice}"\n', *(f"O {row}\n" for row in rows)])
+
+
+BLOW_UPS = {
+    "nan": xyz_frame(9, first="nan -nan 0"),
+    "flown": xyz_frame(9, first="3e9 0 0"),
+    "overlap": xyz_frame(9, first="{second}"),
+    "collapsed": xyz_frame(9, scale=0.3),
+    "vanished": xyz_frame(9, scale=1e-3),
+    "nan cell": xyz_frame(9, scale=np.nan),
+    "stars": xyz_frame(9, first="******** 0 0"),
+    "cut off": xyz_frame(9)[:-150],
+}
+
+
+@pytest.mark.parametrize("tail", BLOW_UPS)
+def test_frames_that_blew_up_are_failed_and_the_others_keep_their_rows(models, tail):
+    sound = "".join(xyz_frame(seed) for seed in range(3))
+    Path("sound.xyz").write_text(sound)
+    dptrain_command("model-devi", "-s", "sound.xyz", "-f", 10, "--atomic", "-o", "sound.out")
+    Path("md.xyz").write_text(sound + BLOW_UPS["flown"] + xyz_frame(0) + BLOW_UPS[tail])
+    output = dptrain_command("model-devi", "-s", "md.xyz", "-f", 10, "--atomic")
+    assert output.count("Warning") == 1 and "2 of the 6 frames" in output and "md.xyz frame 3" in output
+    table = np.loadtxt("model_devi.out")
+    assert table[:, 0].tolist() == [0, 10, 20, 30, 40, 50]
+    np.testing.assert_allclose(table[[0, 1, 2, 4], 1:], np.loadtxt("sound.out")[[0, 1, 2, 0], 1:], rtol=1e-6)
+    assert np.isposinf(table[[3, 5], 1:]).all()
+
+
+def test_data_without_a_sound_frame_is_refused(models):
+    Path("nm.xyz").write_text(xyz_frame(0, scale=0.01))
+    assert "Check that lengths are in Å" in dptrain_command("model-devi", "-s", "nm.xyz", status=1)
+    assert not Path("model_devi.out").exists()

@@ -64,7 +64,7 @@ def model_devi(
         raise click.UsageError("One model cannot disagree with itself. Give two or more, or --real_error.")
     check_file(output)
 
-    from dptrain.data.find import find_systems
+    from dptrain.data.find import check_fit, open_sources, systems_for
     from dptrain.deploy.deviation import Measure, common_needs, write_deviations
 
     predictors, needs, files = zip(*(open_model(path, head, compiled) for path in paths), strict=True)
@@ -73,7 +73,10 @@ def model_devi(
     if len({file.resolve() for file in files}) < len(files):
         log.warning("A model is given twice, which makes the deviations too small.")
     wanted = replace(common_needs(needs, files), labels=real_error)
-    systems = find_systems([system or "."], wanted, None, label_keys)
+    # Unlike other commands, this one leaves the values of a frame unchecked until it gets there.
+    sources = open_sources([system or "."], wanted, None, label_keys, keep_unreadable=True)
+    systems = systems_for(sources, wanted)
+    check_fit(systems)
     if any(Path(each.source.name).resolve() == output.resolve() for each in systems):
         raise UserError(f"-o is {output}, which is the data. Name another file.")
     measure = Measure(real_error, relative, relative_v)

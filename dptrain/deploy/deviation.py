@@ -12,7 +12,7 @@ from dptrain.data.needs import Needs
 from dptrain.data.system import System
 from dptrain.deploy.names import one_line
 from dptrain.deploy.predictor import Output, Predictor
-from dptrain.deploy.stream import evaluated
+from dptrain.deploy.stream import evaluated_where_sound
 from dptrain.errors import UserError
 from dptrain.files import replacing, set_aside
 from dptrain.graph.structure import Floats
@@ -85,28 +85,49 @@ def write_deviations(
     frequency: int = 1,
     atomic: bool = False,
 ) -> None:
-    """Write a block for each system, in which `step` is the frame's number in its folder or file."""
+    """Write a block for each system, in which `step` is the frame's number in its folder or file.
+
+    A frame that has blown up gets inf in every column, which DP-GEN counts as failed. With nan, it would
+    stop, or with adaptive trust levels take the frame for accurate.
+    """
     if measure.from_labels:
         _check_labels(systems)
     header = f"{'step':10}" + "".join(f"{name:19}" for name in [*_COLUMNS, *["atm_devi_f(N)"] * atomic])
     largest, where = -np.inf, None
+    n_frames = sum(system.n_frames for system in systems)
+    n_failed = 0
+    first_fault = ""
     with replacing(path) as scratch:
         with scratch.open("w", encoding="utf-8") as file:
             for system in systems:
                 file.write(f"# {one_line(system.name)}\n# {header}\n")
-                for frame, outputs in evaluated(predictors, system):
-                    row, atoms = measure.of(frame, outputs)
+                results = evaluated_where_sound(predictors, system)
+                for number, size, result in zip(system.rows.tolist(), system.sizes(), results, strict=True):
+                    if isinstance(result, UserError):
+                        n_failed += 1
+                        first_fault = first_fault or str(result).splitlines()[0]
+                        row = [np.inf] * len(_COLUMNS)
+                        atoms = np.full(size, np.inf)
+                    else:
+                        row, atoms = measure.of(*result)
+                        if atoms.max() > largest:
+                            largest, where = atoms.max(), result[0].source
                     if atomic:
                         row += [*atoms, *[np.nan] * (system.n_atoms - len(atoms))]
-                    file.write(f"{frame.source[1] * frequency:12d}{''.join(f'{x:19.6e}' for x in row)}\n")
-                    if atoms.max() > largest:
-                        largest, where = atoms.max(), frame.source
+                    file.write(f"{number * frequency:12d}{''.join(f'{x:19.6e}' for x in row)}\n")
+        if n_failed == n_frames:  # a wrong unit or file, rather than a blow-up
+            raise UserError(f"No frame can be evaluated. {first_fault}")
         if path.is_file():  # LAMMPS writes under the same name, and its run is not so easily repeated
             set_aside(path)
             log.info(f"The earlier {path} is kept, with a number after its name.")
-    log.info(f"Wrote {sum(each.n_frames for each in systems)} frames of {len(predictors)} models to {path}.")
+    log.info(f"Wrote {n_frames} frames of {len(predictors)} models to {path}.")
     if where is not None:
         log.info(f"The largest max_devi_f is {largest:.4g}, in {one_line(where[0])} frame {where[1]}.")
+    if n_failed:
+        log.warning(
+            f"{n_failed} of the {n_frames} frames have blown up or cannot be read. Their rows hold inf, "
+            f"which DP-GEN counts as failed. The first: {first_fault}"
+        )
 
 
 def _check_labels(systems: Sequence[System]) -> None:

@@ -94,12 +94,20 @@ class Predictor:
         return Output(**{name: np.stack([getattr(each, name) for each in outputs]) for name in present})
 
     def evaluate(
-        self, structures: Sequence[Structure], *, atom_virial: bool = False, descriptor: bool = False
+        self,
+        structures: Sequence[Structure],
+        *,
+        atom_virial: bool = False,
+        descriptor: bool = False,
+        found: Sequence[Edges] | None = None,
     ) -> Iterator[Output]:
-        """Yield the results of each structure in turn."""
+        """Yield the results of each structure in turn. Their edges within `rcut` may have been `found`."""
         step = max(1, _ATOMS_PER_BATCH // max(len(each.atype) for each in structures))
         for start in range(0, len(structures), step):
-            yield from self._evaluate_together(structures[start : start + step], atom_virial, descriptor)
+            part = slice(start, start + step)
+            yield from self._evaluate_together(
+                structures[part], atom_virial, descriptor, found and found[part]
+            )
 
     def evaluate_on(self, structure: Structure, edges: Edges, *, atom_virial: bool = False) -> Output:
         """Evaluate one structure whose edges within `rcut` have been found."""
@@ -112,7 +120,7 @@ class Predictor:
         structures: Sequence[Structure],
         virial: bool,
         descriptor: bool,
-        found: list[Edges] | None = None,
+        found: Sequence[Edges] | None = None,
     ) -> Iterator[Output]:
         batch = build_batch(structures, self.model.graph_spec, self.model.device, found=found)
         positions = descriptors = virials = None
