@@ -94,6 +94,11 @@ def test_neighbor_stat_counts_a_lattice(scratch):
     assert "[8 8]" in dptrain_command("neighbor-stat", "-r", 3.1)
 
 
+def count_only_a_sample(monkeypatch):
+    monkeypatch.setattr(coverage, "DENSEST", 0)
+    monkeypatch.setattr(coverage, "densest_frames", lambda *_: [])
+
+
 @pytest.mark.parametrize(
     ("name", "value", "message"), [("force", np.nan, "holds nan"), ("coord", 0, "same place")]
 )
@@ -102,6 +107,7 @@ def test_large_data_is_refused_as_it_is_read_and_the_run_goes_on_without(
 ):
     monkeypatch.setattr(find, "CHECKED_ON_OPENING", 0)
     monkeypatch.setattr(coverage, "SURVEYED", 0)
+    count_only_a_sample(monkeypatch)
     order = Sampler(
         find_systems([write_labelled("big", 6, 60, periodic=True)], Needs(TYPE_MAP)), "mixed:4", seed=3
     )
@@ -122,6 +128,7 @@ def test_large_data_is_refused_as_it_is_read_and_the_run_goes_on_without(
 
 def test_a_sample_misses_no_element_and_training_completes_its_survey(scratch, monkeypatch):
     monkeypatch.setattr(coverage, "SURVEYED", 100)
+    count_only_a_sample(monkeypatch)
     monkeypatch.setattr(sampling, "STATISTICS_PER_BATCH", 10)
     atype = np.zeros((300, 3), int)
     atype[211, 0] = 2
@@ -191,3 +198,22 @@ def test_a_type_map_is_not_guessed_where_its_order_matters(scratch):
     shutil.copy("../a.xyz", ".")
     train(config, "--init-model", "../model.ckpt.pt")
     assert json.loads(Path("out.json").read_text())["model"]["type_map"] == TYPE_MAP
+
+
+def test_systems_that_lack_a_label_of_the_loss_are_named(systems):
+    no_force = write_labelled("no_force", 6, 3, periodic=True, labels=["energy", "virial"])
+    no_energy = write_labelled("no_energy", 7, 2, periodic=True, labels=["force"])
+    config = whole_input([*systems, no_force], numb_steps=1) | {"loss": {}}
+    config["training"]["validation_data"]["systems"] = [no_energy]
+    for output in train(config), dptrain_command("check", "input.json"):
+        assert "1 of the 5 training systems" in output and "no_force: no force in 3 of 3 frames" in output
+        assert "validation systems" in output and "no_energy: no energy in 2 of 2 frames" in output
+        assert "no virial in" not in output  # it is no part of this loss
+
+
+def test_a_long_list_of_unlabelled_systems_is_cut(systems):
+    for number in range(30):
+        write_labelled(f"many/{number}", 2, 1 + (number == 29), periodic=False, labels=["energy"])
+    output = train(whole_input([*systems, "many"], numb_steps=1) | {"loss": {}})
+    assert output.count("no force in") == 20 and "and 10 more systems" in output
+    assert "many/29: no force in 2 of 2 frames" in output

@@ -56,6 +56,7 @@ def test_a_task_starts_from_the_files_collected_of_the_one_before(
     dp, scratch, systems, start, supplied, source
 ):
     config = whole_input(systems, numb_steps=2, seed=2**32 - 1)
+    config["model"]["descriptor"]["sel"] = [20, 20, 20]
     config["training"]["training_data"]["batch_size"] = [1, 2, 2, 1]
     enter(scratch / "remote0")
     task(scratch / "iter0", config)

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from dptrain.deploy.freeze import freeze
 from dptrain.errors import UserError
@@ -20,9 +19,13 @@ def compress(source: Path, target: Path, options: list[str], head: str | None) -
     source = locate_model(source, first_suffix=".pth")
     if target.exists() and target.samefile(source):
         raise UserError(f"{target} is the input, and compression cannot be undone. Name another with -o.")
-    with TemporaryDirectory() as folder, replacing(target) as scratch:
+    with deepmd.work_folder() as folder:
         script = source
         if source.suffix != ".pth" or is_hdf5(source) or is_torch_data(source) or head is not None:
-            freeze(source, script := Path(folder, f"{source.stem}.pth"), head)
-        deepmd.compress(script, scratch, options, name=source)
+            freeze(source, script := folder / f"{source.stem}.pth", head)
+        compressed = folder / f"{source.stem}_compressed.pth"
+        deepmd.compress(script, compressed, options, name=source)
+        content = compressed.read_bytes()
+    with replacing(target) as scratch:
+        scratch.write_bytes(content)
     log.info(f"Wrote {target}, which DeePMD-kit has compressed from {source}.")

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
@@ -12,6 +11,7 @@ from dptrain.errors import UserError
 from dptrain.files import replacing
 from dptrain.formats import deepmd, package
 from dptrain.formats.any_model import locate_model, read_model
+from dptrain.formats.capacity import CannotWidenError, describe_overflow, with_room
 from dptrain.formats.dp.model import deepmd_objection, write_dp
 from dptrain.formats.stored import StoredModel
 from dptrain.model.forces import differentiate
@@ -51,36 +51,72 @@ def write_model(stored: StoredModel, source: Path, target: Path, *, tabulate: bo
         from dptrain.deploy.package import freeze_package  # Inductor takes seconds to import
 
         return freeze_package(stored, source, target, tabulate=tabulate)
-    if objection := deepmd_objection(stored.model):
-        if target.suffix != ".dp":
-            raise UserError(f"DeePMD-kit cannot run the model in {source}: {objection}.")
-        log.warning(f"Only dptrain will load {target}. DeePMD-kit refuses it, since {objection}.")
-
+    stored = _for_deepmd(stored, source, target)
     with replacing(target) as scratch:
         if target.suffix == ".dp":
             write_dp(scratch, stored)
+            written = read_model(scratch)
         else:
-            with TemporaryDirectory() as folder:
-                write_dp(Path(folder, "model.dp"), stored, for_tensorflow=target.suffix == ".pb")
-                deepmd.convert(Path(folder, "model.dp"), scratch, name=target)
-        if difference := _difference(stored.model, read_model(scratch).model):
+            with deepmd.work_folder() as folder:
+                portable = folder / "model.dp"
+                converted = folder / f"converted{target.suffix}"
+                write_dp(portable, stored, for_tensorflow=target.suffix == ".pb")
+                deepmd.convert(portable, converted, name=target)
+                written = read_model(converted)
+                content = converted.read_bytes()
+            scratch.write_bytes(content)
+        if difference := _difference(stored.model, written.model):
             raise UserError(f"{target} was not written: read back, it differs from {source} in {difference}.")
     report_capacities(stored)
     log.info(f"Wrote {target} from {source}; read back, it gives the same results.")
 
 
+def _for_deepmd(stored: StoredModel, source: Path, target: Path) -> StoredModel:
+    """Return the model in a form that DeePMD-kit runs as it was trained.
+
+    If there is none, only a `.dp` is allowed, since dptrain runs that too.
+    """
+    try:
+        wide = with_room(stored)
+    except CannotWidenError as error:
+        if target.suffix != ".dp":
+            raise UserError(
+                f"DeePMD-kit would drop neighbours that the model in {source} was trained with: {error}.\n"
+                "Either set model.truncate_neighbors: true in the input, and adapt the model to the cut by "
+                f"training in another folder with --init-model {source.absolute()}; or train a new model "
+                "with a larger sel. For use in dptrain and ASE, freeze a .dp or .pt2."
+            ) from error
+        log.warning(f"Run {target} only with dptrain. DeePMD-kit would drop neighbours: {error}.")
+    else:
+        if wide is not stored:
+            _check_widened(stored.model, wide.model, source)
+            log.info(f"{describe_overflow(stored)}. The file gets more slots, with the same results.")
+            stored = wide
+    if objection := deepmd_objection(stored.model):
+        if target.suffix != ".dp":
+            raise UserError(f"DeePMD-kit cannot run the model in {source}: {objection}.")
+        log.warning(f"Only dptrain will load {target}. DeePMD-kit refuses it, since {objection}.")
+    return stored
+
+
+def _check_widened(model: Potential, wide: Potential, source: Path) -> None:
+    """Compare the two on a test cell. Their weights differ, so they round differently."""
+    precisions = (model.config.descriptor.precision, model.config.fitting_net.precision)
+    tolerance = 1e-3 if "float32" in precisions else 1e-8
+    expected, actual = (
+        differentiate(each, example_graph(each, cells=2), training=False) for each in (model, wide)
+    )
+    for name, ours, theirs in zip(expected._fields, expected, actual, strict=True):
+        if (ours - theirs).abs().max() > tolerance * (1 + ours.abs().max()):
+            raise UserError(f"Widening the sel of {source} has changed its {name}. Freeze it as a .pt2.")
+
+
 def report_capacities(stored: StoredModel) -> None:
     """DeePMD-kit drops the neighbours beyond `sel`, so its users should know how much room there is."""
-    config = stored.model.config
-    for key, request in config.descriptor.neighbor_lists().items():
-        if (largest := stored.survey.largest.get(key)) is None:
-            continue
-        seen = largest if request.per_type else largest[0]
-        line = f"{key} is {request.sel}; the most neighbours in training were {seen}."
-        if not config.truncate_neighbors and stored.survey.overflows(key, request.sel):
-            log.warning(f"{line} DeePMD-kit will drop the surplus, and then give other results than dptrain.")
-        else:
-            log.info(line)
+    for key, request in stored.model.config.descriptor.neighbor_lists().items():
+        if (largest := stored.survey.largest.get(key)) is not None:
+            seen = largest if request.per_type else largest[0]
+            log.info(f"{key} is {request.sel}; the most neighbours in training were {seen}.")
 
 
 def _difference(model: Potential, copy: Potential) -> str | None:

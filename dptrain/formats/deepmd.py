@@ -1,13 +1,46 @@
 """DeePMD-kit's own model formats, reached by running its `dp` command."""
 
+import errno
+import re
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
 
 from dptrain.errors import UserError
 
 READABLE = (".pth", ".pb", ".pt", ".pt2")
 WRITABLE = (".pth", ".pb")
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# How those errors show in the output of `dp`. torch's writer gives the last two, without the cause.
+_WRITE_FAILED = re.compile(
+    "No space left on device|Disk quota exceeded|File too large|PytorchStreamWriter failed|unexpected pos"
+)
+
+
+@contextmanager
+def work_folder() -> Iterator[Path]:
+    """Yield a temporary folder for the files that go to `dp` and come from it.
+
+    `dp` never writes the user's file itself, because it reports a full disk as a crash.
+    """
+    try:
+        with TemporaryDirectory() as folder:
+            yield Path(folder)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise _no_room(str(error.strerror)) from error
+
+
+def _no_room(cause: str) -> UserError:
+    return UserError(
+        f"The temporary files for DeePMD-kit do not fit in {gettempdir()}: {cause}. "
+        "Make room there, or set TMPDIR to another folder."
+    )
 
 
 def find_dp(suffix: str) -> str:
@@ -48,5 +81,7 @@ def _run(name: Path, *arguments: str | Path) -> None:
         [find_dp(name.suffix), *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )
     if done.returncode:
+        if _WRITE_FAILED.search(done.stderr):
+            raise _no_room("the disk or your quota is full")
         last = done.stderr.strip().splitlines()[-1:] or [f"status {done.returncode}"]
         raise UserError(f"{name}: DeePMD-kit's `dp` failed on it. It said: {last[0][:500]}")

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from dptrain.config.data import DataConfig
 from dptrain.config.input import Input
 from dptrain.config.model import ModelConfig
@@ -12,12 +14,14 @@ from dptrain.data.faults import reporting
 from dptrain.data.find import check_parameters
 from dptrain.data.frame import Frame
 from dptrain.data.sampling import Sampler
+from dptrain.data.stress import check_stresses
 from dptrain.data.system import System, exclusion
 from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
 from dptrain.train.data.census import Census
 from dptrain.train.data.coverage import check_coverage, check_labels
 from dptrain.train.data.opening import open_systems
+from dptrain.train.data.virial_check import check_virials
 from dptrain.train.step.loss import Loss
 
 log = logging.getLogger(__name__)
@@ -51,6 +55,9 @@ def check(plan: Plan) -> Iterator[str]:
 def _check_task(task: str, config: Input, problems: _Problems) -> Iterator[str]:
     training = config.training
     model, *parts, _ = open_systems(config, problems)
+    if model.type_map:
+        with reporting(problems):
+            model.check_lone_atoms()
     excluded: dict[str, dict[str, list[int]]] = {}
     all_opened, censuses, summary = not problems.count, [], []
     sections = {"Training data": training.training_data, "Validation data": training.validation_data}
@@ -61,8 +68,11 @@ def _check_task(task: str, config: Input, problems: _Problems) -> Iterator[str]:
             with reporting(problems):
                 sampler = _sampler(systems, data)
                 if data is training.training_data:
-                    check_labels(Loss(config.loss), sampler, task)
+                    check_labels(Loss(config.loss), sampler, parts[1], task)
         census, faulty = _read_all(systems, model, problems)
+        # A collapsed cell has a huge stress too, and is reported once.
+        sound = [each.only(~np.isin(each.rows, faulty.get(each.source.name, []))) for each in systems]
+        check_stresses([each for each in sound if each.n_frames], None, problems)
         # Frames that are held out belong to the training data's section.
         section = (
             "training_data"
@@ -83,6 +93,9 @@ def _check_task(task: str, config: Input, problems: _Problems) -> Iterator[str]:
             f"{title}{f' of {task}' * bool(task)}: {len(systems)} system{'s' * (len(systems) > 1)}"
         )
         summary += [f"  {heading:<19}{text}" for heading, text in lines]
+    if parts[0] and not problems.count:
+        with reporting(problems):
+            check_virials(config, parts[0], parts[1], task)
     yield from summary
     for section, frames in excluded.items():
         key = of_task(task, f"training.{section}")

@@ -3,13 +3,16 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from dptrain.config.model import ModelConfig
 from dptrain.config.multi_task import of_task
+from dptrain.data.density import densest_frames
 from dptrain.data.sample import bounded_sample, work_of
 from dptrain.data.sampling import Sampler
+from dptrain.data.source import BIT
 from dptrain.data.system import System
 from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
@@ -18,12 +21,18 @@ from dptrain.train.step.loss import Loss
 
 log = logging.getLogger(__name__)
 
-# The most work that goes into counting neighbours before step 1, in the units of `data/sample.py`.
+# The work that goes into counting neighbours in a sample before step 1, in the units of `data/sample.py`.
 SURVEYED = 100_000
+DENSEST = 400_000  # in data beyond the sum of the two, this much more goes to the densest frames
+GLANCED = 20_000  # in place of both, with --skip-neighbor-stat
+_NAMED_SYSTEMS = 20
 
 
-def check_labels(loss: Loss, sampler: Sampler, task: str) -> None:
-    """Report the loss terms that no frame can feed, and refuse a run that has no other."""
+def check_labels(loss: Loss, sampler: Sampler, validation: Sequence[System], task: str) -> None:
+    """Report the loss terms that no frame can feed, and the systems that lack the label of another.
+
+    A run in which no frame feeds any term is refused.
+    """
     drawn = [system for system, p in zip(sampler.systems, sampler.probabilities, strict=True) if p > 0]
     starved = {
         term: " and ".join(sorted(loss.labels_of(term)))
@@ -37,11 +46,33 @@ def check_labels(loss: Loss, sampler: Sampler, task: str) -> None:
         )
     for term, labels in starved.items():
         log.warning(of_task(task, f"loss.start_pref_{term} has no effect: no training frame has {labels}."))
+    needed = {label for term in loss.terms if term not in starved for label in loss.labels_of(term)}
+    whose = f" of {task}" if task else ""
+    for label in sorted(needed, key=BIT.__getitem__):
+        _name_unlabelled(label, drawn, f"training systems{whose}")
+        _name_unlabelled(label, validation, f"validation systems{whose}")
     if loss.config.enable_atom_ener_coeff and not any(
         "atom_ener_coeff" in each.label_counts for each in drawn
     ):
         line = "loss.enable_atom_ener_coeff has no effect: no training frame has atom_ener_coeff."
         log.warning(of_task(task, line))
+
+
+def _name_unlabelled(label: str, systems: Sequence[System], kind: str) -> None:
+    """Warn of the systems in which some or all frames lack a label of the loss."""
+    missing = {system: count for system in systems if (count := system.n_frames - system.count(label))}
+    if not missing:
+        return
+    lines = [
+        f"The loss has a term for {label}, but {len(missing)} of the {len(systems)} {kind} lack that label. "
+        "These frames do not count in the term:"
+    ]
+    # Those with the most such frames come first, since a long list is cut.
+    for system in sorted(missing, key=missing.__getitem__, reverse=True)[:_NAMED_SYSTEMS]:
+        lines.append(f"  {system.name}: no {label} in {missing[system]} of {system.n_frames} frames")
+    if len(missing) > _NAMED_SYSTEMS:
+        lines.append(f"  and {len(missing) - _NAMED_SYSTEMS} more systems")
+    log.warning("\n".join(lines))
 
 
 def check_coverage(model: ModelConfig, survey: Survey, *, inherited: bool) -> None:
@@ -55,13 +86,11 @@ def check_coverage(model: ModelConfig, survey: Survey, *, inherited: bool) -> No
             )
         return
     for key, request in model.descriptor.neighbor_lists().items():
-        if survey.overflows(key, request.sel):
-            outcome = "dptrain keeps them all, but DeePMD-kit will drop the surplus"
-            if model.truncate_neighbors:
-                outcome = "The surplus is dropped, as before; model.truncate_neighbors: false would keep it"
+        if model.truncate_neighbors and survey.overflows(key, request.sel):
             log.warning(
                 f"model.descriptor.{key} stays {request.sel}, and the data has up to {survey.largest[key]} "
-                f"neighbours. {outcome}."
+                "neighbours. The surplus is dropped, as before; model.truncate_neighbors: false would "
+                "keep it."
             )
 
 
@@ -73,15 +102,37 @@ def check_geometry(systems: Sequence[System], model: ModelConfig) -> None:
 
 
 def survey_systems(survey: Survey, systems: Sequence[System], model: ModelConfig) -> bool:
-    """Add every frame to the survey or, of large data, a sample. Return whether it was every frame."""
-    start, lists = time.perf_counter(), model.descriptor.neighbor_lists()
-    whole = work_of(systems) <= SURVEYED
-    log.info(f"Counting neighbours{'' if whole else ' in a sample'} (--skip-neighbor-stat skips this).")
-    # The seed is fixed, so that models which differ only in their seeds get the same `sel`.
-    for portion in bounded_sample(systems, SURVEYED, np.random.default_rng(0)):
-        for frame in portion.frames:
+    """Add every frame to the survey or, of large data, a sample and the densest frames.
+
+    Return whether it was every frame.
+    """
+    start = time.perf_counter()
+    whole = work_of(systems) <= SURVEYED + DENSEST
+    scope = "" if whole else " in a sample and in the densest frames"
+    log.info(f"Counting neighbours{scope} (--skip-neighbor-stat skips this).")
+    _add_sample(survey, systems, model, SURVEYED + DENSEST if whole else SURVEYED)
+    if not whole:
+        lists = model.descriptor.neighbor_lists()
+        for number, index in densest_frames(systems, list(lists.values()), DENSEST):
+            (frame,) = systems[number].frames([index])
             survey.add(frame.structure, lists, len(model.type_map))
     counts = ", ".join(f"{most} for {key}" for key, most in survey.largest.items())
     shortest = "" if survey.shortest is None else f"; shortest distance {survey.shortest:.3f} Å"
     log.info(f"Most neighbours: {counts}{shortest} ({time.perf_counter() - start:.1f} s).")
     return whole
+
+
+def glance_at_systems(survey: Survey, systems: Sequence[System], model: ModelConfig) -> bool:
+    """Add a small sample to the survey, without a word. Return whether it was every frame."""
+    with suppress(UserError):  # a faulty frame is refused when training reads it
+        _add_sample(survey, systems, model, GLANCED)
+        return work_of(systems) <= GLANCED
+    return False
+
+
+def _add_sample(survey: Survey, systems: Sequence[System], model: ModelConfig, budget: int) -> None:
+    lists = model.descriptor.neighbor_lists()
+    # The seed is fixed, so that models which differ only in their seeds get the same `sel`.
+    for portion in bounded_sample(systems, budget, np.random.default_rng(0)):
+        for frame in portion.frames:
+            survey.add(frame.structure, lists, len(model.type_map))

@@ -21,7 +21,7 @@ from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models, mark_cases
 from dptrain.train.beginning import finetune
 from dptrain.train.beginning.command import Start
-from dptrain.train.beginning.inherit import inherited_config, inherited_models
+from dptrain.train.beginning.inherit import OF_A_NEW_RUN, inherited_config, inherited_models
 from dptrain.train.beginning.pretrained import Parent
 from dptrain.train.data.coverage import check_coverage, survey_systems
 from dptrain.train.data.opening import TaskData
@@ -48,7 +48,8 @@ def fresh_state(
     configs = plan.models
     for name, parent in parents.items():
         if start.finetune is None:
-            configs[name] = inherited_config(configs[name], parent.model.config, parent.name)
+            stored = parent.model.config
+            configs[name] = inherited_config(configs[name], stored, parent.name, free=OF_A_NEW_RUN)
         else:
             wanted = (
                 finetune.with_script_of(parent, configs[name]) if start.pretrain_script else configs[name]

@@ -20,9 +20,11 @@ from dptrain.train.beginning.origins import new_fittings, with_new_fittings
 from dptrain.train.beginning.pretrained import Parent, Pretrained
 from dptrain.train.data.coverage import check_geometry, check_labels
 from dptrain.train.data.opening import TaskData, open_data
+from dptrain.train.data.virial_check import check_virials
 from dptrain.train.ranks import Ranks
 from dptrain.train.run import Run
 from dptrain.train.setup.assemble import assemble
+from dptrain.train.setup.capacities import settle_capacities
 from dptrain.train.setup.fresh import fresh_state
 from dptrain.train.setup.resumed import resumed_state
 from dptrain.train.step.loss import Loss
@@ -34,6 +36,7 @@ def prepare(plan: Plan, start: Start, beginning: Beginning, ranks: Ranks) -> Run
     """The leading rank, which alone knows the `beginning`, makes the first state for all."""
     options, first, parents = plan.common.training, None, {}
     per_step = ranks.size * options.accumulate_batches
+    cut_is_given = any("truncate_neighbors" in model.model_fields_set for model in plan.models.values())
     seed = ranks.collect(secrets.randbits(32) if options.seed is None else options.seed)[0]
     with ranks.together():
         if ranks.leads:
@@ -49,6 +52,8 @@ def prepare(plan: Plan, start: Start, beginning: Beginning, ranks: Ranks) -> Run
         plan = plan.with_models({name: with_type_map(model, type_map) for name, model in plan.models.items()})
         if ranks.leads:
             first = _first_state(plan, start, beginning, parents, data, per_step)
+            may_cut = start.for_deepmd and beginning.checkpoint is None and not cut_is_given
+            first = settle_capacities(plan, start, first, data, may_cut=may_cut)
             first.run["origins"] = beginning.origins
             if new := {name for name, parent in parents.items() if not parent.with_fitting}:
                 first.run["origins"] = with_new_fittings(first.run["origins"], plan, new)
@@ -122,8 +127,11 @@ def _first_state(
     per_step: int,
 ) -> Checkpoint:
     for name, config in plan.tasks.items():
-        check_labels(Loss(config.loss), data[name].training, name)
         validation = data[name].validation
+        held_out = [] if validation is None else validation.systems
+        check_labels(Loss(config.loss), data[name].training, held_out, name)
+        if beginning.checkpoint is None or start.restart is not None:
+            check_virials(config, data[name].training.systems, held_out, name)
         if validation is not None and beginning.checkpoint is None and not start.skip_neighbor_stat:
             check_geometry(validation.systems, config.model)
     if beginning.checkpoint is None:
