@@ -279,7 +279,7 @@ FAULTS = [
     ("all.lmdb/data.mdb", in_lmdb({"energies": encoded([np.nan])}), "frame 5 holds nan in energy"),
     ("all.lmdb/data.mdb", in_lmdb({"forces": encoded([1, 2, 3])}), "frame 5 has 3 values of force"),
     ("all.lmdb/data.mdb", in_lmdb({"forces": encoded([1]) | {"type": "O"}}), "forces of frame 5 is not"),
-    ("ase.xyz", text(lambda t: t.replace(" energy=", " name=5'-AMP energy=")), "quote .* not closed"),
+    ("ase.xyz", text(lambda t: t.replace(" energy=", " name='AMP energy=")), "quote .* not closed"),
     ("ase.xyz", text(lambda t: t.replace(" pbc", " energy=1 pbc")), "energy is given more than once"),
     ("ase.xyz", text(lambda t: t.replace(" pbc", ' pbc="T F T" pbc')), "pbc is given more than once"),
     ("all@1.traj", cut, "cut short"),
@@ -290,7 +290,6 @@ FAULTS = [
     ("ase.xyz", text(lambda t: re.sub(r"energy=\S+", "energy=nan", t)), "frame 0 holds nan in energy"),
     ("ase.xyz", text(lambda t: re.sub(r"energy=\S+", "energy=1,5", t)), "energy has 2 numbers"),
     ("ase.xyz", text(lambda t: re.sub(r'Lattice=".*?"', "", t)), "frame 0 has no volume"),
-    ("ase.xyz", text(lambda t: t.replace(" energy=", " REF_energy=", 1)), "frame 1 and those before it"),
     ("ase.xyz", text(lambda t: t.replace(" pbc", ' virial="1 0 0 0 1 0 0 0 1" pbc')), "virial and stress"),
 ]
 

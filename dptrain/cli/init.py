@@ -14,9 +14,12 @@ from dptrain.files import replacing
 @click.argument("paths", metavar="DATA...", nargs=-1, required=True)
 @click.option("-o", "--output", type=PATH, default="input.yaml", show_default=True, help="The file to write.")
 @click.option("-t", "--type-map", default="", help="Names for types that the data only numbers, such as O,H.")
+@click.option("--no-forces", is_flag=True, help="Write an input that does not train on forces.")
 @LABEL_KEYS
 @logged
-def init(paths: tuple[str, ...], output: Path, type_map: str, label_keys: dict[str, str]) -> None:
+def init(
+    paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, label_keys: dict[str, str]
+) -> None:
     """Look at folders, files or globs of labelled data, and write an input that trains on them."""
     if output.suffix.lower() not in (".yaml", ".yml"):
         raise UserError(f"{output}: the input has comments, so its name must end in .yaml or .yml.")
@@ -26,7 +29,7 @@ def init(paths: tuple[str, ...], output: Path, type_map: str, label_keys: dict[s
     from dptrain.config.recipe import recipe
     from dptrain.data.outline import outline
 
-    data = outline(paths, names_of_types([type_map]), label_keys)
+    data = outline(paths, names_of_types([type_map]), label_keys, forces=not no_forces)
     with replacing(output) as scratch:
         scratch.write_text(recipe(data), encoding="utf-8")
     for name in data.unused:

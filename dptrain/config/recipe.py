@@ -98,7 +98,10 @@ def _loss(data: Outline) -> list[str]:
         if label in data.labels:
             lines += [f"  start_pref_{label[0]}: {start}", f"  limit_pref_{label[0]}: 1"]
         elif label != "virial":
-            lines += [f"  start_pref_{label[0]}: 0  # the data has no {label}", f"  limit_pref_{label[0]}: 0"]
+            lines += [
+                f"  start_pref_{label[0]}: 0  # no {label} is trained on",
+                f"  limit_pref_{label[0]}: 0",
+            ]
     return lines
 
 

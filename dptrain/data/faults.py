@@ -3,8 +3,6 @@
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
-from typing import Any
 
 from dptrain.config.report import shortened
 from dptrain.errors import UserError
@@ -49,10 +47,3 @@ def few_of(items: Sequence[str], separator: str = ", ") -> str:
 
 def changed_in_use(path: object) -> UserError:
     return UserError(f"{path} was cut short or rewritten after it was opened. Leave data unchanged in a run.")
-
-
-def import_extra(module: str, packages: str, path: object) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise UserError(f"Reading {path} needs {error.name}: pip install {packages}") from error

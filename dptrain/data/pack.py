@@ -1,5 +1,6 @@
 """Writing any data as one packed file."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,8 +14,11 @@ from dptrain.data.needs import Needs
 from dptrain.data.predictions import mark_packed
 from dptrain.data.readers.packed import PackWriter, create
 from dptrain.data.source import Source
+from dptrain.data.unread import Unread
 from dptrain.errors import UserError
 from dptrain.files import replacing
+
+log = logging.getLogger(__name__)
 
 _ATOMS_AT_ONCE = 20_000
 
@@ -46,6 +50,8 @@ def pack(
         declared = bool(type_map) or not elements or order_is_declared(sources, elements)
         writer.finish(elements or None, declared=declared)
         mark_packed(file, sources)
+    if not_read := Unread.of(sources).describe():
+        log.info(not_read)
     return n_systems, sum(len(group.rows) for source in sources for group in source.groups())
 
 

@@ -35,6 +35,8 @@ def describe(title: str, sampler: Sampler) -> list[str]:
         lines[0] += f", drawn together in batches of {sampler.pooling}"
     for name, *cells, labels in rows:
         lines.append("  ".join(["", name.ljust(name_width), *map(str.rjust, cells, widths), labels]).rstrip())
+    if n_weighted := sum(system.count("label_weights") for system in systems):
+        lines.append(f"  Weights in the data scale the loss of {n_weighted} of these frames.")
     return lines
 
 

@@ -38,6 +38,10 @@ class Findings(BaseModel):
     left_out: dict[str, list[int]] = {}  # frame numbers by reason
     predicted: list[int] = []
     remarks: list[str] = []
+    # These three are the Labeller's.
+    unread_columns: list[str] = []
+    unread_keys: list[str] = []
+    warnings: list[str] = []
 
 
 class Reading(NamedTuple):
@@ -132,7 +136,7 @@ def omissions(sources: Sequence[Converted]) -> list[str]:
             frames_by_reason[reason].append((source.name, frames))
         for remark in source.findings.remarks:
             files_by_remark[remark].append(source.name)
-    sentences = []
+    sentences = [warning for source in sources for warning in source.findings.warnings]
     for reason, files in frames_by_reason.items():
         count = sum(len(frames) for _, frames in files)
         places = [
@@ -211,6 +215,9 @@ class _Copy:
     def finish(self) -> None:
         if self._systems:
             self._labeller.finish()
+            self.findings.unread_columns = self._labeller.unread_columns
+            self.findings.unread_keys = self._labeller.unread_keys
+            self.findings.warnings = self._labeller.warnings
             self._writer.finish(list(self._elements), declared=False)
         elif not (self.findings.left_out or self.findings.remarks):
             raise UserError(f"{self._path} has no frames.")

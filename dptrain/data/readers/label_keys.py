@@ -1,4 +1,4 @@
-"""From the freely named values of ASE's files to labels."""
+"""From the freely named values of a frame in XYZ, .traj and DFT files to its labels and their weights."""
 
 import re
 from collections.abc import Mapping
@@ -10,20 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dptrain.config.report import shortened
-from dptrain.data.source import PARAMETERS, PER_ATOM, Record, as_floats
+from dptrain.data.readers.key_choice import Key, KeyChoice, Relation, advice
+from dptrain.data.readers.label_weights import WEIGHT_KEY, Weights
+from dptrain.data.source import PARAMETERS, PER_ATOM, WEIGHTED_LABELS, Record, as_floats
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 
-# The names that ASE, MACE and dpdata use, in lower case.
-_CANDIDATES = {
-    "energy": ("energy", "ref_energy", "free_energy", "energies"),
-    "force": ("forces", "force", "ref_forces"),
-    "virial": ("virial", "virials", "ref_virials", "ref_virial"),
-    "stress": ("stress", "stresses", "ref_stress"),
-}
 _UNDER_OWN_NAME = ("fparam", "aparam", "charge_spin", "atom_ener", "atom_pref", "atom_ener_coeff")
+# These hold the structure, or what `dptrain predict` says of a frame. Nobody looks for a label in them.
+_NOT_LABELS = {
+    *("species", "z", "numbers", "positions", "lattice", "properties", "pbc", "charge", "spin"),
+    *("labels", "origin", "model_energy"),
+    *_UNDER_OWN_NAME,
+}
+_MOST_UNREAD = 100
 _VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]  # xx yy zz yz xz xy
-_TENSORS = ("virial", "stress")
 # dpdata's way of stating units, and the spellings of ours.
 _UNIT_KEY = re.compile(r"(energy|forces?|stress|virial)[-_]units?", re.IGNORECASE)
 _OUR_UNIT = re.compile(r"ev( ?/ ?(a|å|ang|angstrom)(\^?3|³|\*\*3)?)?", re.IGNORECASE)
@@ -34,7 +35,7 @@ class FileWideError(UserError):
 
 
 class Entry(NamedTuple):
-    """A frame of one of ASE's files. `info` has the values of the frame, and `arrays` those of its atoms."""
+    """A frame as a file has it. `info` has the values of the frame, and `arrays` those of its atoms."""
 
     elements: list[str]
     positions: Floats
@@ -45,92 +46,138 @@ class Entry(NamedTuple):
 
 
 class Labeller:
-    """Finds the labels in the frames of one file, under the `chosen` keys or else the usual ones."""
+    """Finds the labels in the frames of one file, under the `chosen` keys or else the usual ones.
+
+    Attributes:
+        unread_columns: The names of the values per atom that some frame had, and that were put to no use.
+        unread_keys: The same for the values per frame.
+        warnings: What the user should know of the file, once `finish` has been called.
+    """
 
     def __init__(self, path: Path, chosen: Mapping[str, str] | None) -> None:
         """With None, it takes no labels."""
-        self._path, self._chosen, self._labelled = path, chosen or {}, chosen is not None
-        self._common: dict[str, set[str]] = {}  # the candidates that every frame with that label has had
-        self._passed_over: dict[str, str] = {}
+        self._path = path
+        self._chosen = chosen or {}
+        self._labelled = chosen is not None
+        self._choices = [KeyChoice(path, label, self._chosen) for label in ("energy", "force", "virial")]
+        self.unread_columns: list[str] = []
+        self.unread_keys: list[str] = []
+        self.warnings: list[str] = []
 
     def record(self, entry: Entry, frame: int) -> Record:
-        """All but the types."""
-        place, n_atoms = f"{self._path}: frame {frame}", len(entry.elements)
-        for key, unit in entry.info.items() if self._labelled else ():
-            if _UNIT_KEY.fullmatch(key) and not _OUR_UNIT.fullmatch(str(unit)):
-                raise FileWideError(
-                    f"{place} has {key}={shortened(str(unit))}, and dptrain reads eV and Å only. "
-                    "dpdata converts such a file, to deepmd/npy for example."
-                )
+        """Return all the fields of a frame but its types."""
+        place = f"{self._path}: frame {frame}"
         record: Record = {"coord": entry.positions}
         if entry.pbc.any():
             record["box"] = entry.cell
             if not entry.pbc.all():
                 record["pbc"] = entry.pbc.astype(np.float64)
-        for name in _UNDER_OWN_NAME:
-            values = entry.arrays if name in PER_ATOM else entry.info
-            if name in values and (self._labelled or name in PARAMETERS):
-                record[name] = _numbers(values[name], name, place)
+        record |= _under_own_name(entry, PARAMETERS, place)
         if "charge_spin" not in record:
             pair = [entry.info.get("charge"), entry.info.get("spin")]
             if all(isinstance(each, int | float | np.number) for each in pair):
                 record["charge_spin"] = np.array(pair, np.float64)
-
-        for label in _CANDIDATES if self._labelled else ():
-            values = entry.arrays if label == "force" else entry.info
-            found = {}
-            for key in self._keys(label, values, place):
-                if label != "stress" or entry.pbc.any():  # a molecule has no volume to give stress a meaning
-                    found[key] = _as_label(label, _numbers(values[key], key, place), key, entry, place)
-            name = "virial" if label == "stress" else label
-            if label == "virial":
-                virials = found
-            elif label == "stress":
-                found = virials | found
-            if found:
-                record[name] = first = next(iter(found.values()))
-                # Stress and virial are each rounded when they are written.
-                slack = (
-                    {"rtol": 1e-4, "atol": 1e-5 * n_atoms} if label == "stress" else {"rtol": 0, "atol": 1e-7}
-                )
-                for other in list(found.values())[1:]:
-                    if not np.allclose(first, other, slack["rtol"], slack["atol"], equal_nan=True):
-                        raise _ambiguous(f"{place} has", list(found), label)
+        if self._labelled:
+            _check_units(entry, place)
+            record |= self._labels(entry, frame, place)
         return record
 
     def finish(self) -> None:
-        for label, key in self._passed_over.items():
-            if label not in self._common:
-                raise UserError(
-                    f"No frame of {self._path} has {self._chosen[label]}, the key given for {label}. "
-                    f"It has {key}."
-                )
+        """Refuse a file whose labels are in doubt. Only at its end can advice fit every frame."""
+        if conflicts := [conflict for choice in self._choices if (conflict := choice.conflict())]:
+            texts, keys = zip(*conflicts, strict=True)
+            raise UserError(f"{' '.join(texts)} Say which is the label, as in {advice(self._chosen, keys)}.")
+        self.warnings = [warning for choice in self._choices for warning in choice.left_out(self._chosen)]
 
-    def _keys(self, label: str, values: Mapping[str, Any], place: str) -> list[str]:
-        keys = [key for key in values if key.lower() in _CANDIDATES[label]]
-        if label in self._chosen:
+    def _labels(self, entry: Entry, frame: int, place: str) -> Record:
+        weights = Weights(entry.info, place)
+        record: Record = {}
+        factors = dict.fromkeys(WEIGHTED_LABELS, 1.0)
+        if weights.frame > 0:
+            record |= _under_own_name(entry, ("atom_ener", "atom_pref", "atom_ener_coeff"), place)
+        if "atom_ener" in record or weights.frame == 0:
+            factors["atom_ener"] = weights.frame
+
+        read: set[str] = set()
+        for choice in self._choices:
+            values = entry.arrays if choice.label == "force" else entry.info
+            taken, passed_over = choice.divide(values)
+            read.update(key.name for key in taken)
+            # A molecule has no volume to give stress a meaning.
+            weighted = {
+                key: weights.factor(key.kind, values[key.name])
+                for key in (*taken, *passed_over)
+                if key.kind != "stress" or entry.pbc.any()
+            }
+            # A value whose weight is 0 is a placeholder, and may be anything.
+            keys = [key for key in taken if weighted.get(key)]
+            others = [key for key in passed_over if weighted.get(key)]
             if keys:
-                self._passed_over[label] = keys[0]
-            keys = [self._chosen[label]] if self._chosen[label] in values else []
-        elif label in _TENSORS and (other := next(iter(self._chosen.keys() & _TENSORS), None)):
-            if keys:
-                self._passed_over.setdefault(other, keys[0])
-            keys = []
-        if keys:
-            before = self._common.setdefault(label, set(keys))
-            if before.isdisjoint(keys):
-                raise _ambiguous(f"{place} and those before it have", [*sorted(before), *keys], label)
-            before.intersection_update(keys)
-        return keys
+                record[choice.label] = _agreed_label(choice, keys, others, entry, frame, place)
+                factors[choice.label] = weighted[keys[0]]
+                if keys[0].kind == "stress":
+                    record["from_stress"] = np.ones(1)
+            elif any(key in weighted for key in taken):
+                factors[choice.label] = 0.0
+            elif others and not taken:
+                choice.note_unlabelled(others)
+        if set(factors.values()) != {1.0}:
+            record["label_weights"] = np.array(list(factors.values()))
+        _note_unread(self.unread_columns, entry.arrays, read)
+        _note_unread(self.unread_keys, entry.info, read)
+        return record
 
 
-def _ambiguous(subject: str, keys: list[str], label: str) -> UserError:
-    hint = " Forces are the gradient of free_energy." if "free_energy" in keys else ""
-    key = "free_energy" if hint else keys[-1]
-    return FileWideError(
-        f"{subject} {' and '.join(keys)}, which differ. Say which is the label, as in "
-        f'"label_keys": {{"{label}": "{key}"}} beside "systems", or --label-key {label}={key}.{hint}'
-    )
+def _agreed_label(
+    choice: KeyChoice, keys: list[Key], passed_over: list[Key], entry: Entry, frame: int, place: str
+) -> Floats:
+    """Return the label under the first of `keys`, and tell `choice` how the other keys compare with it."""
+    label = _as_label(keys[0], entry, place)
+
+    def relation(key: Key) -> Relation:
+        other = _as_label(key, entry, place)
+        relative, absolute = 0.0, 1e-7
+        if "stress" in (key.kind, keys[0].kind):  # stress and virial are each rounded when they are written
+            relative, absolute = 1e-4, 1e-5 * len(entry.elements)
+        if np.allclose(label, other, relative, absolute, equal_nan=True):
+            return "equal"
+        return "opposite" if np.allclose(label, -other, relative, absolute) else "different"
+
+    choice.note_agreement(frame, keys, [relation(key) for key in keys[1:]])
+    for key in passed_over:
+        try:
+            choice.note_beside(key, relation(key))
+        except UserError:  # a key that is not read may hold anything
+            choice.note_beside(key, "different")
+    return label
+
+
+def _under_own_name(entry: Entry, fields: tuple[str, ...], place: str) -> Record:
+    """Return those of the fields that a frame has under their own names, in any letter case."""
+    record = {}
+    for name in fields:
+        values = entry.arrays if name in PER_ATOM else entry.info
+        if keys := [key for key in values if key.lower() == name]:
+            key = name if name in keys else keys[0]
+            record[name] = _numbers(values[key], key, place)
+    return record
+
+
+def _note_unread(unread: list[str], values: Mapping[str, Any], read: set[str]) -> None:
+    for name in values:
+        if name in read or name in unread or name.lower() in _NOT_LABELS or len(unread) == _MOST_UNREAD:
+            continue
+        if not (WEIGHT_KEY.fullmatch(name) or _UNIT_KEY.fullmatch(name)):
+            unread.append(name)
+
+
+def _check_units(entry: Entry, place: str) -> None:
+    for key, unit in entry.info.items():
+        if _UNIT_KEY.fullmatch(key) and not _OUR_UNIT.fullmatch(str(unit)):
+            raise FileWideError(
+                f"{place} has {key}={shortened(str(unit))}, and dptrain reads eV and Å only. "
+                "Convert the values to those units, and then remove that key."
+            )
 
 
 def _numbers(value: Any, key: str, place: str) -> Floats:
@@ -140,17 +187,24 @@ def _numbers(value: Any, key: str, place: str) -> Floats:
     raise UserError(f"{place}: {key} should be numbers, such as -1.5e-3.")
 
 
-def _as_label(label: str, values: Floats, key: str, entry: Entry, place: str) -> Floats:
-    sizes = {"energy": [1], "force": [3 * len(entry.elements)]}.get(label, [6, 9])
+def _as_label(key: Key, entry: Entry, place: str) -> Floats:
+    """Return the values of a key as a flat energy, force or virial."""
+    values = _numbers(
+        (entry.arrays if key.kind == "force" else entry.info)[key.name], key.name, place
+    ).ravel()
+    sizes = {"energy": [1], "force": [3 * len(entry.elements)]}.get(key.kind, [6, 9])
     if values.size not in sizes:
         raise UserError(
-            f"{place}: {key} has {values.size} numbers, and needs {' or '.join(map(str, sizes))}."
+            f"{place}: {key.name} has {values.size} numbers, and needs {' or '.join(map(str, sizes))}."
         )
-    values = values.ravel()[_VOIGT] if label in _TENSORS and values.size == 6 else values.ravel()
-    if label != "stress":
+    if key.kind in ("virial", "stress") and values.size == 6:
+        values = values[_VOIGT]
+    if key.kind != "stress":
         return values
     with np.errstate(all="ignore"):  # a cell with NaN is refused when its frame is read
         volume = abs(np.linalg.det(entry.cell))
         if volume == 0 and not entry.pbc.all():
-            raise UserError(f"{place} has {key}, but no volume to turn it into a virial. Give the virial.")
+            raise UserError(
+                f"{place} has {key.name}, but no volume to turn it into a virial. Give the virial."
+            )
         return -volume * values

@@ -1,11 +1,17 @@
-"""Extended XYZ. ASE parses each frame's line of keys; the frames are found here.
+"""Extended XYZ, as its specification, ASE, MACE and GPUMD write it.
 
-ASE's own loop takes a blank line for the end of the file, and its errors name no line.
+This module finds the frames and their key=value pairs. ASE parses each value and NumPy each column, from
+the text as it stands. No library takes a whole file or line of all those programs:
+
+- ASE's reader ends the file at a blank line, and ignores `lattice=` and `properties=`. Its parser of lines
+  garbles nested arrays, refuses six stresses, and takes the next pair for the value of `name=`.
+- The `extxyz` package (0.4.6) drops all the keys of a line that ASE wrote with `smiles=C=O` or `name=`.
 """
 
+import io
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,74 +19,103 @@ from typing import Any
 import numpy as np
 
 from dptrain.config.report import shortened
-from dptrain.data.faults import cause, import_extra
+from dptrain.data.faults import cause
+from dptrain.data.readers.file_kinds import DECOMPRESSION_ERRORS, open_bytes
 from dptrain.data.readers.label_keys import Entry
 from dptrain.errors import UserError
+from dptrain.graph.structure import Floats
 
-# ASE insists on nine numbers under these keys, where others write six. Under another name it lets them be.
-_TENSOR_KEY, _RENAMED = re.compile(r"(?<!\S)(?=(?:stress|virial)\s*=)"), "\0"
-# ASE takes the next pair for the value of a key that has an empty one, although it writes such keys itself.
-_EMPTY_VALUE = re.compile(r"""(?<==)(?:\s*(?:""|''))?(?=\s+[\w-]+\s*=)""")
-_QUOTED = re.compile(r"""(?<!\\)(?:"(?:\\.|[^"\\])*+"|'[^']*+'|\{[^{}]*+\}|\[[^][]*+\])""")
-_STRUCTURE_KEYS = "lattice|properties|pbc|fparam|charge|spin|charge_spin"
-_LABEL_KEYS = r"\w{0,40}(?:energy|virial|stress)\w{0,40}"
-_COUNT = re.compile(r"\s*0*[1-9][0-9]{0,8}\s*")
+_STRING = r'"(?:\\.|[^"\\])*+"'
+_ROW = re.compile(rf'\[(?:{_STRING}|[^]["])*+\]')
+_MATRIX = re.compile(rf"\[\s*{_ROW.pattern}(?:\s*,\s*{_ROW.pattern})*+\s*\]")
+_ENCLOSED = rf"{_STRING}|'[^']*+'|\{{[^{{}}]*+\}}|{_MATRIX.pattern}|{_ROW.pattern}"
+_PAIR = re.compile(
+    rf"""
+    (?P<key>{_STRING}|[^\s=]++)
+    (?:\s*+=(?:
+        (?=\s++[\w-]++\s*+=)  # an empty value, before the next pair
+        |\s*+(?P<value>(?P<enclosed>{_ENCLOSED})?+(?P<bare>(?:\\.|\S)*+))
+    ))?
+    """,
+    re.VERBOSE,
+)
+_STRUCTURE_KEY = re.compile("lattice|properties|pbc|fparam|charge|spin|charge_spin", re.IGNORECASE)
+_LABEL_KEY = re.compile("energ|virial|stress|weight", re.IGNORECASE)
+# Files that were joined with `cat` may each have brought a byte-order mark.
+_COUNT = re.compile(r"\ufeff?\s*0*([1-9][0-9]{0,8})\s*")
+_PLAIN_COLUMNS = "species:S:1:pos:R:3"
 # ASE's own names for them work in its files too.
-_OWN_COLUMNS = {"pos": "pos", "positions": "pos", "species": "species", "symbols": "species", "numbers": "Z"}
+_OWN_COLUMNS = {
+    "pos": "pos",
+    "positions": "pos",
+    "species": "species",
+    "symbols": "species",
+    "z": "Z",
+    "numbers": "Z",
+}
+_FORTRAN_EXPONENTS = str.maketrans("dD", "ee")
 
 Line = tuple[int, str]
 
 
 def read_xyz(path: Path, *, labels: bool) -> Iterator[Entry | UserError]:
-    """Each frame, or what is wrong with it. After a wrong count, it goes on at the next line that has one."""
-    ase = import_extra("ase.io.extxyz", "ase", path)
-    symbols = import_extra("ase.data", "ase", path).chemical_symbols
-    names = _STRUCTURE_KEYS + f"|{_LABEL_KEYS}" * labels
-    needed = re.compile(rf"(?<!\S)({names})\s*=(?=\s*(\S*))", re.IGNORECASE)
+    """Yield each frame, or what is wrong with it. A wrong count of atoms spoils only its own frame.
+
+    Args:
+        labels: Whether the labels are wanted. If not, what could only hide or confuse a label is no fault.
+    """
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        # Bytes that are not UTF-8 do no harm in a comment, and spoil only their own frame in a number.
+        with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", errors="replace") as file:
             for frame, block in enumerate(_blocks(file)):
                 place = f"{path}, line {block[0][0]}: frame {frame}"
                 try:
                     comment, rows = _divided(block, place)
-                    info = _keys(ase, comment, needed) if "=" in comment else {}
-                    yield _entry(symbols, info, rows, path, frame)
+                    info = _keys(comment, labels=labels) if "=" in comment else {}
+                    yield _entry(info, _columns(info, rows, path, frame, labels=labels))
                 except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
                     yield UserError(f"{place} is not valid extended XYZ: {cause(error)}.")
                 except UserError as error:
                     yield error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    except DECOMPRESSION_ERRORS as error:
+        yield UserError(f"{path} is cut short or cannot be read ({cause(error)}). Write or copy it again.")
 
 
 def _blocks(file: Iterable[str]) -> Iterator[list[Line]]:
     """The lines that are not blank, from one count of atoms to the next."""
     block: list[Line] = []
     room = 0
-    for number, line in enumerate(file, 1):
-        if line.isspace():
-            continue
-        # The line right after a count is a comment, which may be a number too.
-        if _COUNT.fullmatch(line) and not (len(block) == 1 and room and block[0][0] == number - 1):
-            if block:
-                yield block
-            block, room = [], int(line) + 2
-        if len(block) <= room:  # one line too many is enough to tell
-            block.append((number, line))
+    try:
+        for number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            # The line right after a count is a comment, which may be a number too.
+            is_comment = len(block) == 1 and room and block[0][0] == number - 1
+            if not is_comment and (count := _COUNT.fullmatch(line)):
+                if block:
+                    yield block
+                block = []
+                room = int(count[1]) + 2
+            if len(block) <= room:  # one line too many is enough to tell
+                block.append((number, line))
+    except DECOMPRESSION_ERRORS:
+        if block and len(block) == room:  # the damage begins after a whole frame
+            yield block
+        raise
     if block:
         yield block
 
 
 def _divided(block: list[Line], place: str) -> tuple[str, list[Line]]:
     """The line of keys, and those of the atoms."""
-    (number, count), *rows = block
-    if not _COUNT.fullmatch(count):
-        raise UserError(f'{place} should begin with its number of atoms, and not with "{_shown(count)}".')
+    (number, first), *rows = block
+    if number == 1 and "\0" in first:
+        raise UserError(f"{place} is not UTF-8 text. Save it as UTF-8, or unpack it if it is compressed.")
+    if not (count := _COUNT.fullmatch(first)):
+        raise UserError(f'{place} should begin with its number of atoms, and not with "{_shown(first)}".')
     # Blank lines may come before the keys, or in their place.
     comment = rows.pop(0)[1] if rows and (rows[0][0] == number + 1 or "=" in rows[0][1]) else ""
-    if len(rows) < (n_atoms := int(count)):
+    if len(rows) < (n_atoms := int(count[1])):
         raise UserError(f"{place} is cut short: it has {len(rows)} of its {n_atoms} atoms.")
     if len(rows) > n_atoms:
         number, line = rows[n_atoms]
@@ -95,58 +130,135 @@ def _shown(line: str) -> str:
     return shortened(line.strip())
 
 
-def _keys(ase: Any, comment: str, needed: re.Pattern[str]) -> dict[str, Any]:
-    comment = _EMPTY_VALUE.sub("-", comment)
-    info = ase.key_val_str_to_dict(_TENSOR_KEY.sub(_RENAMED, comment))
-    for key in [key for key in info if key.startswith(_RENAMED)]:
-        value = info.pop(key)
-        info[key[1:]] = np.reshape(value, (3, 3), order="F") if np.shape(value) == (9,) else value
-    # ASE keeps the last of two values, and lets a quote that is not closed run to the end of the line.
-    pairs = needed.findall(_QUOTED.sub(lambda quoted: f"-{quoted[0].encode().hex()}-", comment))
-    for key, count in Counter(key for key, _ in dict.fromkeys(pairs)).items():
-        if count > 1:
-            raise ValueError(f"{key} is given more than once, with different values")
-        if key not in info:
-            raise ValueError(f"a quote or bracket before {key} is not closed")
+def _keys(comment: str, *, labels: bool) -> dict[str, Any]:
+    """Return the values of a frame by their keys. The keys of the structure are put in lower case.
+
+    A key without a value gets an empty array, which no label or cell accepts.
+    """
+    info: dict[str, Any] = {}
+    texts: dict[str, str] = {}
+    for pair in _PAIR.finditer(comment):
+        key = pair["key"].strip('"')
+        if _hides_pairs(pair):
+            raise ValueError(f"a quote or bracket after {shortened(key)}= is not closed")
+        text = pair["value"] or ""
+        if of_structure := _STRUCTURE_KEY.fullmatch(key):
+            key = key.lower()
+        if texts.setdefault(key, text) != text and (of_structure or (labels and _LABEL_KEY.search(key))):
+            raise ValueError(f"{shortened(key)} is given more than once, with different values")
+        # GPUMD takes t and f, which ASE does not.
+        value = _value(text.upper() if key == "pbc" else text)
+        if key.lower() in ("stress", "virial") and getattr(value, "shape", None) == (9,):
+            value = np.reshape(value, (3, 3), order="F")  # ASE writes these two column by column
+        info[key] = value
     return info
 
 
-def _entry(symbols: list[str], info: dict[str, Any], rows: list[Line], path: Path, frame: int) -> Entry:
-    own = {key.lower(): value for key, value in info.items()}
-    cell = np.zeros((3, 3))
-    if "lattice" in own:  # vector after vector; ASE has made columns of them if it knew the key
-        cell = np.asarray(own["lattice"], np.float64).reshape(3, 3)
-        cell = cell.T if "Lattice" in info else cell
-    pbc = np.asarray(own.get("pbc", "lattice" in own))
-    if pbc.dtype.kind not in "bi":
-        raise ValueError('pbc should be like "T T F"')
+def _hides_pairs(pair: re.Match[str]) -> bool:
+    """Whether a value opens a quote or bracket that leaves it unclear where the later pairs begin."""
+    if not pair["value"]:
+        return False
+    if pair["enclosed"]:  # it may have been closed by the quote that opens a later value
+        return "=" in pair["enclosed"] and pair["enclosed"][0] in "\"'" and bool(pair["bare"].strip(",;"))
+    return pair["bare"].startswith(tuple("\"'[{")) and "=" in pair.string[pair.end() :]
 
-    parts = str(own.get("properties", "species:S:1:pos:R:3")).split(":")
+
+def _value(text: str) -> Any:
+    """Parse one value with ASE. A nested array goes row by row, since ASE knows only flat ones."""
+    from ase.io.extxyz import key_val_str_to_dict
+
+    if _MATRIX.fullmatch(text):
+        return [_value(row) for row in _ROW.findall(text[1:-1])]
+    value = key_val_str_to_dict(f"value={text}")["value"]
+    if isinstance(value, str) and (words := value.replace(",", " ").split()):
+        with suppress(ValueError):  # it is text, and not numbers such as 1.5D-3
+            return _reals(words).squeeze()[()]
+    return value
+
+
+def _reals(words: Iterable[str]) -> Floats:
+    line = " ".join(words).translate(_FORTRAN_EXPONENTS)
+    return np.loadtxt([line], comments=None, ndmin=1)
+
+
+def _columns(
+    info: dict[str, Any], rows: list[Line], path: Path, frame: int, *, labels: bool
+) -> dict[str, Any]:
+    """Return the values of the atoms by the names in `Properties`, each as (atoms, width)."""
+    parts = str(info.get("properties", _PLAIN_COLUMNS)).split(":")
     names = parts[::3]
     names = [name if (usual := _OWN_COLUMNS.get(name.lower(), name)) in names else usual for name in names]
-    kinds, widths = parts[1::3], [int(width) for width in parts[2::3]]
+    kinds = [kind.upper() for kind in parts[1::3]]
+    widths = [int(width) for width in parts[2::3]]
     if len(parts) % 3 or len(set(names)) < len(names) or min(widths) < 1 or set(kinds) - set("RISL"):
         raise ValueError("Properties should name each column once, as in species:S:1:pos:R:3:forces:R:3")
-    table, width = [line.split() for _, line in rows], sum(widths)
+
+    table = [line.split() for _, line in rows]
+    width = sum(widths)
+    is_plain = "properties" not in info
     for (number, _), words in zip(rows, table, strict=True):
-        if len(words) != width:
+        # The specification passes over the further columns of plain XYZ, but they may be the forces.
+        if len(words) == width or (len(words) > width and is_plain and not labels):
+            continue
+        found = f"{path}, line {number}: an atom of frame {frame} has {len(words)} columns"
+        if is_plain and len(words) > width:
             raise UserError(
-                f"{path}, line {number}: an atom of frame {frame} has {len(words)} columns, and Properties "
-                f"gives {width}. The file is cut short, or that key or the number of atoms is wrong."
+                f"{found}, and the frame has no Properties key. Name the columns in one, as in "
+                f"Properties={_PLAIN_COLUMNS}:forces:R:3 if the positions are followed by forces."
             )
-    arrays, columns = {}, zip(*table, strict=True)
+        raise UserError(
+            f"{found}, and Properties gives {width}. "
+            "The file is cut short, or that key or the number of atoms is wrong."
+        )
+
+    arrays = {}
+    columns = zip(*table, strict=False)
     for name, kind, count in zip(names, kinds, widths, strict=True):
         values = list(islice(columns, count))
-        numeric = name == "pos" or kind in "RI"
-        if numeric and "_" in "".join(map("".join, values)):  # Python would read 1_0 as 10
-            raise ValueError(f"a number of {name} has an underscore")
-        arrays[name] = np.array(values, np.float64 if numeric else object).T
+        if name != "pos" and kind in "SL":
+            arrays[name] = np.array(values, object).T
+            continue
+        try:
+            arrays[name] = _reals(map(" ".join, values)).reshape(count, -1).T
+        except ValueError:
+            _check_numbers(name, values, rows, path, frame)
+            raise
+    return arrays
+
+
+def _check_numbers(
+    name: str, values: list[tuple[str, ...]], rows: list[Line], path: Path, frame: int
+) -> None:
+    """Name the first atom whose value in these columns is no number."""
+    for (number, _), words in zip(rows, zip(*values, strict=True), strict=True):
+        try:
+            _reals(words)
+        except ValueError as error:
+            raise UserError(
+                f'{path}, line {number}: an atom of frame {frame} has "{_shown(" ".join(words))}" for '
+                f"{shortened(name)}, which should be numbers such as -1.5e-3."
+            ) from error
+
+
+def _entry(info: dict[str, Any], arrays: dict[str, Any]) -> Entry:
+    from ase.data import chemical_symbols
+
     if "pos" not in arrays or not arrays.keys() & {"species", "Z"}:
         raise ValueError("Properties needs pos, and species or Z")
     species = arrays["species"] if "species" in arrays else arrays["Z"]
-    if species.dtype != object and not np.isin(species, range(len(symbols))).all():
+    if species.dtype == object:
+        elements = [name.capitalize() for name in species[:, 0].tolist()]
+    elif np.isin(species, range(len(chemical_symbols))).all():
+        elements = [chemical_symbols[int(number)] for number in species[:, 0].tolist()]
+    else:
         raise ValueError("an atomic number is that of no element")
-    elements = [
-        each.capitalize() if isinstance(each, str) else symbols[int(each)] for each in species[:, 0].tolist()
-    ]
+
+    pbc = np.asarray(info.get("pbc", "lattice" in info))
+    if pbc.dtype.kind not in "bi" or pbc.shape not in ((), (3,)):
+        raise ValueError('pbc should be like "T T F"')
+    cell = np.asarray(info.get("lattice", np.zeros(3)), np.float64)
+    if cell.shape not in ((3,), (9,), (3, 3)):
+        raise ValueError("Lattice should be three vectors of three numbers")
+    # Flat or nested, the numbers go vector after vector. Three alone are the diagonal.
+    cell = np.diag(cell) if cell.shape == (3,) else cell.reshape(3, 3)
     return Entry(elements, arrays.pop("pos"), cell, np.broadcast_to(pbc.astype(bool), 3), info, arrays)

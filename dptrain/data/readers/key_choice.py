@@ -1,0 +1,195 @@
+"""Which of a frame's keys holds a label, and what to advise where a file leaves that open."""
+
+import json
+import re
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from dptrain.errors import UserError
+
+# The names that ASE, MACE, GPUMD and dpdata use, as `_spelling` gives them, and what each holds.
+_USUAL = {
+    "energy": "energy",
+    "ref_energy": "energy",
+    "free_energy": "energy",
+    "force": "force",
+    "ref_force": "force",
+    "virial": "virial",
+    "ref_virial": "virial",
+    "stress": "stress",
+    "ref_stress": "stress",
+}
+_KINDS = {"energy": ("energy",), "force": ("force",), "virial": ("virial", "stress")}
+_PLURAL_ENDING = re.compile(r"(?<=force)s$|(?<=virial)s$|(?<=stress)es$")
+_DOUBTFUL_SIGN = (
+    "Their sign is in doubt. To train on them too, give them a tensor of the same key and sign as the others."
+)
+
+Relation = Literal["equal", "opposite", "different"]
+
+
+class Key(NamedTuple):
+    """A key or column as the file spells it, and its kind: energy, force, virial or stress."""
+
+    name: str
+    kind: str
+
+
+class _Conflict(NamedTuple):
+    """A frame whose keys for one label disagree."""
+
+    frame: int
+    keys: tuple[Key, ...]
+    opposite: bool
+
+
+class KeyChoice:
+    """Chooses the keys of one label in each frame of a file, and remembers what that left out.
+
+    Attributes:
+        label: energy, force or virial. Stresses count as virials.
+    """
+
+    def __init__(self, path: Path, label: str, chosen: Mapping[str, str]) -> None:
+        """`chosen` is the user's `label_keys`. A value may list keys with commas, the preferred one first."""
+        self.label = label
+        self._path = path
+        self._chosen: list[Key] = []
+        for kind in chosen.keys() & _KINDS[label]:
+            first, *others = (name.strip() for name in chosen[kind].split(","))
+            # A list for the virial may go on with `stress`, and one for the stress with `virial`.
+            self._chosen = [Key(first, kind), *(self._usual(name) or Key(name, kind) for name in others)]
+        self._found = False
+        self._conflict: _Conflict | None = None
+        self._key_sets: Counter[tuple[Key, ...]] = Counter()  # of the frames that had no chosen key
+        self._relations: dict[str, Relation] = {}  # of a usual key to a chosen one in the same frame
+
+    def divide(self, names: Collection[str]) -> tuple[list[Key], list[Key]]:
+        """Return the keys of a frame that hold the label, and the usual keys that are passed over."""
+        usual = [key for name in names if (key := self._usual(name))]
+        if not self._chosen:
+            return sorted(usual, key=lambda key: key.kind == "stress"), []
+        for wanted, kind in self._chosen:
+            alike = (name for name in names if _spelling(name) == _spelling(wanted))
+            if taken := ([wanted] if wanted in names else list(alike)):
+                self._found = True
+                return [Key(name, kind) for name in taken], [key for key in usual if key.name not in taken]
+        return [], usual
+
+    def note_agreement(self, frame: int, keys: Sequence[Key], relations: Collection[Relation]) -> None:
+        """Take the keys that give a frame its label, and how the others relate to the first."""
+        if not self._chosen:
+            self._key_sets[tuple(keys)] += 1
+        if self._conflict is None and set(relations) - {"equal"}:
+            opposite = "opposite" in relations and len({key.kind for key in keys}) > 1
+            self._conflict = _Conflict(frame, tuple(keys), opposite)
+
+    def note_beside(self, key: Key, relation: Relation) -> None:
+        """Take how a key that is passed over relates to the chosen one of the same frame."""
+        if relation != "equal":
+            self._relations.setdefault(_spelling(key.name), relation)
+
+    def note_unlabelled(self, keys: Sequence[Key]) -> None:
+        """Take the usual keys of a frame that has none of the chosen ones."""
+        self._key_sets[tuple(keys)] += 1
+
+    def conflict(self) -> tuple[str, list[Key]] | None:
+        """Describe the first frame whose keys disagree, and return the keys that would settle the file."""
+        if self._conflict is None:
+            return None
+        frame, keys, opposite = self._conflict
+        names = " and ".join(key.name for key in keys)
+        text = f"{self._path}: frame {frame} has {names}, which differ."
+        best = _preferred(key for key in keys if not (opposite and key.kind == "stress"))
+        if _spelling(best.name) == "free_energy":
+            text += " Forces are the gradient of free_energy."
+        if opposite:
+            text += (
+                " Their signs are opposite: the virial should be −stress · volume, and stress positive under "
+                "tension. Usually it is the stress that has the other sign, as VASP prints it. "
+                "If here it is the virial, name the stress instead."
+            )
+
+        # No frame may lose its label by the advice, so it lists further keys for the frames that need them.
+        advised = [best, *self._chosen]
+        doubtful = 0
+        for keys, count in self._key_sets.items():
+            if {_spelling(key.name) for key in keys} & {_spelling(key.name) for key in advised}:
+                continue
+            if sound := [key for key in keys if not (opposite and key.kind == "stress")]:
+                advised.append(_preferred(sound))
+            else:
+                doubtful += count
+        if doubtful:
+            text += f" {_frames_have(doubtful)} only a stress. {_DOUBTFUL_SIGN}"
+        return text, advised
+
+    def left_out(self, chosen: Mapping[str, str]) -> list[str]:
+        """Return warnings about the frames that have a usual key, but none of the chosen ones.
+
+        Raises:
+            UserError: If nothing in the file shows that this key holds something other than the label.
+        """
+        if not self._chosen:
+            return []
+        counts: Counter[Key] = Counter()
+        for keys, count in self._key_sets.items():
+            counts[_preferred(keys)] += count
+        wanted = " or ".join(key.name for key in self._chosen)
+        given_for = f"the key given for {self._chosen[0].kind}"
+        warnings = []
+        for key, count in counts.items():
+            found = f"{self._path}: {_frames_have(count)} {key.name} but not {wanted}, {given_for}."
+            if not self._found:
+                found = f"No frame of {self._path} has {wanted}, {given_for}. It has {key.name}."
+            both = advice(chosen, [[*self._chosen, key]])
+            way = f"If {key.name} is the label there, give both keys: {both}."
+            relation = self._relations.get(_spelling(key.name))
+            if relation is None:
+                raise UserError(f"{found} {way} If it is not, rename it in the file.")
+            if relation == "opposite":
+                way = _DOUBTFUL_SIGN
+            warnings.append(f"{found} They count as having no {self.label}. {way}")
+        return warnings
+
+    def _usual(self, name: str) -> Key | None:
+        kind = _USUAL.get(_spelling(name), "")
+        return Key(name, kind) if kind in _KINDS[self.label] else None
+
+
+def advice(chosen: Mapping[str, str], changes: Iterable[Sequence[Key]]) -> str:
+    """Write out all of `label_keys`, with the keys of some labels changed, as flags and for an input."""
+    table = dict(chosen)
+    for keys in changes:
+        if keys[0].kind in _KINDS["virial"]:
+            table = {kind: names for kind, names in table.items() if kind not in _KINDS["virial"]}
+        table[keys[0].kind] = ",".join(dict.fromkeys(key.name for key in keys))
+    flags = " ".join(f"--label-key {shlex.quote(f'{kind}={names}')}" for kind, names in table.items())
+    return f'{flags} or, beside "systems", "label_keys": {json.dumps(table, ensure_ascii=False)}'
+
+
+@lru_cache(1024)
+def _spelling(name: str) -> str:
+    """Return a key in lower case and in the singular, so that its spellings compare equal."""
+    return _PLURAL_ENDING.sub("", name.lower()).replace("energies", "energy")
+
+
+def _preferred(keys: Iterable[Key]) -> Key:
+    """Return the key that is most likely the label.
+
+    MACE's REF_ keys exist to tell labels from predictions. A virial has fewer conventions than a stress.
+    """
+
+    def rank(key: Key) -> tuple[bool, bool, bool]:
+        spelling = _spelling(key.name)
+        return spelling.startswith("ref_"), spelling == "free_energy", key.kind == "virial"
+
+    return max(keys, key=rank)
+
+
+def _frames_have(count: int) -> str:
+    return "1 frame has" if count == 1 else f"{count} frames have"
