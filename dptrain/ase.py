@@ -7,14 +7,10 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+from ase import Atoms
+from ase.calculators import calculator
+from ase.stress import full_3x3_to_voigt_6_stress
 from numpy.typing import ArrayLike
-
-try:
-    from ase import Atoms
-    from ase.calculators import calculator
-    from ase.stress import full_3x3_to_voigt_6_stress
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("dptrain.ase needs ASE: pip install ase", name="ase") from error
 
 from dptrain.data.source import PARAMETERS
 from dptrain.deploy.arrays import to_structures

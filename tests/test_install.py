@@ -47,7 +47,7 @@ def test_the_example_overwrites_nothing(scratch, name):
 
 
 def test_help_imports_nothing_slow():
-    slow = "torch=None, numpy=None, pydantic=None, h5py=None, yaml=None"
+    slow = "torch=None, ase=None, dpdata=None, numpy=None, pydantic=None, h5py=None, yaml=None"
     done = run(f"import sys; sys.modules.update({slow}); sys.argv[1:] = ['--help']; import dptrain.__main__")
     assert (done.returncode, "example" in done.stdout) == (0, True), done.stderr
 

@@ -21,6 +21,7 @@ from dptrain.data.readers.dft_steps import (
     NO_FORCES,
     UNCONVERGED,
     LeftOut,
+    Remark,
     Steps,
     dft_entry,
     elements_of_atoms,
@@ -33,7 +34,7 @@ _ABACUS_STEP = re.compile(
     r"(?m)^ *(?:final etot is|#TOTAL ENERGY#) +(?P<energy>\S+) +eV|convergence has (?:not|NOT) been achieved"
 )
 _CP2K_STRESS = re.compile(r"STRESS\| \w+ stress tensor \[(\w+)\]\n.*\n((?:.*\n){3})")
-_CP2K_PERIODICITY = re.compile(r"CELL\| Periodicity +(\w+)")
+_CP2K_PERIODICITY = re.compile(r"(?:CELL|POISSON)\| Periodicity +(\w+)")
 _ESPRESSO_HYBRID_ENERGY = re.compile(r"!! +total energy += *(\S+) Ry")
 _GAUSSIAN_GEOMETRY = re.compile(r"(?m)^(?= +(?:Input|Z-Matrix) orientation:)")
 # With MP2, double hybrids, coupled cluster, CI, excited states or ONIOM, "SCF Done" is not the energy.
@@ -107,6 +108,8 @@ def _read_abacus(path: Path, log: str) -> Steps:
     if any(energies):
         data = _parsed(f"abacus/{calculation}", str(folder))
         entries = list(_entries(data, signed_volume=calculation != "scf"))
+        if _is_left_handed(Path(structure)):
+            entries = [_inverted(entry) if np.linalg.det(entry.cell) > 0 else entry for entry in entries]
     # dpdata does not say which steps it dropped, so its frames are recognised by their energies.
     n_found = 0
     for energy in energies:
@@ -121,20 +124,32 @@ def _read_abacus(path: Path, log: str) -> Steps:
         raise ValueError("its frames do not match the energies in the log")
 
 
+def _is_left_handed(structure: Path) -> bool:
+    blocks = abacus.stru.split_stru_block(structure.read_text(errors="replace").splitlines())
+    return bool(np.linalg.det(abacus.stru.parse_lattice_vectors_block(blocks["LATTICE_VECTORS"])) < 0)
+
+
+def _inverted(entry: Entry) -> Entry:
+    """Undo what dpdata does to a left-handed STRU: it inverts the cell and the atoms, but not the forces."""
+    return entry._replace(cell=-entry.cell, positions=-entry.positions)
+
+
 def _read_cp2k(path: Path, log: str) -> Steps:
     periodicity = _CP2K_PERIODICITY.search(log)
     pbc = [periodicity is None or axis in periodicity[1] for axis in "XYZ"]
     if re.search(r"GLOBAL\| Run type +MD", log):
         yield from _read_cp2k_md(path, log, pbc)
         return
-    # CP2K appends to its output, and dpdata reads the last run.
-    *loops, rest = log.rpartition("Multiplication driver")[2].split("ENERGY| Total")
+    earlier_runs, _, last_run = log.rpartition("Multiplication driver")
+    if "ENERGY| Total" in earlier_runs:
+        yield Remark("CP2K appended several runs to one file, of which only the last is read")
+    *loops, rest = last_run.split("ENERGY| Total")
     if len(loops) > 1:
         raise UserError(
             f"{path} has {len(loops)} steps, and dpdata reads CP2K's single points and MD runs only. "
             "Convert it to deepmd/npy with cp2kdata."
         )
-    if "SCF run NOT converged" in (loops[0] if loops else rest):
+    if _cp2k_is_unconverged(loops[0] if loops else rest):
         yield LeftOut(UNCONVERGED)
     elif not loops:
         yield CUT_SHORT
@@ -168,7 +183,12 @@ def _read_cp2k_md(path: Path, log: str, pbc: list[bool]) -> Steps:
     steps = cp2k.output.Cp2kSystems(str(path), str((own or trajectories)[0]))
     for loop, data in zip(loops, steps, strict=False):  # a killed run has begun one more loop
         (entry,) = _entries(data, pbc=pbc)
-        yield LeftOut(UNCONVERGED, entry) if "SCF run NOT converged" in loop else entry
+        yield LeftOut(UNCONVERGED, entry) if _cp2k_is_unconverged(loop) else entry
+
+
+def _cp2k_is_unconverged(loop: str) -> bool:
+    """Return the last verdict in a step's output, which may have several inner loops."""
+    return loop.rfind("SCF run NOT converged") > loop.rfind("SCF run converged")
 
 
 def _read_espresso(path: Path, log: str) -> Steps:
