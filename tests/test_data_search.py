@@ -9,7 +9,6 @@ import ase.io
 import dft_outputs as made
 import numpy as np
 import pytest
-from ase.calculators.singlepoint import SinglePointCalculator
 from inputs import dptrain_command, whole_input
 from models import TYPE_MAP
 from systems import write_system
@@ -104,14 +103,14 @@ def test_only_the_predicted_frames_of_a_joined_file_are_left_out():
     assert [(frame.source[1], frame.labels["energy"]) for frame in system.all_frames()] == [(0, -7), (2, -7)]
 
 
-def test_a_prediction_that_dft_has_labelled_again_is_reference_data():
-    write({"data/dft.xyz": XYZ})
-    dptrain_command("predict", "-m", MODEL, "-s", "data", "-o", "pred.xyz")
+def test_labels_that_were_added_to_a_prediction_are_reference_data():
+    write({"dft.xyz": XYZ, "data/a.xyz": XYZ.replace("energy", "dft_energy")})
+    dptrain_command("predict", "-m", MODEL, "-s", "dft.xyz", "-o", "pred.xyz")
     atoms = ase.io.read("pred.xyz")
-    ase.io.write("data/copied.xyz", atoms)
-    atoms.calc = SinglePointCalculator(atoms, energy=-8.0, forces=np.ones((2, 3)))
-    ase.io.write("data/relabelled.xyz", atoms)
-    assert list(frames_of("data")) == ["data/dft.xyz", "data/relabelled.xyz"]
+    atoms.info["dft_energy"] = -8.0
+    ase.io.write("data/b.xyz", atoms)
+    systems = find_systems(["data"], Needs(TYPE_MAP), None, {"energy": "dft_energy"})
+    assert [system.frames([0])[0].labels["energy"] for system in systems] == [-7, -8]
 
 
 def test_a_trajectory_of_our_calculator_is_no_reference_data():
@@ -120,13 +119,6 @@ def test_a_trajectory_of_our_calculator_is_no_reference_data():
     atoms.calc = Calculator(MODEL)
     atoms.get_forces()
     ase.io.write("data/md.traj", atoms)
-    assert list(frames_of("data")) == ["data/dft.xyz"]
-
-
-def test_predictions_of_earlier_releases_are_recognised():
-    write(
-        {"data/dft.xyz": XYZ, "data/old.xyz": XYZ.replace("energy", 'labels="model-labelled by a.dp" energy')}
-    )
     assert list(frames_of("data")) == ["data/dft.xyz"]
 
 

@@ -155,7 +155,7 @@ def test_an_overflowed_stress_costs_only_the_virial():
 def test_single_points_of_other_codes(write):
     Path("run").mkdir()
     path = write("run")
-    Path("run/coord.xyz").write_text("1\n\nO 0 0 0\n")
+    path.with_name("coord.xyz").write_text("1\n\nO 0 0 0\n")
     assert_steps(read(path), [0])
     assert_steps(read("."), [0])
 

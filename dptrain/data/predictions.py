@@ -2,13 +2,12 @@
 
 | Format | Mark |
 | --- | --- |
-| Extended XYZ | The keys `labels` and `model_energy` of a frame |
+| Extended XYZ | The key `labels` of a frame |
 | `deepmd/npy` | The file `labels.txt` of a system |
 | Packed | The dataset `predicted`, which lists frames |
 """
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ import numpy as np
 from dptrain.data.faults import few_of
 from dptrain.data.readers.hdf5 import Hdf5File, member
 from dptrain.data.readers.packed import Packed
-from dptrain.data.source import Record, Source
+from dptrain.data.source import Source
 from dptrain.data.subset import Subset
 from dptrain.graph.structure import Ints
 
@@ -28,21 +27,13 @@ log = logging.getLogger(__name__)
 CREDIT = "model-labelled by"
 CREDIT_FILE = "labels.txt"
 CREDIT_KEY = "labels"
-ENERGY_KEY = "model_energy"
 _PACKED_DATASET = "predicted"
 
 
-def frame_is_predicted(info: Mapping[str, Any], record: Record) -> bool:
-    """Return whether the keys of a frame mark the labels in `record` as predictions.
-
-    ASE keeps those keys when a frame is computed again with DFT. Its energy then differs from the model's.
-    """
-    if not str(info.get(CREDIT_KEY)).startswith(CREDIT):
-        return False
-    model_energy = info.get(ENERGY_KEY)
-    if "energy" not in record or not isinstance(model_energy, int | float | np.number):
-        return True
-    return math.isclose(record["energy"].item(), float(model_energy), rel_tol=0, abs_tol=1e-6)
+def frame_is_predicted(info: Mapping[str, Any], label_keys: Mapping[str, str]) -> bool:
+    """Return whether a frame is marked, and its label is the model's `energy` and not one added later."""
+    is_marked = str(info.get(CREDIT_KEY)).startswith(CREDIT)
+    return is_marked and label_keys.get("energy", "energy").lower() in ("energy", "free_energy")
 
 
 def folder_is_predicted(folder: Path) -> bool:
@@ -101,7 +92,8 @@ def reference_data(found: Sequence[Source], named: Sequence[Source]) -> list[Sou
     if accidental:
         log.warning(
             f"Left out model-labelled frames, which dptrain predicted: {listed(accidental)}. "
-            "To use them as reference data, give their own file or folder."
+            "To use them as reference data, give their own file or folder. If you have replaced their "
+            f"labels, remove the key {CREDIT_KEY} from the XYZ file, or {CREDIT_FILE} from the folder."
         )
     kept = []
     for source in found:

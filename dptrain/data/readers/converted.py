@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from dptrain.config.limits import MAX_TYPES
 from dptrain.data.faults import cause, changed_in_use, few_of, refuse_all
-from dptrain.data.predictions import CREDIT, CREDIT_KEY, ENERGY_KEY, frame_is_predicted
+from dptrain.data.predictions import CREDIT, CREDIT_KEY, frame_is_predicted
 from dptrain.data.readers.cache import cached, state_of
 from dptrain.data.readers.dft_steps import DFT_KEYS, LeftOut, Remark, Steps
 from dptrain.data.readers.file_kinds import DECOMPRESSION_ERRORS, DFT_KINDS, VASP_KINDS, FileKind
@@ -235,7 +235,7 @@ class _Copy:
             self._systems[name] = self._writer.add_system(name, len(entry.elements))
         self._writer.add(record, self._systems[name], partial("{}: frame {}".format, self._path, frame))
         self._last = record, self._systems[name]
-        if frame_is_predicted(entry.info, record):
+        if frame_is_predicted(entry.info, self._reading.keys or {}):
             self.findings.predicted.append(frame)
 
 
@@ -276,7 +276,7 @@ def _read_trajectory(path: Path) -> Iterator[Entry]:
                         values[name.upper()] = values[name]
                     values[name] = value
             if results and atoms.calc.name == "dptrain":
-                info |= {CREDIT_KEY: f"{CREDIT} dptrain's calculator", ENERGY_KEY: results.get("energy")}
+                info[CREDIT_KEY] = f"{CREDIT} dptrain's calculator"
             if (atoms.numbers < 0).any():  # ASE would count from the end of its table
                 raise ValueError("an atomic number is negative")
             yield Entry(atoms.get_chemical_symbols(), atoms.positions, atoms.cell[:], atoms.pbc, info, arrays)

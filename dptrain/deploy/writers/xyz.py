@@ -7,7 +7,7 @@ from urllib.parse import quote
 import numpy as np
 
 from dptrain.data.frame import Frame
-from dptrain.data.predictions import CREDIT_KEY, ENERGY_KEY
+from dptrain.data.predictions import CREDIT_KEY
 from dptrain.errors import UserError
 from dptrain.files import replacing
 from dptrain.graph.structure import Floats
@@ -58,7 +58,6 @@ def _lines(frame: Frame, type_map: list[str], credit: str) -> Iterator[str]:
             keys[name] = _numbers(value)
     keys["pbc"] = " ".join("T" if box is not None and each else "F" for each in structure.pbc)
     keys[CREDIT_KEY] = _text(credit)
-    keys[ENERGY_KEY] = keys["energy"]
     keys["origin"] = _text("{} frame {}".format(*frame.source))
 
     yield str(len(species))
