@@ -41,7 +41,7 @@ _LARGEST_SCALE = 60.0
 # A fit that misses their size by more than this factor is not trusted with their sign.
 _USUAL_SCALE = 4.0
 # By how much a fit to forces and virials together must get better when the virials are corrected.
-_MISFIT_RATIO = 1.5
+_MISFIT_RATIO = 2.5
 _MARGIN_FOR_SIGN = 0.1
 _MARGIN_FOR_UNIT = 0.5
 _FRAMES_OF_A_STRETCH = 24

@@ -46,7 +46,9 @@ def resumed_state(
         _report_changes(plan, checkpoint, data, n_steps)
         for name, state in tasks.items():
             survey = checkpoint.branches[name].survey
-            if not state["surveyed"] and not start.skip_neighbor_stat:
+            # Large data is never surveyed whole, and another sample of the same data would add nothing.
+            is_new = start.restart is not None or not survey.largest
+            if is_new and not state["surveyed"] and not start.skip_neighbor_stat:
                 state["surveyed"] = survey_systems(survey, data[name].training.systems, configs[name])
             check_coverage(configs[name], survey, inherited=True)
     run = checkpoint.run | {"tasks": tasks}
