@@ -79,7 +79,8 @@ def search(given: str, patterns: Sequence[str] | None, report: Report) -> list[P
 
     kept = [place for place, is_kept in places.items() if is_kept]
     kinds = choose_files([place.path for place in kept if place.kind is None], passed_over)
-    found = [place._replace(kind=kind) for place in kept if (kind := place.kind or kinds.get(place.path))]
+    told = [place._replace(kind=place.kind or kinds.get(place.path)) for place in kept]
+    found = [place for place in told if place.kind is not None]
     for reason, paths in passed_over.items():
         log.info(f"Passed over {reason}: {few_of([str(path) for path in paths])}.")
     if not found and len(kept) < len(places):

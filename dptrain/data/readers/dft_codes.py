@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 from dpdata.format import Format
-from dpdata.formats import abacus, cp2k, gaussian, qe
-from dpdata.unit import PressureConversion
+from dpdata.formats.abacus import md, relax, scf, stru
+from dpdata.formats.cp2k.output import Cp2kSystems
+from dpdata.formats.gaussian.log import to_system_data as parse_gaussian
+from dpdata.unit import EnergyConversion, PressureConversion
 
 from dptrain.data.faults import cause
 from dptrain.data.readers.dft_steps import (
@@ -90,9 +92,9 @@ def _read_abacus(path: Path, log: str) -> Steps:
     if not (folder / "INPUT").is_file():
         raise UserError(f"{path} can be read only with the INPUT and STRU of its run, in {folder}.")
     settings = (folder / "INPUT").read_text(errors="replace").split("\n")
-    if Path(abacus.relax.get_log_file(str(folder), settings)).resolve() != path.resolve():
+    if Path(relax.get_log_file(str(folder), settings)).resolve() != path.resolve():
         raise UserError(f"{path} is not of the run that {folder / 'INPUT'} describes. Restore that input.")
-    if not Path(structure := abacus.scf.get_geometry_in(str(folder), settings)).is_file():
+    if not Path(structure := scf.get_geometry_in(str(folder), settings)).is_file():
         raise UserError(f"{path} can be read only with the structure of its run, {structure}.")
 
     calculation = path.stem.removeprefix("running_").removeprefix("cell-")
@@ -103,7 +105,7 @@ def _read_abacus(path: Path, log: str) -> Steps:
     if calculation == "scf":
         energies = energies[-1:]
     elif calculation == "md":
-        energies = energies[:: abacus.md.get_coord_dump_freq(settings)]
+        energies = energies[:: md.get_coord_dump_freq(settings)]
     entries: list[Entry] = []
     if any(energies):
         data = _parsed(f"abacus/{calculation}", str(folder))
@@ -125,8 +127,8 @@ def _read_abacus(path: Path, log: str) -> Steps:
 
 
 def _is_left_handed(structure: Path) -> bool:
-    blocks = abacus.stru.split_stru_block(structure.read_text(errors="replace").splitlines())
-    return bool(np.linalg.det(abacus.stru.parse_lattice_vectors_block(blocks["LATTICE_VECTORS"])) < 0)
+    blocks = stru.split_stru_block(structure.read_text(errors="replace").splitlines())
+    return bool(np.linalg.det(stru.parse_lattice_vectors_block(blocks["LATTICE_VECTORS"])) < 0)
 
 
 def _inverted(entry: Entry) -> Entry:
@@ -180,7 +182,7 @@ def _read_cp2k_md(path: Path, log: str, pbc: list[bool]) -> Steps:
     if len(own or trajectories) != 1:
         raise UserError(f"{path} is an MD run, and needs its trajectory PROJECT-pos-1.xyz beside it.")
     loops = log.split("ENERGY| Total")[:-1]
-    steps = cp2k.output.Cp2kSystems(str(path), str((own or trajectories)[0]))
+    steps = Cp2kSystems(str(path), str((own or trajectories)[0]))
     for loop, data in zip(loops, steps, strict=False):  # a killed run has begun one more loop
         (entry,) = _entries(data, pbc=pbc)
         yield LeftOut(UNCONVERGED, entry) if _cp2k_is_unconverged(loop) else entry
@@ -217,7 +219,7 @@ def _read_espresso(path: Path, log: str) -> Steps:
                 f"dpdata cannot read {path} with {found[0]} ({cause(error)}). {way_out}"
             ) from error
         if hybrid := _ESPRESSO_HYBRID_ENERGY.findall(log):  # dpdata would take an earlier loop's energy
-            data["energies"] = [float(hybrid[-1]) * qe.scf.ry2ev]
+            data["energies"] = [float(hybrid[-1]) * EnergyConversion("rydberg", "eV").value()]
         yield from _entries(data)
 
 
@@ -233,7 +235,7 @@ def _read_gaussian(path: Path, log: str) -> Steps:
         if "Convergence failure" in step or "Convergence criterion not met" in last_loop:
             yield LeftOut(UNCONVERGED)
         elif "Forces (Hartrees/Bohr)" in step:
-            data = gaussian.log.to_system_data(io.StringIO(step))
+            data = parse_gaussian(io.StringIO(step))
             n_vectors = 0 if data["nopbc"] else len(data["cells"][0])
             data["cells"] = [np.vstack([data["cells"][0][:n_vectors], np.zeros((3 - n_vectors, 3))])]
             yield from _entries(data, pbc=np.arange(3) < n_vectors)

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -139,6 +140,7 @@ def _run_of(head: list[str], path: Path) -> tuple[_Run, list[Remark]]:
             f"{path} does not begin as an OUTCAR does, with its potentials, ions per type and NELM "
             f"({cause(error)}). Give the whole file, or the run's vasprun.xml."
         ) from error
+    assert nelm is not None
     remarks = [Remark(str(doubt.message).rstrip(".")) for doubt in doubts]
     return _Run(elements_of_atoms(names, atom_types), nelm), remarks
 
@@ -200,7 +202,7 @@ def read_vasprun(path: Path, *, free_energy: bool) -> Steps:
 
 def _sections(path: Path) -> Iterator[ElementTree.Element | Remark]:
     """Yield each complete child of <modeling>, with only one in memory at a time."""
-    parser = ElementTree.XMLPullParser(("start", "end"))
+    parser: Any = ElementTree.XMLPullParser(("start", "end"))
     ancestors: list[ElementTree.Element] = []
     with open_bytes(path) as file:
         while lines := file.readlines(_XML_BYTES_AT_ONCE):
