@@ -17,6 +17,7 @@ from dptrain.data.find import find_systems
 from dptrain.data.frame import Frame
 from dptrain.data.needs import Needs
 from dptrain.errors import UserError
+from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import Prediction
 from dptrain.train.step.labels import collate_labels
@@ -165,3 +166,16 @@ def test_weights_in_batches_of_one_frame_train_as_prefactors_do(scratch):
     output = trained(scratch / "weights", frame(keys) + frame(keys, distance=1.2), prefactors(1, 1))
     assert "Weights in the data scale the loss of 2 of these frames" in output
     assert_same_run(".", "../prefactors")
+
+
+def test_accumulated_batches_with_weights_train_as_one_batch(scratch):
+    text = frame("config_weight=5") + frame("energy_weight=0 config_forces_weight=0.1", distance=1.2)
+    states = []
+    for batch_size in (1, 2):
+        enter(scratch / str(batch_size))
+        Path("a.xyz").write_text(text)
+        data = {"systems": "a.xyz", "batch_size": batch_size}
+        options = {"validation_data": None, "numb_steps": 3, "accumulate_batches": 2 // batch_size}
+        train(whole_input([], training_data=data, **options))
+        states.append(read_checkpoint(Path("model.ckpt.pt")).models[""].state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=1e-9)

@@ -31,6 +31,7 @@ ARRAYS = {
 }
 MIXED = {"real_atom_types": np.array([ATYPE, ATYPE[::-1], [0, 1, 1, -1, -1], ATYPE])}
 XYZ_WORDS = ["Z", "S", "I", "L", "pos", "species", "forces", "energy", ' a="" ', " a= ", " a=5' ", "_JSON "]
+XYZ_WORDS += [" a=[[1, 2], [3, 4]] ", " a=[[1], ", " weight=2 ", " config_weight="]
 
 
 def read(path):
@@ -231,7 +232,8 @@ def assert_as_ase_reads(frames, images):
     assert len(frames) == len(images), "frames are lost or made up"
     for frame, atoms in zip(frames, images, strict=True):
         results = {} if atoms.calc is None else dict(atoms.calc.results)
-        if np.ndim(results.get("energy")):  # ASE takes a column for it too
+        # ASE takes a column for the energy too, and runs its value into a stray = after it.
+        if "energy" in results and not isinstance(results["energy"], int | float | np.number):
             del results["energy"]
         expected = {"elements": list(atoms.symbols), "coord": atoms.positions}
         expected |= {"box": atoms.cell[:]} if atoms.pbc.all() and atoms.cell.any() else {}
@@ -245,7 +247,7 @@ def xyz(rng, folder):
     path = folder / "data.xyz"
     path.write_bytes(mutations.of_text(rng, XYZ, XYZ_WORDS))
     frames = read(path)
-    lines = [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+    lines = [line for line in path.read_text("utf-8-sig", "replace").split("\n") if line.strip()]
     for frame, keys in zip(frames, lines[1::7], strict=False):
         assert "energy" in frame or not any(f" energy={each} " in keys for each in ARRAYS["energy"]), keys
     try:

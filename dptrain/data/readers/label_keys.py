@@ -20,7 +20,7 @@ _UNDER_OWN_NAME = ("fparam", "aparam", "charge_spin", "atom_ener", "atom_pref", 
 # These hold the structure, or what `dptrain predict` says of a frame. Nobody looks for a label in them.
 _NOT_LABELS = {
     *("species", "z", "numbers", "positions", "lattice", "properties", "pbc", "charge", "spin"),
-    *("labels", "origin", "model_energy"),
+    *("labels", "origin"),
     *_UNDER_OWN_NAME,
 }
 _MOST_UNREAD = 100
@@ -174,9 +174,11 @@ def _note_unread(unread: list[str], values: Mapping[str, Any], read: set[str]) -
 def _check_units(entry: Entry, place: str) -> None:
     for key, unit in entry.info.items():
         if _UNIT_KEY.fullmatch(key) and not _OUR_UNIT.fullmatch(str(unit)):
+            way = "Convert the values to those units, and then remove that key."
+            if key.lower().startswith("stress"):
+                way = "Remove that key, and name the unit with stress_unit in the input."
             raise FileWideError(
-                f"{place} has {key}={shortened(str(unit))}, and dptrain reads eV and Å only. "
-                "Convert the values to those units, and then remove that key."
+                f"{place} has {key}={shortened(str(unit))}, and dptrain reads eV and Å only. {way}"
             )
 
 

@@ -6,6 +6,7 @@ the text as it stands. No library takes a whole file or line of all those progra
 - ASE's reader ends the file at a blank line, and ignores `lattice=` and `properties=`. Its parser of lines
   garbles nested arrays, refuses six stresses, and takes the next pair for the value of `name=`.
 - The `extxyz` package (0.4.6) drops all the keys of a line that ASE wrote with `smiles=C=O` or `name=`.
+  Its C parser can also crash the interpreter on a damaged file.
 """
 
 import io
