@@ -1,6 +1,7 @@
 """The compiled graph against eager mode. Each model is compiled once and shared by its tests."""
 
 import os
+import subprocess
 from functools import cache
 
 import pytest
@@ -190,6 +191,16 @@ def test_a_program_refuses_sizes_that_it_was_not_made_for():
     program = internals.Program.compile(traced, inputs, varying, {}, {})
     assert program.accepts([torch.ones(9), torch.ones(9)])
     assert not program.accepts([torch.ones(9), torch.ones(8)])
+
+
+def test_a_program_without_the_cpp_wrapper_is_loaded_without_a_compiler(monkeypatch):
+    inputs, varying = [torch.ones(5)], [(0,)]
+    options = dict(DEFAULT_OPTIONS)
+    traced = internals.trace_symbolically(lambda x: (x.exp() + 1,), inputs, varying, {})
+    stored = internals.Program.compile(traced, inputs, varying, options, {}).to_files()
+    monkeypatch.setattr(subprocess, "Popen", None)
+    (result,) = internals.Program.from_files(stored, options)([torch.arange(9.0)])
+    torch.testing.assert_close(result, torch.arange(9.0).exp() + 1)
 
 
 def test_float32_needs_one_graph_too():

@@ -21,7 +21,7 @@ import torch
 from dptrain.compile import internals
 from dptrain.compile.options import cpu_name
 from dptrain.errors import message_of
-from dptrain.files import cache_root, drop_abandoned, replacing, usual_cache_root
+from dptrain.files import drop_abandoned, replacing, usual_cache_root
 from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
@@ -97,11 +97,11 @@ def save_entry(path: Path, files: Mapping[str, bytes]) -> None:
 
 
 def _places(path: Path) -> Iterator[Path]:
-    """Yield `path` and, if it is in the spare cache, its place in the usual one, which may be read-only."""
+    """Yield `path`, and then its place in the usual cache, which is still read if it cannot be written."""
     yield path
     usual = usual_cache_root()
-    if usual is not None and not path.is_relative_to(usual) and path.is_relative_to(spare := cache_root()):
-        yield usual / path.relative_to(spare)
+    if usual is not None and not path.is_relative_to(usual):
+        yield usual.joinpath(*path.parts[-3:])
 
 
 def _traced_part(section: Any) -> Any:

@@ -55,7 +55,7 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 @dataclass
 class _Bound:
-    """One program with the model whose weights it reads."""
+    """One program with the model whose weights it reads, as `check_against_eager` takes it."""
 
     program: internals.Program
     model: Potential
@@ -131,7 +131,8 @@ class CompiledForceField:
         elif program in self._unproven:
             with self._while_compiling():
                 self._check(program, graph)
-        return _Bound(program, self.model, self.training)(graph)
+        with torch.set_grad_enabled(self.training):
+            return AtomTerms(*program(inputs))
 
     def _add_program(self, graph: Graph) -> internals.Program:
         """Load or compile a program for a batch that no other takes, and check it on that batch."""
