@@ -162,6 +162,26 @@ def test_stresses_above_the_bound_need_their_unit(scratch):
     np.testing.assert_allclose(virials_read(), true_virials(emt_frames()), atol=1e-12)
 
 
+def test_init_stops_at_the_bound_and_writes_the_flags_into_the_input(scratch):
+    write_xyz("data.xyz", emt_frames(), lambda stress: -10 * GPA * stress)
+    assert "--stress-unit" in dptrain_command("init", "data.xyz", status=1)
+    assert "--stress-unit must be one of" in dptrain_command(
+        "init", "data.xyz", "--stress-unit=psi", status=2
+    )
+    dptrain_command("init", "data.xyz", "--stress-unit", "kbar", "--virial-sign", "opposite")
+    assert "No problems found" in dptrain_command("check", "input.yaml")
+
+
+def test_the_test_command_takes_the_conventions_as_flags(scratch):
+    write_xyz("right.xyz", emt_frames())
+    write_xyz("vasp.xyz", emt_frames(), lambda stress: -10 * GPA * stress[[0, 1, 2, 5, 3, 4]])
+    train(input_for(["right.xyz"]))
+    dptrain_command("test", "-m", "model.ckpt.pt", "-s", "right.xyz", "-d", "right")
+    flags = ["--stress-unit=kbar", "--virial-sign=opposite", "--shear-order=xy yz xz"]
+    dptrain_command("test", "-m", "model.ckpt.pt", "-s", "vasp.xyz", "-d", "vasp", *flags)
+    np.testing.assert_allclose(np.loadtxt("vasp.v.out"), np.loadtxt("right.v.out"), atol=1e-9)
+
+
 def test_gigapascals_below_the_bound_are_found_from_the_forces(scratch):
     frames = [(atoms, 0.03 * forces, 0.03 * stress) for atoms, forces, stress in emt_frames()]
     write_xyz("data.xyz", frames, lambda stress: GPA * stress)

@@ -2,10 +2,12 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
 from dptrain.cli.common import LABEL_KEYS, PATH, log, logged, names_of_types
+from dptrain.cli.options import data_section, virial_options
 from dptrain.errors import UserError
 from dptrain.files import replacing
 
@@ -16,10 +18,9 @@ from dptrain.files import replacing
 @click.option("-t", "--type-map", default="", help="Names for types that the data only numbers, such as O,H.")
 @click.option("--no-forces", is_flag=True, help="Write an input that does not train on forces.")
 @LABEL_KEYS
+@virial_options
 @logged
-def init(
-    paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, label_keys: dict[str, str]
-) -> None:
+def init(paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, **data_flags: Any) -> None:
     """Look at folders, files or globs of labelled data, and write an input that trains on them."""
     if output.suffix.lower() not in (".yaml", ".yml"):
         raise UserError(f"{output}: the input has comments, so its name must end in .yaml or .yml.")
@@ -29,7 +30,7 @@ def init(
     from dptrain.config.recipe import recipe
     from dptrain.data.outline import outline
 
-    data = outline(paths, names_of_types([type_map]), label_keys, forces=not no_forces)
+    data = outline(data_section(paths, **data_flags), names_of_types([type_map]), forces=not no_forces)
     with replacing(output) as scratch:
         scratch.write_text(recipe(data), encoding="utf-8")
     for name in data.unused:

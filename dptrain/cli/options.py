@@ -1,6 +1,7 @@
 """Options that the commands which use a model share, and checks of where their results go."""
 
 import os
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from dptrain.cli.common import PATH
 from dptrain.errors import UserError
 
 if TYPE_CHECKING:
+    from dptrain.config.data import DataConfig
     from dptrain.data.needs import Needs
     from dptrain.deploy.predictor import Predictor
 
@@ -22,6 +24,40 @@ DATAFILE = click.option("-f", "--datafile", type=PATH, help="A file that lists o
 COMPILE = click.option("--compile", "compiled", is_flag=True, help="Compile first; worth it on large sets.")
 
 _PICTURES = (".png", ".pdf", ".svg")
+
+
+def virial_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags that stand for an input's `stress_unit`, `virial_sign` and `shear_order`."""
+    options = [
+        click.option(
+            "--stress-unit", metavar="UNIT", help="That of XYZ and .traj files, such as kbar or GPa."
+        ),
+        click.option(
+            "--virial-sign", metavar="SIGN", help="opposite turns the sign of stresses and virials."
+        ),
+        click.option("--shear-order", metavar="ORDER", help='The shear terms as stored, such as "xy yz xz".'),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def data_section(
+    paths: Sequence[str], label_keys: dict[str, str], **virial_flags: str | None
+) -> "DataConfig":
+    """Return the data section of an input that says what these arguments and flags say."""
+    from pydantic import ValidationError
+
+    from dptrain.config.data import DataConfig
+
+    if not paths:
+        raise UserError("The list of systems is empty. Give at least one folder or file of data.")
+    try:
+        return DataConfig.model_validate({"systems": list(paths), "label_keys": label_keys, **virial_flags})
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").partition("; or a table")[0]
+        raise click.UsageError(f"--{str(first['loc'][0]).replace('_', '-')} {reason}.") from None
 
 
 def model_suffix() -> str:

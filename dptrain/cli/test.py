@@ -16,7 +16,9 @@ from dptrain.cli.options import (
     check_folder,
     check_picture,
     data_paths,
+    data_section,
     open_model,
+    virial_options,
 )
 from dptrain.errors import UserError
 
@@ -61,6 +63,7 @@ if TYPE_CHECKING:
 )
 @COMPILE
 @LABEL_KEYS
+@virial_options
 @HEAD
 @logged
 def test(
@@ -122,21 +125,28 @@ def _opener(
     datafile: Path | None,
     train_data: Path | None,
     valid_data: Path | None,
-    label_keys: dict[str, str],
+    **data_flags: Any,
 ) -> Callable[["Needs"], list["System"]]:
     """Check the options now, and return what opens the data once the model is known."""
-    from dptrain.data.find import check_fit, check_values, find_systems
+    from dptrain.data.datasets import Dataset
+    from dptrain.data.find import check_fit, check_values
+
+    def checked(systems: list["System"]) -> list["System"]:
+        check_fit(systems)
+        check_values(systems)
+        return systems
 
     if sum(each is not None for each in (system, datafile, train_data, valid_data)) > 1:
         raise click.UsageError("Give only one of --system, --datafile, --train-data and --valid-data.")
     if (input_path := train_data or valid_data) is None:
-        paths = data_paths(system, datafile)
-        return lambda needs: find_systems(paths, needs, None, label_keys)
-    if label_keys:
-        raise click.UsageError("With an input, its label_keys take the place of --label-key.")
+        section = data_section(data_paths(system, datafile), **data_flags)
+        return lambda needs: checked(Dataset(section, needs).systems(needs))
+    for key, value in data_flags.items():
+        if value:
+            flag = "--" + key.replace("_", "-").removesuffix("s")
+            raise click.UsageError(f"With an input, set {key} there in place of {flag}.")
 
     from dptrain.config.load import load_plan
-    from dptrain.data.datasets import Dataset
 
     tasks = load_plan(input_path, pretrain_script=True)[0].tasks  # the nets may be left to a pretrained model
     if "" not in tasks and head not in tasks:
@@ -149,9 +159,8 @@ def _opener(
 
     def open_systems(needs: "Needs") -> list["System"]:
         dataset = Dataset(data, needs, root=root)
-        systems = dataset.divided(needs, training)[train_data is None] if divided else dataset.systems(needs)
-        check_fit(systems)
-        check_values(systems)
-        return systems
+        return checked(
+            dataset.divided(needs, training)[train_data is None] if divided else dataset.systems(needs)
+        )
 
     return open_systems

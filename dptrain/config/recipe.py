@@ -15,14 +15,14 @@ class Outline:
     """What the recipe needs to know of the data.
 
     Attributes:
+        data_keys: The keys of `training_data` that say where the data is and how to read it.
         n_atoms: In all frames together.
         labels: Those of energy, force and virial that any frame has.
         parameters: The widths of those of fparam and aparam that every frame has.
         unused: Other inputs that some frames have.
     """
 
-    systems: list[str]
-    label_keys: dict[str, str]
+    data_keys: dict[str, Any]
     elements: list[str]
     n_frames: int
     n_atoms: int
@@ -110,8 +110,7 @@ def _training(data: Outline) -> list[str]:
     return [
         "training:",
         "  training_data:",
-        f"    systems: {_quoted(data.systems)}",
-        *[f"    label_keys: {_quoted(data.label_keys)}"] * bool(data.label_keys),
+        *(f"    {key}: {_quoted(value)}" for key, value in data.data_keys.items()),
         f"    batch_size: atoms:{_BATCH_ATOMS}  # as many frames as fit, or one",
         *[f"  validation_fraction: {held_out}  # held out at random"] * (data.n_frames >= _FEWEST_FRAMES),
         f"  numb_steps: {data.n_steps}",

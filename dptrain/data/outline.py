@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Mapping, Sequence
 
+from dptrain.config.data import DataConfig
 from dptrain.config.recipe import Outline
+from dptrain.data.datasets import Dataset
 from dptrain.data.elements import elements_of
-from dptrain.data.find import check_fit, check_values, open_sources, systems_for
+from dptrain.data.find import check_fit, check_values
 from dptrain.data.needs import Needs
 from dptrain.data.source import PARAMETERS
+from dptrain.data.stress import check_stresses
 from dptrain.data.unread import Unread
 from dptrain.errors import UserError
 
@@ -16,24 +19,25 @@ log = logging.getLogger(__name__)
 _LABELS = ("energy", "force", "virial")
 
 
-def outline(
-    paths: Sequence[str], type_map: list[str], label_keys: Mapping[str, str], *, forces: bool = True
-) -> Outline:
+def outline(data: DataConfig, type_map: list[str], *, forces: bool = True) -> Outline:
     """Look at the data, and log which labels it lacks and what of it was not read.
 
     Args:
         type_map: It may be empty if the data names its elements.
         forces: Whether the input is to train on forces.
     """
-    sources = open_sources(paths, Needs([], everything=True), None, label_keys)
+    dataset = Dataset(data, Needs([], everything=True))
+    sources = dataset.sources
     names = type_map or elements_of(sources, "Give the names of its types with --type-map, such as O,H.")
-    systems = systems_for(sources, Needs(names))
+    systems = dataset.systems(Needs(names))
     check_fit(systems)
     check_values(systems)
+    check_stresses(systems)
     counts = {name: sum(each.count(name) for each in systems) for name in (*_LABELS, *PARAMETERS)}
     n_frames = sum(each.n_frames for each in systems)
     wanted = {"energy": "energies", "force": "forces"} if forces else {"energy": "energies"}
-    _report_labels(paths, {word: counts[name] for name, word in wanted.items()}, n_frames, Unread.of(sources))
+    label_counts = {word: counts[name] for name, word in wanted.items()}
+    _report_labels(data.systems, label_counts, n_frames, Unread.of(sources))
     if not forces:
         counts["force"] = 0
     widths = {}
@@ -41,8 +45,7 @@ def outline(
         record = systems[0].source.read([int(systems[0].rows[0])])[0]
         widths[name] = record[name].size // (len(record["atype"]) if name == "aparam" else 1)
     return Outline(
-        systems=list(paths),
-        label_keys=dict(label_keys),
+        data_keys=data.model_dump(exclude_defaults=True),
         elements=names,
         n_frames=n_frames,
         n_atoms=sum(int(each.sizes().sum()) for each in systems),

@@ -88,7 +88,7 @@ class PairFit:
             [np.bincount(edges.center.astype(np.int64), along, n_atoms) for along in pull], axis=1
         )
         # Each pair is listed from both of its ends.
-        return force, -0.5 * (pull @ edges.vector)[VOIGT] / n_atoms
+        return force.astype(np.float64), -0.5 * (pull @ edges.vector)[VOIGT] / n_atoms
 
     def misfit_with(self, virials: Floats) -> float:
         """Fit the forces together with these virials, and return the sum of the shares left unexplained.
