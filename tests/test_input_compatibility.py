@@ -19,6 +19,7 @@ MEANINGS = [
     ({"learning_rate.stop_lr": None, "learning_rate.stop_lr_ratio": None}, "learning_rate.stop_lr", 5e-8),
     (NO_STOP | {"learning_rate.stop_lr_ratio": 0.1}, "learning_rate.stop_lr", None),
     ({"learning_rate.stop_lr": 0}, "learning_rate.stop_lr", 0),
+    ({"training.training_data.batch_size": "mix:64"}, "training.training_data.batch_size", "atoms:64"),
     ({"training.seed": -1}, "training.seed", 2**32 - 1),
     ({"model.type_map": []}, "model.type_map", []),
     ({"model.preset_out_bias": {}}, "model.preset_out_bias", None),

@@ -48,8 +48,7 @@ class BiasFit:
         bias[list(fixed)] = list(fixed.values())
         if self._residual:
             bias[list(held)] = bias_to_store(self._model).cpu().numpy()[list(held)]
-        free = counts.any(0)
-        free[list(fixed)] = False
+        free = counts.any(0) & ~np.isin(np.arange(len(bias)), list(fixed))
         if not self._residual:
             bias[free] = 0
         if free.any():
