@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from dptrain.cli.common import PATH, logged, read_training_input
+from dptrain.cli.options import model_suffix
 from dptrain.errors import UserError
 from dptrain.job import Job
 from dptrain.stop import Stop
@@ -100,5 +101,6 @@ def train(
             use_pretrain_script,
             skip_neighbor_stat,
             output,
+            for_deepmd=model_suffix() == ".pth",
         )
         start.train(plan, flags, job, stop)

@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from dptrain.config.multi_task import of_task
 from dptrain.data.frame import Frame
 from dptrain.data.system import exclusion
-from dptrain.errors import UserError
-from dptrain.train.ranks import Ranks
+from dptrain.train.ranks import Ranks, SharedError
 
 _LISTED = 8
+
+
+class NotFiniteError(SharedError):
+    """A loss, a gradient or a prediction is not finite."""
 
 
 def not_finite(
@@ -18,7 +21,7 @@ def not_finite(
     finite: Sequence[bool],
     ranks: Ranks,
     known: Mapping[str, list[int]],
-) -> UserError:
+) -> NotFiniteError:
     """Given which of this rank's `frames` are `finite` alone, return the error that all ranks raise.
 
     `known` is the input's `exclude_frames`.
@@ -32,7 +35,7 @@ def not_finite(
     for system, index, *_ in blamed:
         excluded.setdefault(system, []).append(index)
     listed = ", ".join(each[2] for each in blamed[:_LISTED]) + ", ..." * (len(blamed) > _LISTED)
-    return UserError(
+    return NotFiniteError(
         f"In step {step}, the loss or its gradient is not finite on {listed}. "
         "It has not reached the weights.\n"
         "Look for atoms that almost touch or for wrong labels there. To go on without these frames, set\n"

@@ -2,12 +2,17 @@
 
 import logging
 import time
+import traceback
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
 
 from dptrain.errors import StoppedError, UserError, message_of
+from dptrain.formats.checkpoint import Checkpoint
 from dptrain.stop import REASONS, Stop
+from dptrain.train.blame import NotFiniteError
+from dptrain.train.divergence import DivergenceGuard
 from dptrain.train.memory import is_out_of_memory, memory_advice, memory_errors_explained
+from dptrain.train.ranks import LostPeerError, SharedError
 from dptrain.train.reporting.final_errors import final_table
 from dptrain.train.reporting.reports import Reports
 from dptrain.train.reporting.validation import Results, validate_whole
@@ -30,6 +35,8 @@ class Loop:
         self._saved_step, self._saved_place = run.step, run.feed.place
         self._save_at = time.monotonic() + 60 * min(_FIRST_SAVE_MINUTES, self._options.save_minutes)
         self._reports: Reports | None = None
+        with run.ranks.together():
+            self._guard = DivergenceGuard(run)
 
     def finish(self, curves: Mapping[str, str | None]) -> None:
         """Do the steps that are left. `curves` has the digests of the rows so far."""
@@ -37,6 +44,10 @@ class Loop:
         self._stop.wait_for_step(True)
         with run.ranks.together():
             self._reports = Reports(run, curves) if run.ranks.leads else None
+        first = self._checkpoint()
+        if run.ranks.leads:
+            self._guard.remember(first)
+        run.ranks.has_unsaved_work = True
         try:
             with closing(self._reports) if self._reports else nullcontext():
                 reason = self._steps()
@@ -46,6 +57,7 @@ class Loop:
             if (explained := self._explain(error)) is None:
                 raise
             raise explained from error
+        run.ranks.has_unsaved_work = False
         if reason is not None:
             raise StoppedError(
                 f"Stopped by {reason} after step {run.step} of {run.schedule.n_steps}. "
@@ -104,10 +116,11 @@ class Loop:
                 self._stop.wait_for_step(True)
 
             rate = run.schedule(run.step)
-            errors = run.advance(turn, rate)
-            shown = options.disp_training and (run.step == 1 or run.step % options.disp_freq == 0)
-            if shown:
-                run.settle()
+            with run.ranks.watchdog.step(lambda: run.learner.engine.is_compiling):
+                errors = run.advance(turn, rate)
+                shown = options.disp_training and (run.step == 1 or run.step % options.disp_freq == 0)
+                if shown:
+                    run.settle()
             if self._reports is not None:
                 self._reports.after_step(turn.task, errors, rate)
             if shown:
@@ -130,29 +143,60 @@ class Loop:
             finally:
                 self._reports.add_row(training, validation, rate)
 
+    def _checkpoint(self) -> Checkpoint:
+        """Return the state after the last step. Only that of the leading rank is complete."""
+        checkpoint = self._run.checkpoint()
+        with self._run.ranks.together():
+            if self._reports is not None:
+                checkpoint.run["curves"] = self._reports.flush()
+        return checkpoint
+
     def _save(self) -> None:
         run = self._run
-        checkpoint = run.checkpoint()
+        checkpoint = self._checkpoint()
+        is_sound = self._guard.check_before_saving()
         # Also if it fails, since a second try would fail too.
         self._saved_step, self._saved_place = run.step, run.feed.place
         with run.ranks.together():
-            if self._reports is not None:
-                checkpoint.run["curves"] = self._reports.flush()
+            if run.ranks.leads:
                 self._keeper.save(checkpoint, run.schedule.n_steps)
+                if is_sound:
+                    self._guard.remember(checkpoint)
         self._save_at = time.monotonic() + 60 * self._options.save_minutes
 
     def _explain(self, error: Exception) -> UserError | None:
         """Save the steps before an error that is not a fault of ours, and say where they are."""
-        run = self._run  # saving takes all ranks, and only a `UserError` has reached them all
+        run = self._run
         if is_out_of_memory(error):
-            message, can_save = memory_advice(f"in step {run.step + 1}"), run.ranks.size == 1
-        elif isinstance(error, UserError | OSError):
-            message, can_save = message_of(error), run.ranks.size == 1 or isinstance(error, UserError)
+            message = memory_advice(f"in step {run.step + 1}")
+        elif isinstance(error, UserError | OSError | LostPeerError):
+            message = message_of(error)
         else:
             return None
-        if can_save and run.step and run.feed.place != self._saved_place:
-            try:
+        if error.__cause__ is not None:
+            traceback.clear_frames(error.__cause__.__traceback__)  # they hold a failed step's memory
+        if not isinstance(error, SharedError):
+            run.ranks.go_alone()
+            if not run.ranks.leads:
+                return UserError(message)
+        try:
+            if isinstance(error, NotFiniteError) and self._guard.has_exploded():
+                message = self._describe_divergence()
+                self._go_back()
+            elif run.step and run.feed.place != self._saved_place:
                 self._save()
-            except UserError as second:
-                log.warning(f"The steps since the last checkpoint could not be saved: {second}")
+        except (UserError, LostPeerError) as second:
+            log.warning(f"The steps since the last checkpoint could not be saved: {second}")
         return UserError(f"{message}\n{self._store.describe_last()}")
+
+    def _describe_divergence(self) -> str:
+        return (
+            f"The training has diverged: after step {self._run.step}, the weights have grown until the loss "
+            "is not finite, or about to overflow. The run goes back to a state from before that.\n"
+            f"Lower learning_rate.start_lr, and continue with --restart {self._options.save_ckpt}."
+        )
+
+    def _go_back(self) -> None:
+        with self._run.ranks.together():
+            if self._run.ranks.leads:
+                self._keeper.go_back(self._guard.last_sound(), self._run.schedule.n_steps)

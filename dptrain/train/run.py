@@ -47,6 +47,7 @@ class _Unsettled(NamedTuple):
 
     verdict: Later
     step: int
+    before: Place
     turn: Turn
     recent: dict[str, Averages]
 
@@ -116,7 +117,7 @@ class Run:
         errors, verdict = self.learner.step(lessons, turn.totals, rate, self.step)
         if verdict is not None:
             recent = {name: each.recent for name, each in self.tasks.items()}
-            self._unsettled.append(_Unsettled(verdict, self.step, turn, recent))
+            self._unsettled.append(_Unsettled(verdict, self.step, self.feed.place, turn, recent))
         for lesson in lessons:
             if lesson.survey is not None:
                 task.survey.merge(lesson.survey)
@@ -129,15 +130,18 @@ class Run:
     def settle(self, lag: int = 0) -> None:
         """Read the verdicts of all but the last `lag` steps. If one was refused, go back to it and raise."""
         while len(self._unsettled) > lag:
-            verdict, step, turn, recent = self._unsettled.popleft()
+            verdict, step, before, turn, recent = self._unsettled.popleft()
             if verdict.read():
                 self._unsettled.clear()
-                self.step, self.feed.place = step, turn.after
+                self.step, self.feed.place = step, before
                 for name, task in self.tasks.items():
                     task.recent = recent[name]
+                self.ranks.exchange([], self.learner.failures.get(step))
+                self.feed.place = turn.after  # the batch is at fault, so a restart goes on with the next
                 frames = [frame for lesson in turn.lessons for frame in lesson.frames]
                 task, rate = self.tasks[turn.task], self.schedule(step)
-                finite = [self.learner.is_finite_on(task.head, frame, rate) for frame in frames]
+                with self.ranks.together():
+                    finite = [self.learner.is_finite_on(task.head, frame, rate) for frame in frames]
                 known = task.config.training.training_data.exclude_frames
                 raise not_finite(step + 1, turn.task, frames, finite, self.ranks, known)
 

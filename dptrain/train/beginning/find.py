@@ -1,5 +1,9 @@
 """Deciding where a run starts: afresh, from a file that the command names, or from its own checkpoint."""
 
+import json
+import logging
+import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +14,9 @@ from dptrain.formats.checkpoint import Checkpoint, DeepmdCheckpointError, read_c
 from dptrain.train.beginning.changes import another_run, breaking_changes, other_tasks
 from dptrain.train.beginning.command import Start
 from dptrain.train.beginning.origins import Origins, is_origin, manner, origin
-from dptrain.train.saving.store import CheckpointStore
+from dptrain.train.saving.store import CheckpointStore, named_by
+
+log = logging.getLogger(__name__)
 
 
 class Beginning(NamedTuple):
@@ -40,6 +46,7 @@ def find_beginning(plan: Plan, start: Start, store: CheckpointStore) -> Beginnin
         raise UserError(f"{error} Do so in another folder, or with another training.save_ckpt.") from None
     if newest is None:
         if start.restart is None:
+            _announce_another_run(plan)
             return Beginning(
                 None, None, False, [origin(start.source) + manner(start, plan)] if start.source else []
             )
@@ -64,6 +71,27 @@ def find_beginning(plan: Plan, start: Start, store: CheckpointStore) -> Beginnin
     if start.restart is None and (changes := breaking_changes(plan, start, checkpoint)):
         raise another_run(config, path, changes)
     return Beginning(path, checkpoint, True, origins)
+
+
+def _announce_another_run(plan: Plan) -> None:
+    """If the folder holds a run under another name, say that this job does not continue it."""
+    # A job that was stopped before its first checkpoint has already set the earlier run's pointer aside.
+    set_aside = sorted(Path().glob(f"{POINTER}.[0-9]*"), key=lambda path: (len(path.name), path.name))
+    named = [path for path in map(named_by, [*set_aside, Path(POINTER)]) if path and path.is_file()]
+    if not named:
+        return
+    options, earlier = plan.common.training, named[-1]
+    with suppress(UserError):  # it is damaged or DeePMD-kit's, so no run of ours could go on from it
+        if run := read_checkpoint(earlier).run:
+            before = next(iter(run["tasks"].values()))["input"]["training"]["save_ckpt"]
+            log.warning(
+                f"This job begins another run, at step 0: training.save_ckpt is "
+                f"{json.dumps(options.save_ckpt)}, a new name without checkpoints.\n"
+                f"The earlier run keeps its own, up to {earlier}. Its other files, where they are in the "
+                f"way, get the next free number, as in {options.disp_file}.1.\n"
+                f"To continue it, set save_ckpt back to {json.dumps(before)}. To do so under a name that "
+                f"has no checkpoints yet, add --restart {shlex.quote(str(earlier))}."
+            )
 
 
 def _check_restart(plan: Plan, path: Path, checkpoint: Checkpoint) -> None:

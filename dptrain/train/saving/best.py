@@ -29,6 +29,10 @@ class BestFiles:
     def files(self, step: int | None = None) -> list[Path]:
         return sorted(self.folder.glob(f"{escape(self.name)}-{step or '[0-9]*'}.t-*.pt"))
 
+    def files_after(self, step: int) -> list[Path]:
+        start = len(self.name) + 1
+        return [path for path in self.files() if int(path.name[start:].partition(".")[0]) > step]
+
     def drop_partial(self) -> None:
         drop_partial(self.folder, re.escape(self.name) + r"(-[0-9]+\.t-[0-9]+)?\.pt")
 

@@ -1,5 +1,6 @@
 """Writing all the files of a saved step, in an order that a kill cannot spoil."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -7,12 +8,15 @@ from pathlib import Path
 
 from dptrain.config.input import Input
 from dptrain.errors import UserError
+from dptrain.files import set_aside
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.train.judge import AVERAGE, kinds_of
 from dptrain.train.saving.best import BestFiles
 from dptrain.train.saving.lock import locked
 from dptrain.train.saving.store import CheckpointStore
 from dptrain.train.step.moving_average import averaged
+
+log = logging.getLogger(__name__)
 
 
 class Keeper:
@@ -54,6 +58,24 @@ class Keeper:
         """Go on from the newest checkpoint. The job that saved it may have been killed before the rest."""
         self.store.resume(path, checkpoint.run["interim"])
         self._follow_up(checkpoint, n_steps)
+
+    def go_back(self, checkpoint: Checkpoint, n_steps: int) -> None:
+        """Make an earlier state the newest. The files of later steps are kept as `NAME.diverged`."""
+        path = self.store.restore(checkpoint)
+        later = [
+            best_path for best in self._best.values() for best_path in best.files_after(checkpoint.steps)
+        ]
+        for store in (self._averages, self.store):
+            later += [saved for step, saved in store.saved().items() if step > checkpoint.steps]
+        for old in later:
+            set_aside(kept := Path(f"{old}.diverged"))
+            old.rename(kept)
+        if later:
+            log.info(f"The checkpoints after step {checkpoint.steps} are kept as NAME.diverged.")
+        self.resume(path, checkpoint, n_steps)
+        for best in self._best.values():
+            if not best.link.exists():
+                best.link.unlink(missing_ok=True)
 
     def _follow_up(self, checkpoint: Checkpoint, n_steps: int) -> None:
         average = cache(lambda: averaged(checkpoint))

@@ -19,6 +19,11 @@ from dptrain.train.saving.lock import locked
 log = logging.getLogger(__name__)
 
 
+def named_by(pointer: Path) -> Path | None:
+    """Return the path that a file such as `checkpoint` holds, or None if there is no such file."""
+    return Path(pointer.read_text(encoding="utf-8", errors="replace").strip()) if pointer.is_file() else None
+
+
 class CheckpointStore:
     """`NAME-STEP.pt` for each step kept, a link `NAME.pt` to the newest, and the file `checkpoint`.
 
@@ -93,10 +98,11 @@ class CheckpointStore:
 
     def was_last(self) -> bool:
         """Whether no run of another name has saved in this folder since this one did."""
-        named = (
-            Path(POINTER).read_text(encoding="utf-8", errors="replace") if Path(POINTER).exists() else None
-        )
-        return named is None or Path(named).name.rpartition("-")[0] == self._name
+        if (named := named_by(Path(POINTER))) is None:
+            return True
+        # Runs may differ in their folders alone. After a change of `save_dir`, the link leads to the old one.
+        is_elsewhere = named.parent.resolve() not in (self._folder.resolve(), self.link.resolve().parent)
+        return named.name.rpartition("-")[0] == self._name and not (is_elsewhere and named.exists())
 
     def resume(self, path: Path, interim: list[int]) -> None:
         """Go on from `path`, the newest. A job may have been killed before it pointed to that."""
@@ -116,7 +122,7 @@ class CheckpointStore:
             self.interim.append(step)
         if checkpoint.run:
             checkpoint.run["interim"] = self.interim
-        path = self._folder / f"{self._name}-{step}.pt"
+        path = self._path_of(step)
         write_checkpoint(path, checkpoint)
         self._point_to(path)
 
@@ -131,6 +137,16 @@ class CheckpointStore:
         for old in saved.keys() - kept:
             saved[old].unlink()
         self.interim = [each for each in self.interim if each in kept]
+
+    def restore(self, checkpoint: Checkpoint) -> Path:
+        """Return the file of an earlier state, which is written if it is not among those kept."""
+        path = self._path_of(checkpoint.steps)
+        if not path.exists():
+            write_checkpoint(path, checkpoint)
+        return path
+
+    def _path_of(self, step: int) -> Path:
+        return self._folder / f"{self._name}-{step}.pt"
 
     def _point_to(self, path: Path) -> None:
         with replacing(self.link) as scratch:

@@ -1,16 +1,21 @@
 """One step of learning."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from dptrain.config.input import Input
 from dptrain.data.frame import Frame
+from dptrain.errors import UserError
 from dptrain.graph.crop import crop
 from dptrain.graph.graph import Graph
-from dptrain.model.forces import Prediction, collect
+from dptrain.model.forces import AtomTerms, Prediction, collect
+from dptrain.model.lone_atoms import lone_atoms_for_training
 from dptrain.model.potential import Potential
+from dptrain.train.memory import memory_errors_explained
 from dptrain.train.ranks import Ranks
 from dptrain.train.step.engine import Engine, full_precision
 from dptrain.train.step.later import Later
@@ -25,7 +30,11 @@ Errors = dict[str, Tensor]
 
 
 class Learner:
-    """The optimiser, engine and table of all tasks' models. It is exact and eager until told otherwise."""
+    """The optimiser, engine and table of all tasks' models. It is exact and eager until told otherwise.
+
+    Attributes:
+        failures: Why this rank, one of several, had no gradient for a step, by the number of that step.
+    """
 
     def __init__(self, models: Mapping[str, Potential], config: Input, ranks: Ranks) -> None:
         self.optimizer, self.engine, self.table = (
@@ -34,10 +43,12 @@ class Learner:
             Tabulation(),
         )
         self._start_rate, self._ranks = config.learning_rate.start_lr, ranks
+        self._lone_atoms = cache(lone_atoms_for_training)
+        self.failures: dict[int, UserError] = {}
 
     def predict(self, lesson: Lesson) -> Prediction:
         """With the exact model, and to learn nothing."""
-        terms = self.engine(lesson.head.view, lesson.batch.graph, training=False)
+        terms = self._compute(lesson.head, lesson.batch.graph, training=False)
         with torch.no_grad():
             return collect(terms, lesson.batch)
 
@@ -59,11 +70,16 @@ class Learner:
             return {}, None
         head = lessons[0].head
         sums = torch.zeros(1 + len(totals), dtype=torch.float64, device=head.model.device)
-        for lesson in (each for each in lessons if any(each.counts)):
-            shares = [count / (total or 1) for count, total in zip(lesson.counts, totals, strict=True)]
-            loss, errors = self._measure(self._form(lesson, rate, number), lesson, rate, shares)
-            loss.backward(inputs=head.weights)
-            sums = sums + head.loss.summands(loss, errors, shares)
+        try:
+            with memory_errors_explained(f"in step {number + 1}"):
+                for lesson in (each for each in lessons if any(each.counts)):
+                    sums = sums + self._add_gradient(lesson, totals, rate, number)
+        except UserError as error:
+            if self._ranks.size == 1:
+                raise
+            # A loss that is not a number makes all ranks refuse the step, and costs other steps no message.
+            self.failures[number] = error
+            sums = sums + math.nan
         if self._ranks.size > 1:
             grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in head.weights]
             sums, *grads = self._ranks.add_up([sums, *grads])
@@ -101,14 +117,26 @@ class Learner:
         with full_precision():
             return self.table.tune(lesson.head.view, lesson.batch, gradient)
 
+    def _add_gradient(self, lesson: Lesson, totals: Sequence[float], rate: float, number: int) -> Tensor:
+        """Add the lesson's share to the gradients, and return its `summands`."""
+        shares = [count / (total or 1) for count, total in zip(lesson.counts, totals, strict=True)]
+        loss, errors = self._measure(self._form(lesson, rate, number), lesson, rate, shares)
+        loss.backward(inputs=lesson.head.weights)
+        return lesson.head.loss.summands(loss, errors, shares)
+
     def _form(self, lesson: Lesson, rate: float, number: int) -> Graph:
         """The lesson's graph, with the table if that can be trusted on it."""
         if self.table.is_due(lesson.head.view, lesson.batch, number) and not self.tune_table(lesson, rate):
             return lesson.batch.graph
         return self.table.apply(lesson.batch.graph)
 
+    def _compute(self, head: Head, graph: Graph, *, training: bool) -> AtomTerms:
+        """Run the head's model, with the energies of lone atoms held where its input gives them."""
+        lone_atoms = self._lone_atoms(head.view)
+        return lone_atoms.hold(self.engine(head.view, graph, training=training), graph)
+
     def _measure(
         self, graph: Graph, lesson: Lesson, rate: float, shares: Sequence[float] | None = None
     ) -> tuple[Tensor, Errors]:
-        prediction = collect(self.engine(lesson.head.view, graph, training=True), lesson.batch)
+        prediction = collect(self._compute(lesson.head, graph, training=True), lesson.batch)
         return lesson.head.loss(prediction, lesson.labels, lesson.batch, rate / self._start_rate, shares)

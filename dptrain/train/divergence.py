@@ -1,0 +1,100 @@
+"""Noticing that updates have wrecked the weights, and keeping a state from before that.
+
+The optimiser refuses a gradient that is not finite. But by then the updates before it, whose gradients were
+finite, may have left weights that predict nothing finite.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from dptrain.errors import UserError
+from dptrain.formats.checkpoint import Checkpoint, checkpoint_from_bytes, checkpoint_to_bytes
+from dptrain.graph.crop import crop
+from dptrain.model.forces import collect, differentiate
+from dptrain.train.blame import NotFiniteError
+from dptrain.train.run import Run
+
+# Factors by which the largest weight, atomic energy or force has grown in a job. Past the first, a run may
+# still recover, but is nothing to go back to. Past the second, its loss is about to overflow.
+_EXPLODED = 1e3
+_WRECKED = 1e12
+# Growth is measured from at least this size, in eV and Å, since a fresh model predicts almost no force.
+_LEAST_SIZE = 10.0
+_PROBED_ATOMS = 32
+
+
+class DivergenceGuard:
+    """Compares the weights, and their predictions for a few training atoms, with those at the job's start.
+
+    It uses no labels, so a bad frame cannot make sound weights look wrecked. Every rank has one.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._probes = {}
+        for task in run.tasks.values():
+            frames, _ = next(task.training.typical_batches())
+            structures = crop([frame.structure for frame in frames], _PROBED_ATOMS)
+            self._probes[task.head] = task.head.batch(structures).to(run.ranks.device)
+        self._first_sizes = self._sizes()
+        self._fallback = b""
+        if not self._first_sizes["weight"] < _WRECKED:
+            raise UserError(
+                f"The weights at step {run.step} are those of a run that had diverged. Move that checkpoint "
+                "away, lower learning_rate.start_lr, and continue from an earlier one with --restart."
+            )
+
+    def has_exploded(self) -> bool:
+        """Tell whether the weights, and not the frames, are to blame for a loss that is not finite."""
+        return self._growth() > _EXPLODED
+
+    def check_before_saving(self) -> bool:
+        """Raise if the weights are wrecked, and else return whether they are sound enough to go back to."""
+        growth = self._growth()
+        if growth > _WRECKED:
+            raise NotFiniteError(
+                f"After step {self._run.step}, the model's predictions are not finite, or about to overflow."
+            )
+        return growth <= _EXPLODED
+
+    def remember(self, checkpoint: Checkpoint) -> None:
+        """Copy a sound state to memory, since later checkpoints may push its file out of those kept."""
+        self._fallback = checkpoint_to_bytes(checkpoint)
+
+    def last_sound(self) -> Checkpoint:
+        return checkpoint_from_bytes(self._fallback)
+
+    def _growth(self) -> float:
+        """Return the largest factor that any rank finds, in the weights or in their moving average."""
+        sizes = list(self._sizes().items())
+        if self._run.config.training.enable_ema:
+            with self._run.learner.optimizer.average.in_place_of_the_weights():
+                sizes += self._sizes().items()
+        growth = max(
+            size / max(self._first_sizes[name], _LEAST_SIZE)
+            for name, size in sizes
+            if math.isfinite(self._first_sizes[name])  # else the probed frame is at fault
+        )
+        return float(self._run.ranks.exchange([growth]).max())
+
+    def _sizes(self) -> dict[str, float]:
+        predictions = [
+            collect(differentiate(head.view, batch.graph, training=False), batch)
+            for head, batch in self._probes.items()
+        ]
+        return {
+            "weight": _largest(weight for head in self._probes for weight in head.weights),
+            "energy": _largest(prediction.atom_energy for prediction in predictions),
+            "force": _largest(prediction.force for prediction in predictions),
+        }
+
+
+def _largest(tensors: Iterable[Tensor]) -> float:
+    """Return the largest magnitude, which is infinite if any element is not a number."""
+    largest = float(
+        torch.stack([each.detach().abs().max().double() for each in tensors if each.numel()]).max()
+    )
+    return math.inf if math.isnan(largest) else largest
