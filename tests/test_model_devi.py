@@ -125,6 +125,7 @@ def xyz_frame(seed, *, scale=1.0, first=None):
 BLOW_UPS = {
     "nan": xyz_frame(9, first="nan -nan 0"),
     "flown": xyz_frame(9, first="3e9 0 0"),
+    "exploded cell": xyz_frame(9, scale=1e6),
     "overlap": xyz_frame(9, first="{second}"),
     "collapsed": xyz_frame(9, scale=0.3),
     "vanished": xyz_frame(9, scale=1e-3),

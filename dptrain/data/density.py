@@ -77,7 +77,7 @@ def densest_frames(
         # A lattice can fall on the grid badly, so every system's own densest frame gets a turn too.
         firsts = np.sort(np.unique(numbers[order], return_index=True)[1])
         rankings += [order, order[firsts]]
-    chosen = set()
+    chosen: set[int] = set()
     for turn in zip_longest(*rankings):
         for frame in set(turn) - chosen - {None}:
             chosen.add(frame)

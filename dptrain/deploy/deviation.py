@@ -97,6 +97,7 @@ def write_deviations(
     n_frames = sum(system.n_frames for system in systems)
     n_failed = 0
     first_fault = ""
+    first_failed = ""
     with replacing(path) as scratch:
         with scratch.open("w", encoding="utf-8") as file:
             for system in systems:
@@ -106,6 +107,8 @@ def write_deviations(
                     if isinstance(result, UserError):
                         n_failed += 1
                         first_fault = first_fault or str(result).splitlines()[0]
+                        first_failed = first_failed or f"{one_line(system.source.name)} frame {number}"
+                        log.debug(result)
                         row = [np.inf] * len(_COLUMNS)
                         atoms = np.full(size, np.inf)
                     else:
@@ -126,7 +129,7 @@ def write_deviations(
     if n_failed:
         log.warning(
             f"{n_failed} of the {n_frames} frames have blown up or cannot be read. Their rows hold inf, "
-            f"which DP-GEN counts as failed. The first: {first_fault}"
+            f"which DP-GEN counts as failed. The first is {first_failed}."
         )
 
 

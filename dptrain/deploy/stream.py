@@ -14,6 +14,8 @@ from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.structure import Ints, Structure
 
 _FRAMES_IN_MEMORY, _ATOMS_IN_MEMORY = 64, 10_000
+# An atom this far from the origin, in Å, has been shot away. Models agree on an atom without neighbours.
+_FLOWN = 1e6
 # Atoms that are closer than this, in Å, have run through each other. Models saturate there, and may agree.
 _OVERLAP = 0.01
 # A frame has collapsed if an atom's neighbours are denser than this, in atoms per Å³ (diamond has 0.18), and
@@ -83,7 +85,9 @@ def _sound_or_not(
 
 
 def _edges_if_sound(structure: Structure, predictors: Sequence[Predictor]) -> Edges:
-    """Return the edges within the longest cutoff. Refuse atoms that overlap, and a collapse."""
+    """Return the edges within the longest cutoff. Refuse a frame that has exploded or collapsed."""
+    if (farthest := np.abs(structure.coord).max()) >= _FLOWN:
+        raise UserError(f"{structure.origin} has exploded: a coordinate is {farthest:.2g} Å.")
     rcut = max(each.rcut for each in predictors)
     edges = find_edges(structure, rcut)
     if (shortest := edges.distance.min(initial=np.inf)) < _OVERLAP:

@@ -107,8 +107,8 @@ def _scale_environment(environment: Environment, embedding: Net, factor: float) 
     assert isinstance(first, Layer)
     if first.copies:  # the skip connection would carry the factor past the weights
         return False
-    environment.std /= factor
-    first.w[..., 0, :] /= factor
+    environment.std.div_(factor)
+    first.w[..., 0, :].div_(factor)
     return True
 
 
@@ -130,15 +130,15 @@ def _scale_fitting_input(model: Potential, channels: int, factor: float, shift: 
         offset[..., :channels] = shift
     for layer in layers:
         assert isinstance(layer, Linear) and layer.b is not None
-        layer.b += (offset[..., None] * layer.w).sum(-2)
-        layer.w *= scale[:, None]
+        layer.b.add_((offset[..., None] * layer.w).sum(-2))
+        layer.w.mul_(scale[:, None])
         if not (isinstance(layer, Layer) and layer.copies):
             return
         if layer.idt is None:
             raise NotExactError("the fitting net begins with a skip connection and has no resnet_dt")
         scale = scale.tile(layer.copies)
         offset = offset.tile(layer.copies)
-        layer.idt /= scale
+        layer.idt.div_(scale)
 
 
 def _widen_se_e2_r(model: Potential, descriptor: SeE2R, new_slots: Tensor, ratio: float) -> None:
@@ -167,7 +167,7 @@ def _widen_dpa2(descriptor: DPA2, ratios: list[float]) -> None:
     def scale_features(channels: slice, factor: float) -> None:
         if descriptor.g1_embd is None:
             raise NotExactError("no linear layer follows repinit, whose output is as wide as g1_dim")
-        descriptor.g1_embd.w[channels] *= factor
+        descriptor.g1_embd.w[channels].mul_(factor)
 
     if (ratio := ratios[REPINIT]) > 1:
         _require_zero_mean(descriptor.environment(REPINIT))
@@ -187,11 +187,11 @@ def _widen_repformer(layer: RepformerLayer, ratio: float) -> None:
         raise NotExactError(_SMOOTH_ATTENTION)
     config = layer.config
     if layer.proj_g1g2 is not None:
-        layer.proj_g1g2.w *= ratio
+        layer.proj_g1g2.w.mul_(ratio)
     # The symmetrised terms come last in the input of `linear1`, and are squares of a sum.
     channels = config.g2_dim * config.update_g1_has_grrg + config.g1_dim * config.update_g1_has_drrd
     start = len(layer.linear1.w) - config.axis_neuron * channels
-    layer.linear1.w[start:] *= ratio if config.use_sqrt_nnei else ratio**2
+    layer.linear1.w[start:].mul_(ratio if config.use_sqrt_nnei else ratio**2)
 
 
 def _widen_dpa3(descriptor: DPA3, edge_ratio: float, angle_ratio: float) -> None:
@@ -203,11 +203,11 @@ def _widen_dpa3(descriptor: DPA3, edge_ratio: float, angle_ratio: float) -> None
                 raise NotExactError(
                     f"with the update_style {flow.update_style} no weight scales the messages"
                 )
-            layer.node_sym_linear.w *= edge_ratio
+            layer.node_sym_linear.w.mul_(edge_ratio)
             for gain in list(layer.node_merge.gains)[-flow.n_multi_edge_message :]:
-                gain *= edge_ratio
+                gain.mul_(edge_ratio)
         reads_angles = flow.update_angle and (layer.after > 0 or flow.sequential_update)
         if angle_ratio > 1 and reads_angles:
             if not flow.smooth_edge_update:
                 raise NotExactError("without smooth_edge_update one layer reads both sums and single edges")
-            layer.edge_angle_linear2.w *= angle_ratio**0.5
+            layer.edge_angle_linear2.w.mul_(angle_ratio**0.5)

@@ -35,6 +35,7 @@ def stage(folder, **keys):
     """With no exploration to follow, `dpgen run` ends after its first training stage."""
     systems = mixed_systems(folder / "data")
     config = whole_input([])
+    config["model"]["descriptor"]["sel"] = [20, 20, 20]
     del config["training"]["validation_data"], config["model"]["type_map"]
     parameters = {
         "type_map": TYPE_MAP,
