@@ -14,7 +14,7 @@ import torch
 from inputs import dptrain_command, enter, mixed_systems, train, weights, whole_input, write_labelled
 from models import model_section
 
-from dptrain.compile.force_field import CompileError
+from dptrain.compile.errors import CompileError
 from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.train.setup import assemble
@@ -80,9 +80,8 @@ def test_without_a_compiler_training_is_eager_unless_compilation_was_asked_for(s
     for asked, status, message in [(True, 1, "cannot be trained compiled"), (None, 0, "Training eagerly")]:
         Path("input.json").write_text(json.dumps(whole_input(systems, enable_compile=asked)))
         command = [sys.executable, "-m", "dptrain", "train", "input.json"]
-        done = subprocess.run(
-            command, env=os.environ | {"CXX": "/no/such/compiler"}, capture_output=True, text=True
-        )
+        variables = {"CXX": "/no/such/compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("empty").absolute())}
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert done.returncode == status
         assert message in done.stderr and "no C++ compiler" in done.stderr and "Traceback" not in done.stderr
         assert Path("model.ckpt.pt").exists() == (status == 0)
@@ -203,7 +202,7 @@ def test_a_small_sel_is_raised_unless_the_cut_is_asked_for(systems):
     assert sel > 20 and "is raised from 6" in output and "Warning" not in output
     assert run("cut", truncate_neighbors=True)[0] == 6
     sel, output = run("skipped", "--skip-neighbor-stat")
-    assert sel == 6 and "Warning: sel is 6" in output
+    assert sel == 6 and "sel is 6, but" in output and "gets more slots" in output
 
 
 def test_frozen_parts_stay_as_they_are(systems):

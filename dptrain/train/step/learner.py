@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from dptrain.compile.check import full_precision
 from dptrain.config.input import Input
 from dptrain.data.frame import Frame
 from dptrain.errors import UserError
@@ -17,7 +18,7 @@ from dptrain.model.lone_atoms import lone_atoms_for_training
 from dptrain.model.potential import Potential
 from dptrain.train.memory import memory_errors_explained
 from dptrain.train.ranks import Ranks
-from dptrain.train.step.engine import Engine, full_precision
+from dptrain.train.step.engine import Engine
 from dptrain.train.step.later import Later
 from dptrain.train.step.lesson import Head, Lesson
 from dptrain.train.step.optimizer import Optimizer
