@@ -94,9 +94,10 @@ def write_espresso(folder, *, hybrid=False):
 
 
 def write_cp2k(folder, *, version=7):
+    """The kind of its hydrogen atoms has the name of another element."""
     text = " DBCSR| Multiplication driver      XSMM\n GLOBAL| Run type      ENERGY_FORCE\n"
     text += "".join(rows([row], f" CELL| Vector {n} [angstrom]:") for n, row in zip("abc", CELL, strict=True))
-    text += "  1. Atomic kind: O    Number of atoms: 1\n  2. Atomic kind: H_w    Number of atoms: 2\n"
+    text += "  1. Atomic kind: O    Number of atoms: 1\n  2. Atomic kind: He    Number of atoms: 2\n"
     text += "  Atom  Kind  Element       X           Y           Z\n\n"
     text += rows(POSITIONS[0][:1], " 1 1 O 8") + rows(POSITIONS[0][1:], " 2 2 H 1")
     text += "\n  *** SCF run converged in 9 steps ***\n"

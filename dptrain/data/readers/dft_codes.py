@@ -35,6 +35,7 @@ from dptrain.errors import UserError
 _ABACUS_STEP = re.compile(
     r"(?m)^ *(?:final etot is|#TOTAL ENERGY#) +(?P<energy>\S+) +eV|convergence has (?:not|NOT) been achieved"
 )
+_CP2K_ATOMS = re.compile(r"Atom +Kind +Element +X .*\n\n?((?: *\d.*\n)+)")
 _CP2K_STRESS = re.compile(r"STRESS\| \w+ stress tensor \[(\w+)\]\n.*\n((?:.*\n){3})")
 _CP2K_PERIODICITY = re.compile(r"(?:CELL|POISSON)\| Periodicity +(\w+)")
 _ESPRESSO_HYBRID_ENERGY = re.compile(r"!! +total energy += *(\S+) Ry")
@@ -167,7 +168,8 @@ def _read_cp2k(path: Path, log: str) -> Steps:
             rows = np.array([line.split()[2:] for line in stress[2].splitlines()], np.float64)
             pressure = rows * PressureConversion(stress[1], "eV/angstrom^3").value()
             data["virials"] = [pressure * np.linalg.det(data["cells"][0])]
-        yield from _entries(data, pbc=pbc)
+        (entry,) = _entries(data, pbc=pbc)
+        yield entry._replace(elements=_cp2k_elements(last_run))
 
 
 def _read_cp2k_md(path: Path, log: str, pbc: list[bool]) -> Steps:
@@ -182,10 +184,19 @@ def _read_cp2k_md(path: Path, log: str, pbc: list[bool]) -> Steps:
     if len(own or trajectories) != 1:
         raise UserError(f"{path} is an MD run, and needs its trajectory PROJECT-pos-1.xyz beside it.")
     loops = log.split("ENERGY| Total")[:-1]
+    elements = _cp2k_elements(log)
     steps = Cp2kSystems(str(path), str((own or trajectories)[0]))
     for loop, data in zip(loops, steps, strict=False):  # a killed run has begun one more loop
         (entry,) = _entries(data, pbc=pbc)
+        entry = entry._replace(elements=elements)
         yield LeftOut(UNCONVERGED, entry) if _cp2k_is_unconverged(loop) else entry
+
+
+def _cp2k_elements(log: str) -> list[str]:
+    """Return each atom's element. dpdata gives the name of its kind, and a kind Al may have ELEMENT Co."""
+    if (table := _CP2K_ATOMS.search(log)) is None:
+        raise ValueError("it has no table of atoms")
+    return [row.split()[2] for row in table[1].splitlines()]
 
 
 def _cp2k_is_unconverged(loop: str) -> bool:

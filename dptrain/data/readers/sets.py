@@ -13,7 +13,8 @@ from dptrain.graph.structure import Ints
 # Reading a set as if these files were absent would train on something else than the user means.
 REFUSED = {
     "numb_copy": "repeating frames is not supported. Remove it, and weight systems with sys_probs",
-    "spin": "spin models are not supported. Remove it to train without spins",
+    "spin": "spin models are not supported, and a model without the spins would be another one. "
+    "Train it with DeePMD-kit",
 }
 
 
