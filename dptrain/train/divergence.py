@@ -36,7 +36,9 @@ class DivergenceGuard:
         self._run = run
         self._probes = {}
         for task in run.tasks.values():
-            frames, _ = next(task.training.typical_batches())
+            # The first batch will not do: data often begins with lone atoms, which have no forces.
+            batches = (frames for frames, _ in task.training.typical_batches())
+            frames = max(batches, key=lambda frames: len(frames[0].structure.atype))
             structures = crop([frame.structure for frame in frames], _PROBED_ATOMS)
             self._probes[task.head] = task.head.batch(structures).to(run.ranks.device)
         self._first_sizes = self._sizes()

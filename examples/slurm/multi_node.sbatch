@@ -13,7 +13,8 @@
 # Slurm sends SIGUSR1 to what srun has started, three minutes before the limit. Without this variable, Slurm
 # 22.05 would not pass --cpus-per-task on to srun.
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
-srun dptrain train input.json
+# With --wait, Slurm kills a process that cannot end by itself five minutes after the others have ended.
+srun --wait=300 dptrain train input.json
 status=$?
 
 # 75: stopped, with all work saved. Any other failure needs a person, and a cancelled job must stay cancelled.
