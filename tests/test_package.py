@@ -1,5 +1,6 @@
 """`.pt2` packages. The first test of each form compiles it; the cache serves all later ones."""
 
+import errno
 import json
 import os
 import shutil
@@ -231,6 +232,16 @@ def test_a_package_in_the_cache_is_frozen_without_a_compiler(package):
     done = subprocess.run(command, env=bare, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert_same(on_cell(dptrain.load("Jane's é.pt2")), on_cell(dptrain.load("model.dp")))
+
+
+def test_a_full_temporary_folder_is_named(package, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("dptrain.formats.package.write_dp", fail)
+    output = dptrain_command("convert", "model.dp", "new.pt2", status=1)
+    assert "new.pt2 was not written: there is no room for its temporary files" in output
+    assert not Path("new.pt2").exists()
 
 
 def test_a_kill_while_freezing_would_leave_nothing_beside_the_target(package, monkeypatch):

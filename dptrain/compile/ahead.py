@@ -48,7 +48,8 @@ def build_package(path: Path, stored: StoredModel, table: TableSize | None) -> N
             for name, example in examples.items()
         },
     }
-    write_package(path, stored, manifest, programs, kernels)
+    with failures_explained("write"):
+        write_package(path, stored, manifest, programs, kernels)
 
 
 def _program(model: Potential, example: Graph) -> dict[str, bytes]:

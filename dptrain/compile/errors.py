@@ -1,9 +1,14 @@
 """Why a model has no compiled form, in words that complete a sentence about it."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dptrain.compile import internals
+from dptrain.errors import UserError
+
+# The compiler's failures reach us only as text.
+_NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large", "File size limit exceeded")
 
 
 class CompileError(Exception):
@@ -27,5 +32,12 @@ def failures_explained(action: str = "compile") -> Iterator[None]:
     except CompileError:
         raise
     except Exception as error:
+        if cause := next((words for words in _NO_ROOM if words in str(error)), None):
+            raise CompileError(
+                f"there is no room for its temporary files in {tempfile.gettempdir()} ({cause}); "
+                "set TMPDIR to a folder with room"
+            ) from error
+        if isinstance(error, UserError):
+            raise
         reason = "\n".join(str(error).strip().splitlines()[:8])
         raise CompileError(f"torch could not {action} it ({type(error).__name__}: {reason})") from error
