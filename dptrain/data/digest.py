@@ -18,16 +18,17 @@ _SOURCE_COST = 200
 _FRAMES_AT_ONCE = 100
 
 
-def data_digest(conventions: Mapping[Source, Convention]) -> str:
-    """Return a digest of these sources, whatever their paths are and whichever frames are excluded.
+def digests_of(conventions: Mapping[Source, Convention]) -> tuple[str, str]:
+    """Return two digests of these sources, whatever their paths are and whichever frames are excluded.
 
-    Its first half covers their sizes and a few frames. Its second half covers every frame of small data.
+    The first covers their sizes and a few frames, and the second every frame of small data.
+    A checkpoint stores them joined.
     """
-    return _digest_of_sample(conventions) + _digest_of_whole(list(conventions))
+    return _digest_of_sample(conventions), _digest_of_whole(list(conventions))
 
 
 def is_same_data(stored: str | None, current: str) -> bool:
-    """Compare as much as a checkpoint has stored: all of the digest, its first half, or nothing."""
+    """Compare as much as a checkpoint has stored: both digests, the first, or none."""
     return current.startswith(stored or "")
 
 

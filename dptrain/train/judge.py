@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dptrain.config.validating import ValidatingConfig
+from dptrain.data.digest import is_same_data
 
 PLAIN, AVERAGE = "plain", "ema"
 
@@ -46,7 +47,7 @@ class Judge:
         start = config.full_val_start
         self._first = max(1, int(start * n_steps if start < 1 else start))
         self.step: int = state.get("step", 0)
-        known = state["standings"] if state.get("basis") == basis else {}
+        known = state["standings"] if "basis" in state and is_same_data(state["basis"], basis) else {}
         self.standings = {kind: Standing(**known.get(kind, {})) for kind in kinds_of(config)}
 
     @property

@@ -1,7 +1,7 @@
 """Opening the data of a run, and telling it from other data."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from dptrain.config.input import Input
 from dptrain.config.model import ModelConfig
 from dptrain.data.convention import Convention
 from dptrain.data.datasets import Dataset
-from dptrain.data.digest import data_digest
+from dptrain.data.digest import digests_of
 from dptrain.data.elements import with_type_map_of
 from dptrain.data.faults import Report, refuse, reporting
 from dptrain.data.find import check_fit, check_values
@@ -71,7 +71,7 @@ def open_data(config: Input, seed: int, task: str = "") -> TaskData:
     return TaskData(
         sampler("Training data", config.training.training_data, kept, seed),
         None if validation is None else sampler("Validation data", validation, held, seed + 1),
-        data_digest(conventions),
+        "".join(digests_of(conventions)),
     )
 
 
@@ -86,8 +86,3 @@ def types_in_use(data: Iterable[TaskData], n_types: int) -> list[int]:
         if len(used) == n_types:
             break
     return sorted(used)
-
-
-def content_digest(sources: Sequence[Source]) -> str:
-    """Return a digest of the sizes of these sources and of a few of their frames."""
-    return data_digest(dict.fromkeys(sources, Convention()))[:64]

@@ -31,6 +31,7 @@ from dptrain.train.data.virial_match import AS_GIVEN, Match, match_virials
 _FITTED = 15_000
 _COMPARED = 100_000
 _MOST_ATOMS = 3000
+_LARGEST_LABEL = 1e30  # the squares of larger ones could overflow
 
 # The fit explains a frame whose forces have at least this RMS, in eV/Å, if it leaves at most this share of
 # their squares.
@@ -80,7 +81,8 @@ def check_virials(config: Input, training: Sequence[System], validation: Sequenc
 
 def _examples(frames: Iterable[Sampled]) -> Iterator[tuple[Sampled, Example]]:
     for sampled in frames:
-        if len(sampled.frame.structure.atype) <= _MOST_ATOMS:
+        is_sane = all(np.abs(label).max() < _LARGEST_LABEL for label in sampled.frame.labels.values())
+        if is_sane and len(sampled.frame.structure.atype) <= _MOST_ATOMS:
             with suppress(UserError):  # other checks report a faulty structure
                 yield sampled, Example(sampled.frame, find_edges(sampled.frame.structure, CUTOFF))
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
 from dptrain.config.validating import ValidatingConfig
+from dptrain.data.digest import digests_of
 from dptrain.data.sampling import Sampler
 from dptrain.data.source import BIT
 from dptrain.data.system import System
 from dptrain.errors import UserError
-from dptrain.train.data.opening import content_digest
 from dptrain.train.judge import AVERAGE
 from dptrain.train.reporting.examination import QUANTITIES, Result, examine
 from dptrain.train.run import Run
@@ -29,6 +29,7 @@ def basis_of(config: ValidatingConfig, tasks: Mapping[str, Task]) -> str:
     letter = config.validation_metric[0]
     label = QUANTITIES[letter].label
     digest = hashlib.sha256(config.validation_metric.encode())
+    small_data = hashlib.sha256()
     for name, task in sorted(tasks.items()) if config.active else ():
         systems = [] if task.validation is None or not task.share else task.validation.systems
         n_counted = sum(_frames_that_count(system, letter) for system in systems)
@@ -43,10 +44,12 @@ def basis_of(config: ValidatingConfig, tasks: Mapping[str, Task]) -> str:
         has_excluded_atoms = bool(task.config.model.atom_exclude_types) and letter != "S"
         if has_excluded_atoms or n_counted < sum(system.count(label) for system in systems):
             digest.update(b"as in dptrain test")
-        digest.update(content_digest(list(dict.fromkeys(each.source for each in systems))).encode())
+        of_sample, of_whole = digests_of({system.source: system.convention for system in systems})
+        digest.update(of_sample.encode())
+        small_data.update(of_whole.encode())
         for system in systems:
             digest.update(system.rows.tobytes())
-    return digest.hexdigest()
+    return digest.hexdigest() + small_data.hexdigest()
 
 
 def _frames_that_count(system: System, letter: str) -> int:
