@@ -13,12 +13,10 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from numpy.typing import ArrayLike
 
 from dptrain.data.source import PARAMETERS
-from dptrain.deploy.arrays import to_structures
-from dptrain.deploy.predictor import Predictor, open_predictor
+from dptrain.deploy.predictor import Predictor, open_predictor, to_structures
 from dptrain.errors import UserError
-from dptrain.graph.cell import has_volume
-from dptrain.graph.skin import SkinList
-from dptrain.graph.structure import Structure
+from dptrain.graph.edges import SkinList
+from dptrain.graph.structure import Structure, has_volume
 
 
 class Calculator(calculator.Calculator):

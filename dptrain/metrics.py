@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dptrain.data.frame import Frame
+from dptrain.data.system import Frame
 from dptrain.graph.structure import Floats, Ints
 
 QUANTITIES = ("e", "e_peratom", "f", "f_weighted", "v", "v_peratom", "s", "ae")

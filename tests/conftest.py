@@ -28,7 +28,7 @@ def systems(scratch):
 @pytest.fixture
 def in_step(monkeypatch):
     """Have something happen at the start of a step, once."""
-    from dptrain.train.step import learner
+    from dptrain.train import step as learner
 
     actions, original = {}, learner.Learner.step
 

@@ -18,7 +18,7 @@ from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.survey import Survey
+from dptrain.graph.neighbor_stats import Survey
 
 
 def write_labelled(path, n_atoms, n_frames, *, periodic, labels=("energy", "force", "virial"), **keys):

@@ -16,8 +16,7 @@ import dptrain
 from dptrain.ase import Calculator
 from dptrain.deploy.predictor import Predictor
 from dptrain.errors import UserError
-from dptrain.graph.edges import find_edges
-from dptrain.graph.skin import SkinList
+from dptrain.graph.edges import SkinList, find_edges
 from dptrain.graph.structure import Structure
 
 REFERENCE = Path(__file__).with_name("reference")

@@ -9,9 +9,9 @@ from inputs import dptrain_command, multi_task_input, save_model, train, weights
 from models import model_section, random_model
 from test_finetune import SHIFTS, shifted_data
 
-from dptrain.data.frame import Frame
+from dptrain.data.system import Frame
 from dptrain.graph.structure import Structure
-from dptrain.model.bias import refit_bias
+from dptrain.model.statistics import refit_bias
 
 
 def test_the_shift_of_each_element_is_found_and_absent_ones_stay(scratch):

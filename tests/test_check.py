@@ -19,7 +19,8 @@ from dptrain.data.sampling import Sampler
 from dptrain.data.system import Needs
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.graph.edges import find_edges
-from dptrain.train.data import coverage, edge_counts
+from dptrain.train import datasets as coverage
+from dptrain.train import datasets as edge_counts
 
 
 def check(config, status=0):

@@ -12,9 +12,9 @@ from dptrain.compile import force_field, internals, trace
 from dptrain.compile.cache import program_path
 from dptrain.compile.check import check_against_eager
 from dptrain.compile.errors import CompileError
-from dptrain.compile.example import example_graph
 from dptrain.compile.force_field import CompiledForceField, check_options
 from dptrain.compile.options import DEFAULT_OPTIONS, with_defaults
+from dptrain.compile.trace import example_graph
 from dptrain.config.load import parse_model
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch

@@ -10,8 +10,8 @@ import pytest
 
 from dptrain.data import find
 from dptrain.data.find import find_systems
-from dptrain.data.needs import Needs
 from dptrain.data.readers import cache
+from dptrain.data.system import Needs
 from dptrain.errors import UserError
 
 

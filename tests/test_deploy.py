@@ -16,7 +16,7 @@ from dptrain.deploy.predictor import Predictor
 from dptrain.errors import UserError
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.survey import Survey
+from dptrain.graph.neighbor_stats import Survey
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from dptrain.deploy.predictor import Predictor
 from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.edges import find_edges
+from dptrain.graph.neighbor_stats import Survey
 from dptrain.graph.structure import Structure
-from dptrain.graph.survey import Survey
 
 CELL = random_structure(7, periodic=True)
 FIELDS = ("energy", "force", "virial", "atom_energy", "atom_virial", "descriptor")

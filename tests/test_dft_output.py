@@ -15,7 +15,7 @@ from systems import write_system
 
 from dptrain.data import find
 from dptrain.data.find import find_systems
-from dptrain.data.needs import Needs
+from dptrain.data.system import Needs
 from dptrain.errors import UserError
 
 NEEDS = Needs(["O", "H"])

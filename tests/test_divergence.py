@@ -11,7 +11,7 @@ from models import model_section, random_structure
 from dptrain.formats.any_model import read_model
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import differentiate
-from dptrain.train.step.schedule import Schedule
+from dptrain.train.optim import Schedule
 
 
 def assert_predicts_modestly(path):

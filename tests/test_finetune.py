@@ -21,11 +21,11 @@ from systems import write_system
 import dptrain
 from dptrain.config.load import parse_model
 from dptrain.config.loss import LossConfig
-from dptrain.data.frame import Frame
+from dptrain.data.system import Frame
 from dptrain.model.forces import collect, differentiate
 from dptrain.model.potential import Potential
-from dptrain.train.step import lesson
-from dptrain.train.step.lesson import Head
+from dptrain.train import loader as lesson
+from dptrain.train.loader import Head
 
 SHIFTS = {"O": -3.0, "H": 0.5, "C": 20.0, "N": -7.0}
 REFERENCE = Path(__file__).with_name("reference").absolute()

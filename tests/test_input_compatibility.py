@@ -10,7 +10,7 @@ from inputs import load_input, parse_input
 from test_config import DPA1, DPA2, D, complaint, parsed, raw_input
 
 from dptrain.config.section import Section, Unsupported, _descendants
-from dptrain.train.step.schedule import Schedule
+from dptrain.train.optim import Schedule
 
 NO_STOP = {"learning_rate.stop_lr": ...}
 

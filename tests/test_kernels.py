@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from dptrain.compile.native.operators import start_building
-from dptrain.graph.grid import make_grid
-from dptrain.model import grouped, series
-from dptrain.model.silut import silut
+from dptrain.graph.graph import make_grid
+from dptrain.model import grouped
+from dptrain.model import table as series
+from dptrain.model.activations import silut
 
 native = torch.ops.dptrain_native
 pytestmark = pytest.mark.xdist_group("kernels")

@@ -14,14 +14,12 @@ from models import TYPE_MAP, random_model, random_structure
 from dptrain.config.loss import LossConfig
 from dptrain.data import find
 from dptrain.data.find import find_systems
-from dptrain.data.frame import Frame
-from dptrain.data.needs import Needs
+from dptrain.data.system import Frame, Needs
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import Prediction
-from dptrain.train.step.labels import collate_labels
-from dptrain.train.step.loss import Loss
+from dptrain.train.loss import Loss, collate_labels
 
 pytestmark = pytest.mark.usefixtures("scratch")
 

@@ -90,9 +90,10 @@ def with_mishap(method, statement, call):
 import itertools, os, signal, subprocess, sys, threading
 from dptrain.cli.main import main
 from dptrain.errors import UserError
-from dptrain.train import meeting, watchdog
+from dptrain.train import distributed as meeting
+from dptrain.train import watchdog
 from dptrain.train.run import Run
-from dptrain.train.step.learner import Learner
+from dptrain.train.step import Learner
 
 watchdog.PATIENCE_SECONDS, watchdog._SLOWEST_STEP = 6, 1
 meeting._SAVING_SECONDS = 60 if os.environ["SLURM_PROCID"] == "0" else 1

@@ -5,14 +5,13 @@ import pytest
 import torch
 from models import random_model, random_structure
 
-from dptrain.config.learning_rate import LearningRateConfig
 from dptrain.config.loss import LossConfig
-from dptrain.data.frame import Frame
+from dptrain.config.optimizer import LearningRateConfig
+from dptrain.data.system import Frame
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import Prediction
-from dptrain.train.step.labels import collate_labels
-from dptrain.train.step.loss import Loss
-from dptrain.train.step.schedule import Schedule
+from dptrain.train.loss import Loss, collate_labels
+from dptrain.train.optim import Schedule
 
 RNG = np.random.default_rng(0)
 STRUCTURES = [random_structure(4, periodic=True), random_structure(6, periodic=True, seed=1)]

@@ -16,7 +16,7 @@ from dptrain.errors import UserError
 from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.survey import Survey
+from dptrain.graph.neighbor_stats import Survey
 
 pytestmark = pytest.mark.usefixtures("scratch")
 REFERENCE = Path(__file__).with_name("reference")

@@ -17,9 +17,8 @@ from inputs import (
 )
 from models import model_section, random_model
 
-from dptrain.train.step.moving_average import lerp_on_device
-from dptrain.train.step.muon import orthogonalised
-from dptrain.train.step.optimizer import Optimizer
+from dptrain.train.muon import orthogonalised
+from dptrain.train.optim import Optimizer, lerp_on_device
 
 MUON = {"type": "HybridMuon"}
 

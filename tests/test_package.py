@@ -16,16 +16,17 @@ from inputs import dptrain_command, mixed_systems, train, weights, whole_input, 
 from models import awkward_batches, model_section, random_model, random_structure
 
 import dptrain
-from dptrain.compile import ahead, internals
-from dptrain.compile.package import TableSize
+from dptrain.compile import aot as ahead
+from dptrain.compile import internals
+from dptrain.compile.aot import TableSize
+from dptrain.deploy.package import choose_table
 from dptrain.deploy.predictor import Predictor
-from dptrain.deploy.table import choose_table
 from dptrain.errors import UserError
 from dptrain.formats import deepmd
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.build import build_batch
-from dptrain.graph.survey import Survey
+from dptrain.graph.neighbor_stats import Survey
 from dptrain.model.forces import differentiate
 
 pytestmark = [pytest.mark.xdist_group("package"), pytest.mark.usefixtures("scratch")]
@@ -238,7 +239,7 @@ def test_a_full_temporary_folder_is_named(package, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("dptrain.formats.package.write_dp", fail)
+    monkeypatch.setattr("dptrain.formats.pt2.write_dp", fail)
     output = dptrain_command("convert", "model.dp", "new.pt2", status=1)
     assert "new.pt2 was not written: there is no room for its temporary files" in output
     assert not Path("new.pt2").exists()

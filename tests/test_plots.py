@@ -9,7 +9,7 @@ import pytest
 from inputs import dptrain_command, save_model, train, whole_input, write_labelled
 from matplotlib.figure import Figure
 
-from dptrain.deploy.plots.samples import RANDOM_POINTS, WORST_POINTS, Points
+from dptrain.evaluation.samples import RANDOM_POINTS, WORST_POINTS, Points
 
 HEADER = "# step    rmse_f_val  rmse_f_trn   lr\n# If there is no available reference data, nan\n"
 
@@ -139,7 +139,7 @@ def test_watching_follows_a_run_from_before_its_first_row(figures, monkeypatch):
             raise KeyboardInterrupt
         Path("lcurve.out").write_text(Path("lcurve.out").read_text() + rows.pop())
 
-    monkeypatch.setattr("dptrain.cli.plot.time.sleep", wait)
+    monkeypatch.setattr("dptrain.cli.test.time.sleep", wait)
     dptrain_command("plot", "--watch", 60, "-o", "curve.svg")
     assert [lines(figure)[0] for figure in figures] == [[[1, 1]], [[1, 1], [2, 2]]]
 

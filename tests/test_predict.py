@@ -13,7 +13,7 @@ from systems import write_system
 
 import dptrain
 from dptrain.data.find import find_systems
-from dptrain.data.needs import Needs
+from dptrain.data.system import Needs
 from dptrain.deploy.names import file_names
 
 

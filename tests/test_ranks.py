@@ -14,15 +14,15 @@ from inputs import assert_same_run, load_input, train, weights, whole_input, wri
 from processes import assert_ends, folder_with, free_port, ranks, running, wait_until
 
 from dptrain import job as job_module
-from dptrain.data.groups import Groups, order_state, resume_order
+from dptrain.data.sampling import Groups, order_state, resume_order
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.job import Job
-from dptrain.train.data.opening import open_data
-from dptrain.train.ranks import Ranks
-from dptrain.train.step.learner import Learner
-from dptrain.train.step.lesson import Head
-from dptrain.train.step.schedule import Schedule
+from dptrain.train.datasets import open_data
+from dptrain.train.distributed import Ranks
+from dptrain.train.loader import Head
+from dptrain.train.optim import Schedule
+from dptrain.train.step import Learner
 
 
 def sampler(folder):

@@ -24,8 +24,8 @@ from inputs import (
 from models import model_section
 
 from dptrain.formats.checkpoint import read_checkpoint
-from dptrain.train.setup import assemble
-from dptrain.train.step import learner
+from dptrain.train import step as learner
+from dptrain.train.setup import build as assemble
 
 
 def files():

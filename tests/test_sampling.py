@@ -9,12 +9,10 @@ import numpy as np
 import pytest
 from systems import write_system
 
+from dptrain.data.datasets import split
 from dptrain.data.find import find_systems
-from dptrain.data.frame import Frame
-from dptrain.data.sampling import Sampler
-from dptrain.data.split import split
-from dptrain.data.summary import describe
-from dptrain.data.system import Needs, System
+from dptrain.data.sampling import Sampler, describe
+from dptrain.data.system import Frame, Needs, System
 from dptrain.errors import UserError
 
 

@@ -8,10 +8,10 @@ import torch
 from models import RCUT, model_section, random_structure
 
 from dptrain.config.load import parse_model
-from dptrain.data.frame import Frame
+from dptrain.data.system import Frame
 from dptrain.graph.structure import Structure
 from dptrain.model.potential import Potential
-from dptrain.train.setup.statistics import set_statistics
+from dptrain.model.statistics import set_statistics
 
 CLUSTERS = [random_structure(n, periodic=False, seed=n) for n in (6, 9, 12, 14)]
 

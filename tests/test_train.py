@@ -17,8 +17,9 @@ from models import model_section
 from dptrain.compile.errors import CompileError
 from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import read_checkpoint
-from dptrain.train.setup import assemble
-from dptrain.train.step import engine, lesson
+from dptrain.train import loader as lesson
+from dptrain.train import step as engine
+from dptrain.train.setup import build as assemble
 
 
 def test_a_run_leaves_deepmds_files(systems):

@@ -19,11 +19,11 @@ from inputs import (
 )
 from processes import assert_ends, folder_with, ranks
 
-from dptrain.config.validating import ValidatingConfig
-from dptrain.train.judge import PLAIN, Judge
-from dptrain.train.reporting import final_errors
-from dptrain.train.saving import keeper
-from dptrain.train.step import learner
+from dptrain.config.training import ValidatingConfig
+from dptrain.train import checkpoints as keeper
+from dptrain.train import step as learner
+from dptrain.train import validation as final_errors
+from dptrain.train.early_stopping import PLAIN, Judge
 
 
 def validated(systems, training=None, **keys):

@@ -13,7 +13,7 @@ from inputs import dptrain_command, load_input, train, whole_input
 from models import model_section
 from systems import write_system
 
-from dptrain.train.data.opening import open_systems
+from dptrain.train.datasets import open_systems
 
 GPA = 160.21766208
 FULL = [0, 5, 4, 5, 1, 3, 4, 3, 2]

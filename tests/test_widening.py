@@ -19,7 +19,7 @@ from dptrain.deploy.predictor import Predictor
 from dptrain.formats.any_model import read_model
 from dptrain.formats.dp.model import write_dp
 from dptrain.model.potential import Potential
-from dptrain.train.data import coverage
+from dptrain.train import datasets as coverage
 
 
 @pytest.fixture

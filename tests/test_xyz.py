@@ -14,8 +14,8 @@ from inputs import dptrain_command, load_input
 
 from dptrain.data import find
 from dptrain.data.find import find_systems
-from dptrain.data.needs import Needs
 from dptrain.data.readers.xyz import read_xyz
+from dptrain.data.system import Needs
 from dptrain.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("scratch")

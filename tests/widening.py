@@ -7,7 +7,7 @@ from models import model_section, random_structure, randomized
 
 from dptrain.config.load import parse_model
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.survey import Survey
+from dptrain.graph.neighbor_stats import Survey
 from dptrain.model.potential import Potential
 
 CELL = random_structure(20, periodic=True, spacing=1.8)

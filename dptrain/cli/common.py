@@ -13,7 +13,7 @@ from dptrain.errors import StoppedError, UserError, message_of
 from dptrain.job import Job
 
 if TYPE_CHECKING:
-    from dptrain.config.plan import Plan
+    from dptrain.config.input import Plan
 
 PATH = click.Path(path_type=Path)
 HEAD = click.option("--head", "--model-branch", help="The branch of a multi-task checkpoint.")

@@ -1,25 +1,61 @@
-"""The `dptrain` command."""
+"""The `dptrain` command, and its `--version`."""
+
+import platform
+from collections.abc import Iterator
 
 import click
 
-from dptrain.cli.bench import bench
-from dptrain.cli.change_bias import change_bias
-from dptrain.cli.check import check
-from dptrain.cli.compress import compress
-from dptrain.cli.convert import convert
-from dptrain.cli.eval_desc import eval_desc
-from dptrain.cli.example import example
-from dptrain.cli.freeze import freeze
-from dptrain.cli.init import init
-from dptrain.cli.model_devi import model_devi
-from dptrain.cli.neighbor_stat import neighbor_stat
-from dptrain.cli.pack import pack
-from dptrain.cli.plot import plot
-from dptrain.cli.predict import predict
-from dptrain.cli.show import show
-from dptrain.cli.test import test
-from dptrain.cli.train import train
-from dptrain.cli.version import VERSION
+from dptrain.cli.data import check, init, neighbor_stat, pack
+from dptrain.cli.model_files import change_bias, compress, convert, freeze, show
+from dptrain.cli.predict import eval_desc, model_devi, predict
+from dptrain.cli.test import plot, test
+from dptrain.cli.train import bench, example, train
+from dptrain.errors import UserError, message_of
+from dptrain.job import Job
+
+
+def _lines() -> Iterator[str]:
+    """One at a time, so that those before it are seen even if torch cannot be imported."""
+    from importlib.metadata import version
+
+    yield f"dptrain, version {version('dptrain')}"
+    yield f"Python    {platform.python_version()} on {platform.platform()}"
+
+    import torch
+
+    from dptrain.compile.options import use_lasting_cache
+    from dptrain.model.device import choose_device, describe_device, limit_threads
+
+    yield f"torch     {torch.__version__}"
+    limit_threads(Job.from_environment().cores())
+    yield f"Device    {describe_device(choose_device())}; {torch.backends.cpu.get_cpu_capability()}"
+    yield f"Cache     {use_lasting_cache()}"
+
+    from dptrain.compile.internals import describe_cpp_compiler
+
+    yield f"Compiler  {describe_cpp_compiler() or 'none found; install g++, or set CXX to one'}"
+
+
+def _show(context: click.Context, option: click.Parameter, asked: bool) -> None:
+    if asked and not context.resilient_parsing:
+        try:
+            for line in _lines():
+                click.echo(line)
+        except BrokenPipeError:  # as under `head`; click ends quietly
+            raise
+        except (UserError, OSError) as error:
+            raise click.ClickException(message_of(error)) from error
+        context.exit()
+
+
+VERSION = click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show,
+    help="Show the versions, device, cache folder and compiler, for a bug report.",
+)
 
 
 @click.group(

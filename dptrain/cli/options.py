@@ -13,7 +13,7 @@ from dptrain.errors import UserError
 
 if TYPE_CHECKING:
     from dptrain.config.data import DataConfig
-    from dptrain.data.needs import Needs
+    from dptrain.data.system import Needs
     from dptrain.deploy.predictor import Predictor
 
 MODEL = click.option(
@@ -68,7 +68,7 @@ def model_suffix() -> str:
 
 def open_model(path: Path, head: str | None, compiled: bool) -> tuple["Predictor", "Needs", Path]:
     """The model, what it asks of data, and its file."""
-    from dptrain.data.needs import Needs
+    from dptrain.data.system import Needs
     from dptrain.deploy.predictor import open_predictor
     from dptrain.formats.any_model import locate_model
 

@@ -1,11 +1,14 @@
-"""`dptrain train`"""
+"""The commands that train: `train`, `bench` and `example`."""
 
+import os
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import click
 
-from dptrain.cli.common import PATH, logged, read_training_input
+from dptrain.cli.common import PATH, log, logged, read_training_input
 from dptrain.cli.options import model_suffix
 from dptrain.errors import UserError
 from dptrain.job import Job
@@ -90,8 +93,8 @@ def train(
             if path.exists() and path.samefile(input_path):
                 raise UserError(f"{name} is {path}, which would overwrite the input. Name another file.")
 
-        from dptrain.train import start
-        from dptrain.train.beginning.command import Start
+        from dptrain.train import trainer
+        from dptrain.train.setup.start import Start
 
         flags = Start(
             restart,
@@ -103,4 +106,45 @@ def train(
             output,
             for_deepmd=model_suffix() == ".pth",
         )
-        start.train(plan, flags, job, stop)
+        trainer.train(plan, flags, job, stop)
+
+
+@click.command()
+@click.argument("input_path", metavar="INPUT", type=PATH)
+@click.option(
+    "--seconds", type=click.FloatRange(0), default=20, show_default=True, help="How long to time steps."
+)
+@logged
+def bench(input_path: Path, seconds: float) -> None:
+    """Measure the step time and memory of INPUT, and project the length of its run."""
+    job = Job.from_environment()
+    plan = read_training_input(input_path, job)
+
+    from dptrain.train.bench import bench
+
+    for line in bench(plan, job, seconds):
+        click.echo(line)
+
+
+# In a checkout it holds links to examples/water; a wheel or an sdist has the files themselves.
+_WATER = Path(__file__).parents[1] / "water"
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+@logged
+def example(folder: Path) -> None:
+    """Write an input and labelled data for a small model of water into DIR."""
+    for name in ("input.yaml", "data"):
+        if os.path.lexists(folder / name):
+            raise UserError(f"{folder / name} exists, and would be overwritten. Name a new folder.")
+    # The input comes last, so that nobody trains on a part of the data. Permissions are not copied,
+    # since an installation may be read-only.
+    for source in [*filter(Path.is_file, (_WATER / "data").rglob("*")), _WATER / "input.yaml"]:
+        target = folder / source.relative_to(_WATER)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    log.info(
+        f"Wrote input.yaml and data/ in {folder}. Next:\n  cd {shlex.quote(str(folder))}\n"
+        "  dptrain train input.yaml\n  dptrain freeze\n  dptrain test -s data/valid"
+    )

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dptrain.compile.aot import Package
 from dptrain.compile.errors import CompileError
-from dptrain.compile.package import Package
 from dptrain.graph.graph import Graph
 from dptrain.model.forces import AtomTerms, ForceField, differentiate_weighted, eager
 from dptrain.model.potential import Potential

@@ -23,14 +23,13 @@ from dptrain.compile.cache import (
 from dptrain.compile.check import check_against_eager, full_precision
 from dptrain.compile.errors import CompileError as CompileError
 from dptrain.compile.errors import failures_explained, require_compiler
-from dptrain.compile.example import example_graph
 from dptrain.compile.native.operators import start_building
 from dptrain.compile.native.rewrite import use_native_kernels
 from dptrain.compile.options import with_defaults
-from dptrain.compile.trace import graph_inputs, trace, varying_inputs
+from dptrain.compile.trace import example_graph, graph_inputs, trace, varying_inputs
 from dptrain.errors import UserError
 from dptrain.graph.graph import Graph
-from dptrain.model import series, silut
+from dptrain.model import activations, table
 from dptrain.model.forces import AtomTerms
 from dptrain.model.potential import Potential
 
@@ -185,7 +184,7 @@ class CompiledForceField:
         traced = trace(self.model, example, training=self.training)
         inputs, varying = graph_inputs(self.model, example), varying_inputs(self.model, example)
         on_cpu = self.model.device.type == "cpu"  # which has kernels for the series
-        decompositions = silut.DECOMPOSITIONS | ({} if on_cpu else series.DECOMPOSITIONS)
+        decompositions = activations.DECOMPOSITIONS | ({} if on_cpu else table.DECOMPOSITIONS)
         # torch's own caches know our operators by name only, and would outlive a change to their code.
         with torch.set_grad_enabled(self.training), torch.compiler.config.patch(cache_key_tag=source_hash()):  # type: ignore[attr-defined]
             return internals.Program.compile(traced, inputs, varying, self._options, decompositions)

@@ -8,11 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
 from dptrain.compile.internals import trace_symbolically
+from dptrain.graph.build import build_batch
 from dptrain.graph.graph import Graph
+from dptrain.graph.structure import Structure
 from dptrain.model.forces import differentiate, differentiate_weighted
 from dptrain.model.potential import Potential
 
@@ -82,3 +85,26 @@ def _trace(
     traced.graph.eliminate_dead_code()
     traced.recompile()
     return traced
+
+
+def example_graph(model: Potential, cells: int = 4, seed: int = 0) -> Graph:
+    """A rattled lattice in which each atom has about 30 neighbours within the longest cutoff.
+
+    Inductor decides from the example's sizes which loops get threads, and its cache does not record them.
+    Compiled on a user's small molecule, a model would run on one core ever after.
+    """
+    return build_batch([example_structure(model, cells, seed)], model.graph_spec, model.device).graph
+
+
+def example_structure(model: Potential, cells: int, seed: int) -> Structure:
+    """It has cells² (cells + 1) atoms."""
+    spec, rng = model.graph_spec, np.random.default_rng(seed)
+    spacing = spec.lists[0].rcut / 2
+    sites = np.indices((cells, cells, cells + 1)).reshape(3, -1).T
+    extras = {name: np.zeros(extra.width) for name, extra in spec.extras.items()}
+    return Structure(
+        coord=spacing * (sites + rng.uniform(-0.3, 0.3, sites.shape)),
+        atype=rng.integers(spec.n_types, size=len(sites)),
+        box=spacing * np.diag([cells, cells, cells + 1.0]),
+        **extras,  # type: ignore[arg-type]
+    )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from dptrain.config.report import nearest
+from dptrain.config.findings import nearest
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
 from dptrain.config.values import NUMBER, Count, Expect, Numbers, Size, Text, Widths
 from dptrain.config.virials import ShearOrder, StressUnit, VirialSign

@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from dptrain.config.report import Findings
+from dptrain.config.findings import Findings
 from dptrain.config.training import TrainingConfig
 
 _V1_DATA_KEYS = ("systems", "batch_size", "auto_prob", "auto_prob_style", "sys_probs", "sys_weights")

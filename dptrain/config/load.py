@@ -5,13 +5,12 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from dptrain.config.input import Input
+from dptrain.config.findings import Findings
+from dptrain.config.input import Input, Plan
 from dptrain.config.legacy import with_sections
 from dptrain.config.model import FittingConfig, ModelConfig
 from dptrain.config.multi_task import Part, is_multi_task, problems_between, take_apart
-from dptrain.config.plan import Plan
 from dptrain.config.read import plain, read_file
-from dptrain.config.report import Findings
 from dptrain.config.section import Section
 from dptrain.errors import UserError
 

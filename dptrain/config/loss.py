@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from dptrain.config.report import Findings
+from dptrain.config.findings import Findings
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
 from dptrain.config.values import Expect, NonNegative, Positive
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dptrain.config.plan import DATA_KEYS, Link, Plan
-from dptrain.config.report import Findings, joined, one_of
+from dptrain.config.findings import Findings, joined, one_of
+from dptrain.config.input import DATA_KEYS, Link, Plan
 from dptrain.config.retype import has_slots_per_type
 from dptrain.config.training import TrainingConfig
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from dptrain.config.report import Findings, joined, shortened
+from dptrain.config.findings import Findings, joined, shortened
 from dptrain.errors import UserError
 
 MAX_BYTES = 8 * 2**20

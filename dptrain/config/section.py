@@ -14,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from dptrain.config.findings import MAX_LISTED, Findings, joined, nearest, one_of
 from dptrain.config.limits import excess
-from dptrain.config.report import MAX_LISTED, Findings, joined, nearest, one_of
 
 Problems = Iterator[tuple[str, str]]
 """Pairs of a key, dotted from its section, and what is wrong with its value."""

@@ -4,8 +4,8 @@ import math
 from typing import TypeVar
 
 from dptrain.config.descriptors import DescriptorConfig, ListRequest
+from dptrain.config.findings import shown
 from dptrain.config.model import ModelConfig
-from dptrain.config.report import shown
 from dptrain.config.section import Section
 from dptrain.config.values import AUTO_RATIO, auto_ratio
 from dptrain.errors import UserError

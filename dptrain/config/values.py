@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandler, ValidationError
 from pydantic_core import core_schema
 
+from dptrain.config.findings import one_of, shown
 from dptrain.config.limits import MAX_RATIO
-from dptrain.config.report import one_of, shown
 
 NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?"
 """An unsigned number inside a string, such as the ratio of "auto:1.2"."""

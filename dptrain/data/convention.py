@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from dptrain.config.data import DataConfig
 from dptrain.config.virials import OPPOSITE_SIGN, OWN_ORDER, OWN_UNIT, STRESS_UNITS
-from dptrain.data.faults import Report
-from dptrain.data.source import BIT, Source
+from dptrain.data.source import BIT, Report, Source
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 

@@ -1,20 +1,95 @@
 """The training and validation systems that an input describes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dptrain.config.data import DataConfig
+from dptrain.config.findings import shown
+from dptrain.config.model import ModelConfig
 from dptrain.config.training import TrainingConfig
 from dptrain.data.convention import conventions_of
-from dptrain.data.exclude import excluded_rows, without_rows
-from dptrain.data.faults import Report, refuse
 from dptrain.data.find import open_sources, systems_for
-from dptrain.data.needs import Needs
-from dptrain.data.source import Source
-from dptrain.data.split import split
-from dptrain.data.system import System
+from dptrain.data.source import Report, Source, refuse
+from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
+
+
+def excluded_rows(
+    sources: Sequence[Source], excluded: Mapping[str, Sequence[int]], report: Report = refuse
+) -> dict[Source, list[int]]:
+    """`excluded` gives frame numbers by the path of their folder or file."""
+    by_place: dict[Path, list[Source]] = {}
+    for source in sources if excluded else ():
+        by_place.setdefault(Path(source.name).resolve(), []).append(source)
+    dropped: dict[Source, list[int]] = {}
+    for name, frames in excluded.items() if sources else ():
+        if not (named := by_place.get(Path(name).resolve(), [])):
+            such = sources[0].name
+            report(UserError(f"exclude_frames names {name}, which is none of the systems, such as {such}."))
+        for source in named:
+            if max(frames, default=0) >= len(source.contents):
+                report(
+                    UserError(
+                        f"exclude_frames names frame {max(frames)} of {source.name}, "
+                        f"whose frames go from 0 to {len(source.contents) - 1}."
+                    )
+                )
+            dropped.setdefault(source, []).extend(frames)
+    return dropped
+
+
+def without_rows(systems: Sequence[System], dropped: Mapping[Source, Sequence[int]]) -> list[System]:
+    """A system that is left with no frame goes too."""
+    masks = {source: ~np.isin(np.arange(len(source.contents)), rows) for source, rows in dropped.items()}
+    kept = (each.only(masks[each.source][each.rows]) if each.source in masks else each for each in systems)
+    return [system for system in kept if system.n_frames]
+
+
+def split(
+    systems: Sequence[System], fraction: float, seed: int, *, keep_systems: bool
+) -> tuple[list[System], list[System]]:
+    """Return the systems to train on and those to validate on. Either may have empty ones.
+
+    A frame's lot depends only on the seed, its system's number and its own, so systems that are appended
+    later move hardly any frame to the other side.
+
+    Args:
+        keep_systems: Leave each system a frame to train on, since lists in the input index them.
+    """
+    counts = np.array([system.n_frames for system in systems])
+    starts, total = np.cumsum(counts) - counts, int(counts.sum())
+    own = (np.arange(total) - starts.repeat(counts)).astype(np.uint64)
+    first = _scrambled(np.array([seed], np.uint64))
+    salts = _scrambled(np.add(first, np.arange(len(counts)), dtype=np.uint64, casting="unsafe"))
+    lots = _scrambled(salts.repeat(counts) + own)
+
+    order = np.argsort(lots, kind="stable")
+    if keep_systems:
+        order = order[(lots != np.maximum.reduceat(lots, starts).repeat(counts))[order]]
+    wanted = max(1, round(fraction * total))
+    if wanted > min(len(order), total - 1):
+        emptied = "a system that batch_size, sys_probs or auto_prob lists" if keep_systems else "training"
+        raise UserError(
+            f"training.validation_fraction = {fraction:g} takes {wanted} of {total} frames, which would "
+            f"leave none for {emptied}. Lower it, or give validation_data.systems."
+        )
+    held = np.zeros(total, bool)
+    held[order[:wanted]] = True
+    pairs = list(zip(systems, np.split(held, starts[1:]), strict=True))
+    return [system.only(~mask) for system, mask in pairs], [system.only(mask) for system, mask in pairs]
+
+
+def _scrambled(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64: a random-looking number for each, on every machine and version of NumPy."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
 
 _HERE = Path()
 
@@ -67,3 +142,38 @@ class Dataset:
         if not (kept := without_rows(systems, self._dropped)) and systems:
             self._report(UserError("exclude_frames leaves no frame."))
         return kept
+
+
+def elements_of(sources: Sequence[Source], remedy: str) -> list[str]:
+    """All elements, in the order in which the data first names them."""
+    for source in sources:
+        if source.elements is None:
+            raise UserError(f"{source.name} does not name its elements. {remedy}")
+    return list(dict.fromkeys(name for source in sources for name in source.elements or ()))
+
+
+def order_is_declared(sources: Sequence[Source], elements: list[str]) -> bool:
+    """Whether every source lists these elements, or the first of them, in this order."""
+    return all(each.declared and each.elements == elements[: len(each.elements or ())] for each in sources)
+
+
+def with_type_map_of(model: ModelConfig, sources: Sequence[Source]) -> ModelConfig:
+    type_map = elements_of(sources, "Give model.type_map, or add type_map.raw.")
+    if (keys := model.keys_by_type()) and len(type_map) > 1 and not order_is_declared(sources, type_map):
+        raise UserError(
+            f"model.{keys[0]} refers to types by their order, and the data gives {', '.join(type_map)} in no "
+            "one order. Give model.type_map."
+        )
+    return with_type_map(model, type_map)
+
+
+def with_type_map(model: ModelConfig, type_map: list[str]) -> ModelConfig:
+    """Unless it has one."""
+    if model.type_map:
+        return model
+    model = model.model_copy(update={"type_map": type_map})
+    if problems := [f"model.{key}: {reason}" for key, reason in model.problems()]:
+        raise UserError(
+            f"model.type_map is left out and taken to be {shown(type_map)}; {'; '.join(problems)}."
+        )
+    return model

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from dptrain.data.faults import Report, few_of, refuse, reporting
-from dptrain.data.needs import Needs
 from dptrain.data.predictions import reference_data
 from dptrain.data.readers import cache
 from dptrain.data.readers.converted import Converted, Reading, omissions
@@ -18,8 +16,8 @@ from dptrain.data.readers.lmdb import Lmdb
 from dptrain.data.readers.packed import MARK, Packed
 from dptrain.data.sample import examples_in
 from dptrain.data.search import MAX_DEPTH, Place, search
-from dptrain.data.source import BIT, Source
-from dptrain.data.system import System, systems_of
+from dptrain.data.source import BIT, Report, Source, few_of, refuse, reporting
+from dptrain.data.system import Needs, System, systems_of
 from dptrain.errors import UserError, message_of
 
 log = logging.getLogger(__name__)

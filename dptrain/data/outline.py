@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from dptrain.config.data import DataConfig
 from dptrain.config.recipe import Outline
-from dptrain.data.datasets import Dataset
-from dptrain.data.elements import elements_of
+from dptrain.data.datasets import Dataset, elements_of
 from dptrain.data.find import check_fit, check_values
-from dptrain.data.needs import Needs
 from dptrain.data.source import PARAMETERS
 from dptrain.data.stress import check_stresses
+from dptrain.data.system import Needs
 from dptrain.data.unread import Unread
 from dptrain.errors import UserError
 

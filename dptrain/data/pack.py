@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from dptrain.config.limits import MAX_TYPES
-from dptrain.data.elements import elements_of, order_is_declared
+from dptrain.data.datasets import elements_of, order_is_declared
 from dptrain.data.find import open_sources
-from dptrain.data.needs import Needs
 from dptrain.data.predictions import mark_packed
 from dptrain.data.readers.packed import PackWriter, create
 from dptrain.data.source import Source
+from dptrain.data.system import Needs
 from dptrain.data.unread import Unread
 from dptrain.errors import UserError
 from dptrain.files import replacing

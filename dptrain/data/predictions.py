@@ -15,10 +15,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dptrain.data.faults import few_of
 from dptrain.data.readers.hdf5 import Hdf5File, member
 from dptrain.data.readers.packed import Packed
-from dptrain.data.source import Source
+from dptrain.data.source import Source, few_of
 from dptrain.data.subset import Subset
 from dptrain.graph.structure import Ints
 

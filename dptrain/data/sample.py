@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dptrain.data.frame import Frame
 from dptrain.data.source import Source
-from dptrain.data.system import System
+from dptrain.data.system import Frame, System
 
 # Work is counted in atoms whose neighbours are searched. A frame costs as much as this many more.
 FRAME_COST = 20

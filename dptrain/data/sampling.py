@@ -2,18 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dptrain.data.frame import Frame
 from dptrain.data.orders import STATISTICS, BySystem, Pooled, generator
 from dptrain.data.sample import FRAME_COST, bounded_sample, examples_in
 from dptrain.data.shares import pooling_rule, resolve_batch_sizes, resolve_probabilities
-from dptrain.data.system import System
+from dptrain.data.system import Frame, System
 from dptrain.graph.structure import Ints
 
 # The most work that statistics take for each of `data_stat_nbatch`, in the units of `sample.py`.
@@ -170,3 +170,120 @@ class Sampler:
 def _ceil(value: float) -> int:
     # n / (n / total) can come out a rounding error above the total, which must not add a step.
     return math.ceil(value * (1 - 1e-13))
+
+
+# The steps whose batches are sorted together. More would match costs better, and mix systems less evenly.
+_WINDOW = 32
+
+
+class Position(NamedTuple):
+    """A place in the sequence: `steps` groups of `size` into the window that begins after `draws` batches."""
+
+    draws: int
+    steps: int
+    size: int
+
+
+class Groups:
+    """An endless sequence of `size` batches at a time, of about equal cost so that no rank waits for another.
+
+    The sampler's batches are all used, and each stays within a few dozen steps of its turn.
+    """
+
+    def __init__(self, sampler: Sampler, size: int, start: Position | None = None) -> None:
+        self._sampler, self._size = sampler, size
+        self._window: list[list[Draw]] = []
+        self._first, self._taken = sampler.draws, 0
+        if start is not None and start.steps:
+            # With another size, the batches that were used cannot be told apart from those that were not.
+            sampler.seek(start.draws + (0 if start.size == size else _WINDOW * start.size))
+            self._deal()
+            self._taken = start.steps if start.size == size else 0
+
+    def __next__(self) -> list[Draw]:
+        if self._taken == len(self._window):
+            self._deal()
+        self._taken += 1
+        return self._window[self._taken - 1]
+
+    def position(self) -> Position:
+        if self._taken == len(self._window):
+            return Position(self._sampler.draws, 0, self._size)
+        return Position(self._first, self._taken, self._size)
+
+    def _deal(self) -> None:
+        self._first, self._taken, size = self._sampler.draws, 0, self._size
+        draws = [self._sampler.draw() for _ in range(_WINDOW * size if size > 1 else 1)]
+        by_cost = sorted(range(len(draws)), key=lambda index: draws[index].cost())
+        groups = sorted(sorted(by_cost[start : start + size]) for start in range(0, len(draws), size))
+        self._window = [[draws[index] for index in group] for group in groups]
+
+
+def order_state(sampler: Sampler, position: Position) -> dict[str, Any]:
+    """The plain data from which `resume_order` goes on."""
+    return sampler.state() | position._asdict()
+
+
+def resume_order(sampler: Sampler, state: dict[str, Any], size: int) -> tuple[Groups, bool]:
+    """Also return whether the order goes on. It starts afresh for other systems or batch sizes."""
+    same = sampler.restore(state)
+    return Groups(sampler, size, Position(*map(state.__getitem__, Position._fields)) if same else None), same
+
+
+_FIRST_ROWS, _LAST_ROWS = 15, 5
+_NAME_WIDTH = 48
+_HEADER = ("system", "atoms", "frames", "batch", "probability", "periodic", "labels")
+
+
+def describe(title: str, sampler: Sampler) -> list[str]:
+    """Return the lines of a table with a row per system, or the first and last few, and the totals."""
+    systems = sampler.systems
+    hidden = len(systems) - _FIRST_ROWS - _LAST_ROWS
+    rows: list[tuple[str, ...]] = [_HEADER]
+    if hidden > 1:
+        rows += [_row(sampler, number) for number in range(_FIRST_ROWS)]
+        rows.append((f"... {hidden} more", *[""] * (len(_HEADER) - 1)))
+        rows += [_row(sampler, number) for number in range(-_LAST_ROWS, 0)]
+    else:
+        rows += [_row(sampler, number) for number in range(len(systems))]
+
+    n_frames = sum(system.n_frames for system in systems)
+    label_counts: Counter[str] = Counter()
+    for system in systems:
+        label_counts.update(system.label_counts)
+    rows.append(("total", "", str(n_frames), "", "", "", _labels(label_counts, n_frames)))
+
+    name_width, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = [f"{title}: {len(systems)} system{'' if len(systems) == 1 else 's'}"]
+    if sampler.pooling:
+        lines[0] += f", drawn together in batches of {sampler.pooling}"
+    for name, *cells, labels in rows:
+        lines.append("  ".join(["", name.ljust(name_width), *map(str.rjust, cells, widths), labels]).rstrip())
+    if n_weighted := sum(system.count("label_weights") for system in systems):
+        lines.append(f"  Weights in the data scale the loss of {n_weighted} of these frames.")
+    return lines
+
+
+def _row(sampler: Sampler, number: int) -> tuple[str, ...]:
+    system = sampler.systems[number]
+    return (
+        # The end of a path is what tells systems apart.
+        system.name if len(system.name) <= _NAME_WIDTH else "..." + system.name[3 - _NAME_WIDTH :],
+        str(system.n_atoms),
+        str(system.n_frames),
+        "-" if sampler.pooling else str(sampler.batch_sizes[number]),
+        f"{sampler.probabilities[number]:#.3g}",
+        _periodicity(system),
+        _labels(system.label_counts, system.n_frames),
+    )
+
+
+def _periodicity(system: System) -> str:
+    if system.count("box") == system.n_frames and not system.count("pbc"):
+        return "yes"
+    return "partly" if system.periodic else "no"
+
+
+def _labels(counts: Mapping[str, int], n_frames: int) -> str:
+    """List the labels, with the number of frames for any that some frames lack."""
+    return ", ".join(name if n == n_frames else f"{name} ({n})" for name, n in counts.items()) or "none"

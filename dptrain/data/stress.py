@@ -8,11 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dptrain.config.virials import GPA_PER_OWN_UNIT, OWN_UNIT
-from dptrain.data.faults import Report, refuse
-from dptrain.data.frame import Frame
 from dptrain.data.sample import FRAME_COST
-from dptrain.data.source import BIT
-from dptrain.data.system import System, exclusion
+from dptrain.data.source import BIT, Report, refuse
+from dptrain.data.system import Frame, System, exclusion
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
 

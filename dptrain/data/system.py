@@ -4,17 +4,15 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dptrain.config.model import ModelConfig
 from dptrain.data.convention import AS_READ, Convention
-from dptrain.data.faults import listed, refuse_all
-from dptrain.data.frame import Frame
-from dptrain.data.needs import Needs
 from dptrain.data.source import (
     ABOUT_LABELS,
     BIT,
@@ -25,10 +23,75 @@ from dptrain.data.source import (
     Shapes,
     Source,
     frame_shapes,
+    listed,
+    refuse_all,
 )
 from dptrain.errors import UserError
-from dptrain.graph.cell import completed, has_volume
-from dptrain.graph.structure import Ints, Structure
+from dptrain.graph.structure import Floats, Ints, Structure, completed, has_volume
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A structure and the labels that it has.
+
+    Attributes:
+        labels: Any of `energy` () in eV, `force` (atoms, 3) in eV/Å, `virial` (3, 3) in eV,
+            `atom_ener` (atoms,) in eV, `atom_pref` (atoms,) and `atom_ener_coeff` (atoms,).
+        source: The folder or file that it comes from and its number there, as `exclude_frames` takes them.
+        weights: The positive factor of a label's term in the loss, for the labels where that is not 1.
+    """
+
+    structure: Structure
+    labels: dict[str, Floats] = field(default_factory=dict)
+    source: tuple[str, int] = ("", 0)
+    weights: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of data.
+
+    Attributes:
+        type_map: The model's elements. Atom types are remapped to index this list. It is empty while
+            they are still to be taken from the data.
+        numb_fparam: Parameters per frame; 0 if the model takes none.
+        numb_aparam: Parameters per atom; 0 if the model takes none.
+        charge_spin: Whether the model takes a total charge and spin.
+        optional: Those of `fparam` and `charge_spin` for which the model has a default.
+            Frames without them hold None.
+        everything: Read whatever parameters there are, in order to copy them.
+        labels: Whether frames come with their labels. Without, a faulty label does not matter.
+    """
+
+    type_map: list[str]
+    numb_fparam: int = 0
+    numb_aparam: int = 0
+    charge_spin: bool = False
+    optional: frozenset[str] = frozenset()
+    everything: bool = False
+    labels: bool = True
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> "Needs":
+        fitting = model.fitting_net
+        defaults = {
+            "fparam": fitting.default_fparam,
+            "charge_spin": getattr(model.descriptor, "default_chg_spin", None),
+        }
+        return cls(
+            model.type_map,
+            fitting.numb_fparam,
+            0 if fitting.use_aparam_as_mask else fitting.numb_aparam,
+            getattr(model.descriptor, "add_chg_spin_ebd", False),
+            frozenset(name for name, default in defaults.items() if default is not None),
+        )
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        """Those that the model reads."""
+        taken = (self.numb_fparam, self.numb_aparam, self.charge_spin)
+        return tuple(name for name, on in zip(PARAMETERS, taken, strict=True) if on)
+
 
 __all__ = ["Needs", "System", "exclusion", "systems_of"]
 

@@ -5,9 +5,8 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dptrain.data.faults import listed
 from dptrain.data.readers.converted import Converted
-from dptrain.data.source import Source
+from dptrain.data.source import Source, listed
 
 _LIKE_FORCES = re.compile("force|frc", re.IGNORECASE)
 _LIKE_GRADIENTS = re.compile("grad", re.IGNORECASE)

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dptrain.data.frame import Frame
-from dptrain.data.system import System
+from dptrain.data.system import Frame, System
 from dptrain.deploy.freeze import check_target, write_model
 from dptrain.errors import UserError
 from dptrain.formats.any_model import check_head, locate_model, read_model
@@ -20,9 +19,9 @@ from dptrain.formats.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
-from dptrain.formats.package import is_package
-from dptrain.model.bias import refit_bias
+from dptrain.formats.pt2 import is_package
 from dptrain.model.device import choose_device
+from dptrain.model.statistics import refit_bias
 
 log = logging.getLogger(__name__)
 

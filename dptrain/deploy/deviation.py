@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dptrain.data.frame import Frame
-from dptrain.data.needs import Needs
-from dptrain.data.system import System
+from dptrain.data.system import Frame, Needs, System
 from dptrain.deploy.names import one_line
 from dptrain.deploy.predictor import Output, Predictor
 from dptrain.deploy.stream import evaluated_where_sound

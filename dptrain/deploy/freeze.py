@@ -5,13 +5,15 @@ from pathlib import Path
 
 import torch
 
-from dptrain.compile.example import example_graph
 from dptrain.compile.options import use_lasting_cache
+from dptrain.compile.trace import example_graph
 from dptrain.errors import UserError
 from dptrain.files import replacing
-from dptrain.formats import deepmd, package
+from dptrain.formats import deepmd, pt2
 from dptrain.formats.any_model import locate_model, read_model
 from dptrain.formats.capacity import CannotWidenError, describe_overflow, with_room
+from dptrain.formats.checkpoint import is_torch_data
+from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.dp.model import deepmd_objection, write_dp
 from dptrain.formats.stored import StoredModel
 from dptrain.model.forces import differentiate
@@ -33,21 +35,21 @@ def freeze(source: Path, target: Path, head: str | None = None, *, tabulate: boo
 
 def check_target(target: Path, *, tabulate: bool = False) -> None:
     """Refuse at once what `write_model` could not do."""
-    if target.suffix not in (".dp", package.SUFFIX, *deepmd.WRITABLE):
+    if target.suffix not in (".dp", pt2.SUFFIX, *deepmd.WRITABLE):
         raise UserError(
             f"{target}: the suffix picks the format, and must be .dp, .pt2, {' or '.join(deepmd.WRITABLE)}."
         )
-    if tabulate and target.suffix != package.SUFFIX:
+    if tabulate and target.suffix != pt2.SUFFIX:
         raise UserError(f"{target}: --tabulate needs an output that ends in .pt2.")
     if target.suffix in deepmd.WRITABLE:
         deepmd.find_dp(target.suffix)
-    if target.suffix == package.SUFFIX:
+    if target.suffix == pt2.SUFFIX:
         use_lasting_cache()
 
 
 def write_model(stored: StoredModel, source: Path, target: Path, *, tabulate: bool = False) -> None:
     """`source` names the model in messages."""
-    if target.suffix == package.SUFFIX:
+    if target.suffix == pt2.SUFFIX:
         from dptrain.deploy.package import freeze_package  # Inductor takes seconds to import
 
         return freeze_package(stored, source, target, tabulate=tabulate)
@@ -130,3 +132,20 @@ def _difference(model: Potential, copy: Potential) -> str | None:
         if not torch.allclose(ours, theirs, rtol=1e-9, atol=1e-12, equal_nan=True):
             return f"its {name}"
     return None
+
+
+def compress(source: Path, target: Path, options: list[str], head: str | None) -> None:
+    """A `.pth` of DeePMD-kit's goes to it as it is, and any other model is frozen as one first."""
+    source = locate_model(source, first_suffix=".pth")
+    if target.exists() and target.samefile(source):
+        raise UserError(f"{target} is the input, and compression cannot be undone. Name another with -o.")
+    with deepmd.work_folder() as folder:
+        script = source
+        if source.suffix != ".pth" or is_hdf5(source) or is_torch_data(source) or head is not None:
+            freeze(source, script := folder / f"{source.stem}.pth", head)
+        compressed = folder / f"{source.stem}_compressed.pth"
+        deepmd.compress(script, compressed, options, name=source)
+        content = compressed.read_bytes()
+    with replacing(target) as scratch:
+        scratch.write_bytes(content)
+    log.info(f"Wrote {target}, which DeePMD-kit has compressed from {source}.")

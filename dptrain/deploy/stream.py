@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from dptrain.data.frame import Frame
-from dptrain.data.system import System
+from dptrain.data.system import Frame, System
 from dptrain.deploy.predictor import Output, Predictor
 from dptrain.errors import UserError
 from dptrain.graph.edges import Edges, find_edges

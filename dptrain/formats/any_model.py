@@ -6,11 +6,11 @@ from tempfile import TemporaryDirectory
 from dptrain.errors import UserError
 from dptrain.formats import deepmd
 from dptrain.formats.checkpoint import DeepmdCheckpointError, is_torch_data, read_checkpoint
+from dptrain.formats.deepmd import check_against_tensorflow
 from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.dp.model import read_dp
-from dptrain.formats.package import is_package, read_packaged_model
+from dptrain.formats.pt2 import is_package, read_packaged_model
 from dptrain.formats.stored import StoredModel
-from dptrain.formats.tensorflow import check_against_tensorflow
 
 POINTER = "checkpoint"  # in a run's folder; it holds the path of the newest checkpoint
 

@@ -11,16 +11,15 @@ from typing import Any
 
 import torch
 
+from dptrain.config.input import Link
 from dptrain.config.load import parse_stored_model
-from dptrain.config.plan import Link
-from dptrain.data.faults import cause
+from dptrain.data.source import cause
 from dptrain.errors import UserError
 from dptrain.files import replacing
 from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.migrations import upgraded
-from dptrain.formats.package import ZIP_ERRORS
-from dptrain.formats.size import WeightLimit
-from dptrain.formats.stored import StoredModel, stored_model
+from dptrain.formats.pt2 import ZIP_ERRORS
+from dptrain.formats.stored import StoredModel, WeightLimit, stored_model
 from dptrain.model.lone_atoms import bias_to_store
 from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models

@@ -1,6 +1,8 @@
 """From structures to the packed graph."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,18 +11,62 @@ from torch import Tensor
 
 from dptrain.errors import UserError
 from dptrain.graph.edges import Edges, find_edges
-from dptrain.graph.graph import MIN_SIZE, Batch, Graph, Rows
-from dptrain.graph.rows import (
-    TILE_WIDTH,
-    Layout,
-    cheapest_width,
-    one_row_each,
-    rank_within,
-    rows_as_needed,
-    tiles,
-)
-from dptrain.graph.spec import Extra, GraphSpec, ListSpec, TypePairs
-from dptrain.graph.structure import Floats, Ints, Structure
+from dptrain.graph.graph import MIN_SIZE, Batch, Extra, Graph, GraphSpec, ListSpec, Rows, TypePairs
+from dptrain.graph.structure import Floats, Ints, Structure, shortened
+
+# What one more row costs a model, in slots: its moment has to be stored and added to its atom's.
+_ROW_COST = 8
+# In water, rows as wide as the fullest atom would pad the angles by about 100%, and these by about 12%.
+TILE_WIDTH = 4
+
+
+class Layout(NamedTuple):
+    """`slot` is each edge's index in the flattened rows; `key` is what the edges of each row share."""
+
+    slot: Ints
+    key: Ints
+    width: int
+
+
+def rank_within(key: Ints) -> Ints:
+    """Number the items that share a key from 0, in the order in which they come."""
+    # NumPy sorts 16-bit keys by radix, several times faster than wider ones.
+    order = np.argsort(key.astype(np.min_scalar_type(key.max(initial=0))), kind="stable")
+    counts = np.bincount(key)
+    rank = np.empty_like(key)
+    rank[order] = np.arange(len(key)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return rank
+
+
+def one_row_each(key: Ints, n_keys: int) -> Layout:
+    """Give every key one row, as wide as the fullest needs."""
+    rank = rank_within(key)
+    width = max(MIN_SIZE, int(rank.max(initial=0)) + 1)
+    return Layout(key * width + rank, np.arange(n_keys), width)
+
+
+def cheapest_width(key: Ints) -> int:
+    """The width for `rows_as_needed` that costs a model least."""
+    frequency = np.bincount(np.bincount(key))
+    widths = np.arange(MIN_SIZE, max(MIN_SIZE + 1, len(frequency)))
+    rows_at_width = -(-np.arange(len(frequency)) // widths[:, None]) @ frequency
+    return int(widths[np.argmin(rows_at_width * (widths + _ROW_COST))])
+
+
+def rows_as_needed(key: Ints, n_keys: int, width: int) -> Layout:
+    """Give every key as many rows as it needs, perhaps none."""
+    rows = -(-np.bincount(key, minlength=n_keys) // width)
+    rows[-1] += max(0, MIN_SIZE - rows.sum())
+    first_row = np.cumsum(rows) - rows
+    return Layout(first_row[key] * width + rank_within(key), np.repeat(np.arange(n_keys), rows), width)
+
+
+def tiles(key: Ints) -> tuple[Ints, Ints]:
+    """Every ordered pair of rows that share a key. The keys must be sorted."""
+    begin, end = np.searchsorted(key, key), np.searchsorted(key, key, side="right")
+    first = np.repeat(np.arange(len(key)), end - begin)
+    return first, begin[first] + rank_within(first)
+
 
 _CPU = torch.device("cpu")
 _TIE = 2.0**-30  # lengths are compared in steps of this, in Å
@@ -184,3 +230,20 @@ def _fill(layout: Layout, values: NDArray[np.generic], dead: float | tuple[float
     source[layout.slot] = np.arange(len(values))
     padded = np.concatenate([values, np.array([dead], values.dtype)])
     return torch.from_numpy(padded.take(source.reshape(-1, layout.width), axis=0))
+
+
+def crop(structures: Sequence[Structure], n_atoms: int) -> list[Structure]:
+    """The leading structures, up to `n_atoms` in all. The last may be cut to a ball of atoms."""
+    kept = []
+    for structure in structures:
+        offsets = structure.coord - structure.coord[0]
+        if structure.box is not None:
+            offsets = shortened(offsets, structure.box, structure.pbc)
+        near = np.sort(np.argsort(np.linalg.norm(offsets, axis=1))[:n_atoms])
+        aparam = None if structure.aparam is None else structure.aparam[near]
+        kept.append(
+            replace(structure, coord=structure.coord[near], atype=structure.atype[near], aparam=aparam)
+        )
+        if (n_atoms := n_atoms - len(near)) == 0:
+            break
+    return kept

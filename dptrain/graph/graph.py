@@ -1,12 +1,54 @@
 """The packed graph: the atoms and edges of any number of frames, as tensors."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dptrain.graph.grid import Grid, make_grid
+BLOCK = 8
+SIZES = (24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384)
+# A table reaches to this share of the shortest distance met, so that it is seldom outgrown.
+REACH = 0.85
+
+
+class Grid(NamedTuple):
+    """Interpolation on [−1, 1] by the polynomials φ_k = T_{8i} T_j, where k = 8i + j and T is Chebyshev's.
+
+    They span the same space as the T_k, at one multiplication each. All tensors are float64.
+
+    Attributes:
+        nodes: (points,) Chebyshev's nodes.
+        fit: (points, points) from a function's values there to its coefficients.
+        slope: (points, points) from those to the coefficients of its derivative.
+        orders: (points / 8,) the numbers 8i.
+        reach: (1,) the shortest distance that the table has to cover, in Å.
+    """
+
+    nodes: Tensor
+    fit: Tensor
+    slope: Tensor
+    orders: Tensor
+    reach: Tensor
+
+
+@lru_cache(maxsize=4)
+def make_grid(points: int, reach: float, device: torch.device) -> Grid:
+    """`points` is a multiple of 8, from 16."""
+    index = np.arange(points)
+    angle = (index[:, None] + 0.5) * np.pi / points
+    high, low = index - index % BLOCK, index % BLOCK
+    fit = np.linalg.inv(np.cos(high * angle) * np.cos(low * angle))
+    slopes = sum(n * np.sin(n * angle) for n in (high + low, high - low)) / (2 * np.sin(angle))
+    slope = np.round(2 * fit @ slopes) / 2  # its entries are whole or half numbers
+    arrays = np.cos(angle[:, 0]), fit, slope, index[::BLOCK], [reach]
+    return Grid(
+        *(torch.tensor(np.ascontiguousarray(each), dtype=torch.float64, device=device) for each in arrays)
+    )
+
 
 # Tracing takes a size of 0 or 1 for a constant, so every axis that varies is padded to this.
 MIN_SIZE = 2
@@ -141,3 +183,59 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         position, frame = send(self.position, device), send(self.frame, device)
         return self._replace(graph=self.graph.to(device), position=position, frame=frame)
+
+
+TypePairs = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class ListSpec:
+    """One neighbour list.
+
+    Attributes:
+        rcut: Cutoff in Å.
+        sel: The capacity, or one for each neighbour type.
+        by_type: Whether a row holds neighbours of one type.
+        open_cutoff: Whether a neighbour at exactly `rcut` is left out.
+        angles: Whether its edges form angles.
+    """
+
+    rcut: float
+    sel: int | tuple[int, ...]
+    by_type: bool = False
+    open_cutoff: bool = False
+    angles: bool = False
+
+    @property
+    def capacity(self) -> int:
+        return self.sel if isinstance(self.sel, int) else sum(self.sel)
+
+
+@dataclass(frozen=True)
+class Extra:
+    """An input beside the geometry. `default` stands in where a structure has none."""
+
+    width: int
+    default: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """Everything that decides the graph of a batch.
+
+    Attributes:
+        lists: The main list, then its sub-lists.
+        truncate: Whether the lists are cut at their capacity, as in DeePMD-kit.
+        removed_pairs: Type pairs whose edges become empty slots.
+        silent_pairs: Type pairs whose edges add nothing but still occupy a slot.
+        extras: Those of `fparam`, `aparam` and `charge_spin` that the model reads.
+        dtype: That of the edge vectors.
+    """
+
+    n_types: int
+    lists: tuple[ListSpec, ...]
+    truncate: bool
+    removed_pairs: TypePairs
+    silent_pairs: TypePairs
+    extras: dict[str, Extra]
+    dtype: torch.dtype

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.model import FittingConfig
-from dptrain.graph.graph import Graph
-from dptrain.graph.spec import Extra
+from dptrain.graph.graph import Extra, Graph
 from dptrain.model.layers import Groups, Linear, Net, take
 
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.model import ModelConfig
-from dptrain.graph.graph import Graph
-from dptrain.graph.spec import GraphSpec, TypePairs
+from dptrain.graph.graph import Graph, GraphSpec, TypePairs
 from dptrain.model.descriptors import DESCRIPTORS
 from dptrain.model.fitting import Fitting
 from dptrain.model.layers import take

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
+from dptrain.config.input import Link
 from dptrain.config.model import ModelConfig
-from dptrain.config.plan import Link
 from dptrain.model.potential import Potential
 
 # Not the case embedding, which is what tells the tasks of one net apart.

@@ -16,12 +16,9 @@ from torch import Tensor
 
 from dptrain.config.sel import resolve_sel
 from dptrain.model.descriptors.dpa1 import DPA1
-from dptrain.model.descriptors.dpa2.descriptor import DPA2, REPFORMER, REPINIT, THREE_BODY
-from dptrain.model.descriptors.dpa2.repformer import RepformerLayer
-from dptrain.model.descriptors.dpa3.descriptor import DPA3
-from dptrain.model.descriptors.dpa3.repflow import RepflowLayer
-from dptrain.model.descriptors.se_e2_a import SeE2A
-from dptrain.model.descriptors.se_e2_r import _DIVISOR, SeE2R
+from dptrain.model.descriptors.dpa2 import DPA2, REPFORMER, REPINIT, THREE_BODY, RepformerLayer
+from dptrain.model.descriptors.dpa3 import DPA3, RepflowLayer
+from dptrain.model.descriptors.se_e2 import _DIVISOR, SeE2A, SeE2R
 from dptrain.model.environment import Environment
 from dptrain.model.layers import Layer, Linear, Net
 from dptrain.model.potential import Potential

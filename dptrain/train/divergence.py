@@ -12,10 +12,9 @@ from torch import Tensor
 
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint, checkpoint_from_bytes, checkpoint_to_bytes
-from dptrain.graph.crop import crop
+from dptrain.graph.build import crop
 from dptrain.model.forces import collect, differentiate
-from dptrain.train.blame import NotFiniteError
-from dptrain.train.run import Run
+from dptrain.train.run import NotFiniteError, Run
 
 # Factors by which the largest weight, atomic energy or force has grown in a job. Past the first, a run may
 # still recover, but is nothing to go back to. Past the second, its loss is about to overflow.

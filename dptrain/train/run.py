@@ -2,27 +2,132 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from dptrain.config.input import Input
-from dptrain.config.plan import Plan
+from dptrain.config.input import Input, Plan
+from dptrain.config.multi_task import of_task
+from dptrain.data.sampling import Position, Sampler, order_state
+from dptrain.data.system import Frame, exclusion
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
-from dptrain.train.averages import Averages
-from dptrain.train.blame import not_finite
-from dptrain.train.judge import Judge
-from dptrain.train.ranks import Ranks
-from dptrain.train.step.feed import Feed, Place
-from dptrain.train.step.later import Later
-from dptrain.train.step.learner import Errors, Learner
-from dptrain.train.step.lesson import Lesson
-from dptrain.train.step.schedule import Schedule
-from dptrain.train.task import Task
+from dptrain.graph.neighbor_stats import Survey
+from dptrain.train.distributed import Ranks, SharedError
+from dptrain.train.early_stopping import Judge
+from dptrain.train.loader import Feed, Head, Lesson, Place
+from dptrain.train.optim import Later, Schedule
+from dptrain.train.step import Errors, Learner
+
+
+class Averages:
+    """Each error is averaged over the batches that have it. Sums stay on the device until they are read."""
+
+    def __init__(self, state: Mapping[str, tuple[Tensor | float, float]] | None = None) -> None:
+        self._sums: dict[str, tuple[Tensor | float, float]] = dict(state or {})
+
+    def add(self, errors: Mapping[str, Tensor], weight: float = 1.0) -> None:
+        for name, value in errors.items():
+            total, count = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = total + weight * value, count + weight
+
+    def copy(self) -> "Averages":
+        return Averages(self._sums)
+
+    def clear(self) -> None:
+        self._sums.clear()
+
+    def means(self) -> dict[str, float]:
+        return {name: float(total) / count for name, (total, count) in self._sums.items()}
+
+    def state(self) -> dict[str, tuple[float, float]]:
+        return {name: (float(total), count) for name, (total, count) in self._sums.items()}
+
+
+@dataclass
+class Task:
+    """A head with its data.
+
+    Attributes:
+        config: Its input, with the model's capacities resolved.
+        share: The chance that a step is its.
+        facts: What checkpoints record of it and no step changes; see `setup/fresh.py`.
+        recent: The training errors for the next row of the learning curve.
+    """
+
+    config: Input
+    head: Head
+    training: Sampler
+    validation: Sampler | None
+    share: float
+    survey: Survey
+    facts: dict[str, Any]
+    recent: Averages
+
+    def validate(self, learner: Learner, rate: float) -> dict[str, float] | None:
+        """The errors of the next few validation batches."""
+        data = self.config.training.validation_data
+        if self.validation is None or data is None:
+            return None
+        errors = Averages()
+        for _ in range(data.numb_btch):
+            frames = self.validation.next_batch()
+            n_atoms = sum(len(frame.structure.atype) for frame in frames) / len(frames)
+            errors.add(learner.errors(self.head.lesson(frames).on_device(), rate), weight=n_atoms)
+        return errors.means()
+
+    def state(self, position: Position, ranks: Ranks) -> dict[str, Any]:
+        """Only the leading rank's has the place in the validation data."""
+        for other in [] if self.facts["surveyed"] else ranks.collect(asdict(self.survey)):
+            self.survey.merge(Survey(**other))
+        return self.facts | {
+            "input": self.config.model_dump(mode="json", exclude={"model"}),
+            "training_order": order_state(self.training, position),
+            "validation_order": {} if self.validation is None else self.validation.state(),
+            "recent_errors": self.recent.state(),
+        }
+
+
+_LISTED = 8
+
+
+class NotFiniteError(SharedError):
+    """A loss, a gradient or a prediction is not finite."""
+
+
+def not_finite(
+    step: int,
+    task: str,
+    frames: Sequence[Frame],
+    finite: Sequence[bool],
+    ranks: Ranks,
+    known: Mapping[str, list[int]],
+) -> NotFiniteError:
+    """Given which of this rank's `frames` are `finite` alone, return the error that all ranks raise.
+
+    `known` is the input's `exclude_frames`.
+    """
+    tried = [
+        (*frame.source, frame.structure.origin, fine) for frame, fine in zip(frames, finite, strict=True)
+    ]
+    everyone = [each for part in ranks.collect(tried) for each in part]
+    blamed = [each for each in everyone if not each[3]] or everyone
+    excluded = {name: list(indices) for name, indices in known.items()}
+    for system, index, *_ in blamed:
+        excluded.setdefault(system, []).append(index)
+    listed = ", ".join(each[2] for each in blamed[:_LISTED]) + ", ..." * (len(blamed) > _LISTED)
+    return NotFiniteError(
+        f"In step {step}, the loss or its gradient is not finite on {listed}. "
+        "It has not reached the weights.\n"
+        "Look for atoms that almost touch or for wrong labels there. To go on without these frames, set\n"
+        f"  {exclusion(excluded)}\n"
+        f"in {of_task(task, 'training.training_data')} and run the same command. If the frames are sound, "
+        "lower learning_rate.start_lr or set training.gradient_max_norm, and continue with --restart."
+    )
 
 
 class Turn(NamedTuple):

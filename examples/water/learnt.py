@@ -5,7 +5,7 @@ import sys
 import dptrain
 from dptrain.data.find import find_systems
 from dptrain.data.system import Needs
-from dptrain.deploy.test import test_systems
+from dptrain.evaluation.test import test_systems
 
 errors = []
 for path in sys.argv[1:3]:

@@ -20,15 +20,15 @@ from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.survey import Survey
+from dptrain.graph.neighbor_stats import Survey
 from dptrain.job import Job
 from dptrain.model.potential import Potential
-from dptrain.train.beginning.command import Start
-from dptrain.train.beginning.find import AFRESH
-from dptrain.train.ranks import Ranks
-from dptrain.train.setup.prepare import prepare
-from dptrain.train.step.learner import Learner
-from dptrain.train.step.lesson import Head
+from dptrain.train.distributed import Ranks
+from dptrain.train.loader import Head
+from dptrain.train.setup.build import prepare
+from dptrain.train.setup.resume import AFRESH
+from dptrain.train.setup.start import Start
+from dptrain.train.step import Learner
 
 DP = shutil.which("dp")
 PYTHON = DP and Path(DP).resolve().with_name("python")

@@ -12,7 +12,7 @@ from models import random_model
 
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.survey import Survey
+from dptrain.graph.neighbor_stats import Survey
 
 EXAMPLE = Path(__file__).parents[2] / "examples/lammps"
 

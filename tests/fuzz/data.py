@@ -15,9 +15,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from systems import write_system
 
 from dptrain.data.find import find_systems
-from dptrain.data.needs import Needs
 from dptrain.data.pack import pack
 from dptrain.data.sample import examples_in
+from dptrain.data.system import Needs
 from fuzz import mutations
 
 ELEMENTS, ATYPE, FRAMES = ["O", "H"], np.array([1, 0, 1, 1, 0]), 4

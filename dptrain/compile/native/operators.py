@@ -14,7 +14,7 @@ from dptrain.compile import internals
 from dptrain.compile.cache import entry_path, load_entry, save_entry
 from dptrain.compile.errors import require_compiler
 from dptrain.compile.scratch import scratch_folder
-from dptrain.graph.grid import BLOCK
+from dptrain.graph.graph import BLOCK
 
 _FILES = ("simd.h", "product.h", "threads.h", "series.h", "operators.cpp")
 _FLAGS = ("-O2", "-g0", "-ffp-contract=fast")
@@ -63,13 +63,13 @@ def index_add(base: Tensor, index: Tensor, values: Tensor) -> Tensor:
 
 @_declared
 def project(edges: Tensor, u: Tensor, orders: Tensor) -> Tensor:
-    """As in `model/series.py`."""
+    """As in `model/table.py`."""
     return edges.new_empty(*edges.shape[:2], BLOCK * orders.shape[0])
 
 
 @_declared
 def evaluate(series: Tensor, u: Tensor, orders: Tensor) -> Tensor:
-    """As in `model/series.py`."""
+    """As in `model/table.py`."""
     return series.new_empty(*series.shape[:2], u.shape[1])
 
 

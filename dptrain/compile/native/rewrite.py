@@ -9,7 +9,10 @@ import torch
 from torch import fx
 
 from dptrain.compile.native import operators  # noqa: F401, for its declarations
-from dptrain.model import grouped, series  # noqa: F401, likewise
+from dptrain.model import (
+    grouped,  # noqa: F401, likewise
+    table,  # noqa: F401, likewise
+)
 
 aten, model, native = torch.ops.aten, torch.ops.dptrain, torch.ops.dptrain_native
 

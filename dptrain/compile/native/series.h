@@ -1,4 +1,4 @@
-// Sums with the polynomials T_8i(u) T_j(u) of `model/series.py`, which are never written to memory.
+// Sums with the polynomials T_8i(u) T_j(u) of `model/table.py`, which are never written to memory.
 #pragma once
 #include <vector>
 

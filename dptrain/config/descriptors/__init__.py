@@ -8,8 +8,7 @@ from dptrain.config.descriptors.base import ListRequest
 from dptrain.config.descriptors.dpa1 import DPA1Config
 from dptrain.config.descriptors.dpa2 import DPA2Config
 from dptrain.config.descriptors.dpa3 import DPA3Config
-from dptrain.config.descriptors.se_e2_a import SeE2AConfig
-from dptrain.config.descriptors.se_e2_r import SeE2RConfig
+from dptrain.config.descriptors.se_e2 import SeE2AConfig, SeE2RConfig
 from dptrain.config.section import check_type
 
 __all__ = ["DescriptorConfig", "ListRequest"]

@@ -13,7 +13,7 @@ from dptrain.config.descriptors.base import (
     MomentDescriptor,
     TebdMode,
 )
-from dptrain.config.report import Findings, joined, shown
+from dptrain.config.findings import Findings, joined, shown
 from dptrain.config.section import ForeignKeys, Unsupported
 from dptrain.config.values import Capacity, Count, Expect, Number, Positive, Size
 

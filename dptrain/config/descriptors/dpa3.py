@@ -14,7 +14,7 @@ from dptrain.config.descriptors.base import (
     axis_problems,
     fade_problems,
 )
-from dptrain.config.report import Findings, joined
+from dptrain.config.findings import Findings, joined
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section
 from dptrain.config.values import Activation, Capacity, Count, Expect, NonNegative, Positive, Size
 

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from dptrain.data.faults import changed_in_use
-from dptrain.data.source import as_floats
+from dptrain.data.source import as_floats, changed_in_use
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 

@@ -14,7 +14,6 @@ import numpy as np
 from pydantic import BaseModel
 
 from dptrain.config.limits import MAX_TYPES
-from dptrain.data.faults import cause, changed_in_use, few_of, refuse_all
 from dptrain.data.predictions import CREDIT, CREDIT_KEY, frame_is_predicted
 from dptrain.data.readers.cache import cached, state_of
 from dptrain.data.readers.dft_steps import DFT_KEYS, LeftOut, Remark, Steps
@@ -23,7 +22,7 @@ from dptrain.data.readers.hdf5 import H5PY_ERRORS, Hdf5File, fixed_text
 from dptrain.data.readers.label_keys import Entry, FileWideError, Labeller
 from dptrain.data.readers.packed import Packed, PackWriter, create
 from dptrain.data.readers.xyz import read_xyz
-from dptrain.data.source import BIT, LABELS, Record
+from dptrain.data.source import BIT, LABELS, Record, cause, changed_in_use, few_of, refuse_all
 from dptrain.data.subset import Subset
 from dptrain.errors import UserError
 

@@ -17,7 +17,6 @@ from dpdata.formats.cp2k.output import Cp2kSystems
 from dpdata.formats.gaussian.log import to_system_data as parse_gaussian
 from dpdata.unit import EnergyConversion, PressureConversion
 
-from dptrain.data.faults import cause
 from dptrain.data.readers.dft_steps import (
     CUT_SHORT,
     NO_FORCES,
@@ -30,6 +29,7 @@ from dptrain.data.readers.dft_steps import (
 )
 from dptrain.data.readers.file_kinds import FileKind, is_compressed, open_bytes
 from dptrain.data.readers.label_keys import Entry
+from dptrain.data.source import cause
 from dptrain.errors import UserError
 
 _ABACUS_STEP = re.compile(

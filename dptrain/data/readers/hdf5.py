@@ -12,9 +12,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dptrain.data.faults import cause, changed_in_use, listed
 from dptrain.data.readers.array_file import ArrayFile
-from dptrain.data.source import as_floats
+from dptrain.data.source import as_floats, cause, changed_in_use, listed
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 

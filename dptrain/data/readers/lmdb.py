@@ -14,9 +14,8 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from dptrain.data.faults import cause
 from dptrain.data.readers.cache import cached
-from dptrain.data.readers.sets import REFUSED
+from dptrain.data.readers.deepmd import REFUSED
 from dptrain.data.source import (
     BIT,
     FIELDS,
@@ -24,6 +23,7 @@ from dptrain.data.source import (
     Record,
     Source,
     as_floats,
+    cause,
     contents_of,
     examples_from,
     examples_table,

@@ -8,8 +8,8 @@ from typing import TextIO
 
 import numpy as np
 
-from dptrain.config.report import shortened
-from dptrain.data.faults import changed_in_use
+from dptrain.config.findings import shortened
+from dptrain.data.source import changed_in_use
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 

@@ -17,7 +17,6 @@ import numpy as np
 from ase.units import GPa
 from dpdata.formats.vasp import outcar, xml
 
-from dptrain.data.faults import cause
 from dptrain.data.readers.dft_steps import (
     CUT_SHORT,
     MACHINE_LEARNED,
@@ -31,6 +30,7 @@ from dptrain.data.readers.dft_steps import (
 )
 from dptrain.data.readers.file_kinds import open_bytes
 from dptrain.data.readers.label_keys import Entry
+from dptrain.data.source import cause
 from dptrain.errors import UserError
 
 # dpdata checks what it reads with assertions, and otherwise fails wherever a number is missing.

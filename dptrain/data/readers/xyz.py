@@ -19,10 +19,10 @@ from typing import Any
 
 import numpy as np
 
-from dptrain.config.report import shortened
-from dptrain.data.faults import cause
+from dptrain.config.findings import shortened
 from dptrain.data.readers.file_kinds import DECOMPRESSION_ERRORS, open_bytes
 from dptrain.data.readers.label_keys import Entry
+from dptrain.data.source import cause
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 

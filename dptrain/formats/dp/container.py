@@ -1,18 +1,123 @@
-"""The HDF5 container: one JSON object, whose arrays are datasets."""
+"""The HDF5 container of a `.dp` file, and the tree of JSON and arrays that it holds."""
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from dptrain.data.faults import listed
+from dptrain.config.findings import shown
 from dptrain.data.readers.hdf5 import CHECKED_LAYOUT, fixed_text, member
-from dptrain.formats.dp.tree import FormatError, Tree, Variable
+from dptrain.data.source import as_floats, listed
+
+Tree = dict[str, Any]
+
+# Options that the file repeats in nested objects, and that change results. We read the outermost copy
+# and DeePMD-kit runs the innermost, so they have to agree.
+_REPEATED = {
+    *("activation_function", "resnet", "eps", "ln_eps", "smooth", "dotr", "do_mask", "normalize"),
+    *("temperature", "scaling_factor", "num_heads", "head_num", "has_gate", "attnw_shift", "ndim"),
+    *("mixed_types", "dim_out", "tot_ener_zero", "axis_neuron", "update_style", "use_sqrt_nnei"),
+    *("smooth_edge_update", "use_dynamic_sel", "sel_reduce_factor", "sequential_update", "a_sel", "e_sel"),
+}
+# Older files lack some options, which then take their defaults. No file lacks these, and no array shows them.
+_ALWAYS_GIVEN = re.compile(r"([ae]_)?rcut(_smth)?")
+
+
+class FormatError(Exception):
+    """The file holds something that we cannot reproduce. The text completes "FILE: ..."."""
+
+
+@dataclass
+class Variable:
+    """An array of the file, held by a tensor of the model or a view of one."""
+
+    tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    def get(self) -> NDArray[Any]:
+        return self.tensor.detach().cpu().numpy()
+
+    def set(self, array: NDArray[Any], place: str) -> None:
+        self.tensor.detach().copy_(torch.from_numpy(array))
+        if not self.tensor.isfinite().all():
+            raise FormatError(f"{place} holds values that are too large for its precision")
+
+
+def variables(**tensors: Tensor | list[Tensor] | None) -> Tree:
+    def leaf(value: Any) -> Any:
+        if isinstance(value, list):
+            return [leaf(each) for each in value]
+        return None if value is None else Variable(value)
+
+    return {"@variables": {name: leaf(value) for name, value in tensors.items()}}
+
+
+def tagged(name: str, version: int, **keys: Any) -> Tree:
+    return {"@class": name, "@version": version, **keys}
+
+
+def fill(ours: Any, theirs: Any, place: str) -> None:
+    """Copy the arrays of a file's tree into the variables of a model's, checking that they match."""
+    if isinstance(ours, Variable):
+        if getattr(theirs, "shape", None) != ours.shape:
+            found = f"has shape {theirs.shape}" if hasattr(theirs, "shape") else "is missing"
+            raise FormatError(f"{place} {found}, but the model's options call for shape {ours.shape}")
+        if theirs.dtype.kind not in "fiu":
+            raise FormatError(f"{place} does not hold real numbers")
+        array = as_floats(theirs[()])
+        if not np.isfinite(array).all():
+            raise FormatError(f"{place} holds NaN or infinite values")
+        ours.set(array, place)
+    elif isinstance(ours, list) and any(isinstance(each, dict | Variable) for each in ours):
+        if not isinstance(theirs, list) or len(theirs) != len(ours):
+            raise FormatError(f"{place} should be a list of {len(ours)} items")
+        for index, pair in enumerate(zip(ours, theirs, strict=True)):
+            fill(*pair, f"{place}[{index}]")
+    elif isinstance(ours, dict) and not place.endswith(".env_mat"):  # that one only repeats options
+        if not isinstance(theirs, dict):
+            raise FormatError(f"{place} is missing")
+        _fill_object(ours, theirs, place)
+    elif ours is None and hasattr(theirs, "shape"):
+        raise FormatError(f"{place} is present, but the model's options have no use for it")
+
+
+def _fill_object(ours: Tree, theirs: Tree, place: str) -> None:
+    # Descriptors have versions that we read but never write; their readers check those.
+    if ours.get("@class") not in (None, "Descriptor") and theirs.get("@version", 1) > ours["@version"]:
+        raise FormatError(
+            f"{place} has version {theirs['@version']}; the newest we read is {ours['@version']}"
+        )
+    for key, value in ours.items():
+        if key not in theirs and _ALWAYS_GIVEN.fullmatch(key):
+            raise FormatError(f"{place}.{key} is missing")
+        if key in _REPEATED and key in theirs and _plain(theirs[key]) != _plain(value):
+            raise FormatError(
+                f"{place}.{key} is {shown(theirs[key])}, but the model's options call for {shown(value)}"
+            )
+        if key == "@variables":  # older files keep some arrays beside the other keys
+            fill(value, theirs | (theirs.get(key) or {}), place)
+        else:
+            fill(value, theirs.get(key), f"{place}.{key}")
+
+
+def _plain(value: Any) -> Any:
+    value = value.lower() if isinstance(value, str) else value
+    return None if value in ("none", "linear") else value
+
 
 _CHUNK_BYTES = 2**28
 

@@ -6,17 +6,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dptrain.config.findings import shown
 from dptrain.config.load import parse_stored_model
-from dptrain.config.report import shown
-from dptrain.data.faults import cause
 from dptrain.data.readers.hdf5 import H5PY_ERRORS
+from dptrain.data.source import cause
 from dptrain.errors import UserError
-from dptrain.formats.dp import fitting
-from dptrain.formats.dp.container import read_tree, write_tree
+from dptrain.formats.dp import blocks
+from dptrain.formats.dp.container import (
+    FormatError,
+    Tree,
+    Variable,
+    fill,
+    read_tree,
+    tagged,
+    variables,
+    write_tree,
+)
 from dptrain.formats.dp.descriptors import MAPPINGS
-from dptrain.formats.dp.tree import FormatError, Tree, Variable, fill, tagged, variables
-from dptrain.formats.size import WeightLimit
-from dptrain.formats.stored import StoredModel, stored_model
+from dptrain.formats.stored import StoredModel, WeightLimit, stored_model
 from dptrain.model.potential import Potential
 
 # The version of what we keep under the top-level key "dptrain".
@@ -84,7 +91,7 @@ def _describe(model: Potential) -> Tree:
         rcond=None,
         preset_out_bias=None,
         descriptor=MAPPINGS[config.descriptor.type].describe(model.descriptor, config.type_map),
-        fitting=fitting.describe(model),
+        fitting=blocks.describe_fitting(model),
         **variables(out_bias=bias, out_std=torch.ones_like(bias)),
     )
 
@@ -135,5 +142,5 @@ def _read_options(node: Tree) -> Tree:
         "atom_exclude_types": excluded,
         "pair_exclude_types": node.get("pair_exclude_types", []),
         "descriptor": MAPPINGS[descriptor["type"]].read_options(descriptor),
-        "fitting_net": fitting.read_options(node["fitting"]),
+        "fitting_net": blocks.read_fitting_options(node["fitting"]),
     }

@@ -5,10 +5,9 @@ from typing import Any
 
 from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.descriptors.dpa1 import DPA1
-from dptrain.model.descriptors.dpa2.descriptor import DPA2
-from dptrain.model.descriptors.dpa3.descriptor import DPA3
-from dptrain.model.descriptors.se_e2_a import SeE2A
-from dptrain.model.descriptors.se_e2_r import SeE2R
+from dptrain.model.descriptors.dpa2 import DPA2
+from dptrain.model.descriptors.dpa3 import DPA3
+from dptrain.model.descriptors.se_e2 import SeE2A, SeE2R
 
 # By the input's `type`; each takes its config and the number of types.
 DESCRIPTORS: dict[str, Callable[[Any, int], Descriptor]] = {

@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from dptrain.graph.grid import Grid
-from dptrain.graph.spec import Extra, ListSpec
+from dptrain.graph.graph import Extra, Grid, ListSpec
 
 
 class Descriptor(nn.Module):

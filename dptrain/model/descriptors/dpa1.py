@@ -8,15 +8,11 @@ from torch import Tensor, nn
 
 from dptrain.config.descriptors.dpa1 import DPA1Config
 from dptrain.config.sel import capacity
-from dptrain.graph.graph import Graph, Rows
-from dptrain.graph.grid import Grid
-from dptrain.graph.spec import ListSpec
+from dptrain.graph.graph import Graph, Grid, ListSpec, Rows
 from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
-from dptrain.model.descriptors.embedding import TypedEmbedding
-from dptrain.model.descriptors.harmonics import solid_harmonics
-from dptrain.model.environment import Environment, Geometry, at_centers
+from dptrain.model.descriptors.embedding import TypedEmbedding, solid_harmonics
+from dptrain.model.environment import Environment, Geometry, at_centers, attend
 from dptrain.model.layers import LayerNorm, Linear, TypeEmbedding, normal, take
-from dptrain.model.softmax import attend
 from dptrain.model.table import Table
 
 _TINY = 1e-12  # vectors shorter than this are scaled by its inverse instead of to length 1

@@ -1,34 +1,45 @@
 """The state of a run at step 0, as a checkpoint. The leading rank makes it for all.
 
-Beside what the steps change, it records facts. Of the run: `origins` (see `beginning/origins.py`) and the
+Beside what the steps change, it records facts. Of the run: `origins` (see `train/setup/start.py`) and the
 `seed` that draws the tasks. Of each task: a digest of its `data`, whether every frame of that is `surveyed`,
 and the `n_steps` that it asks for.
+
+DeePMD-kit drops the neighbours beyond `sel`, and dptrain trains on them all. So `freeze` widens a `sel` that
+is too small for the training frames, and refuses a `.pth` or `.pb` where that would change the model.
 """
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
+from dptrain.config.input import Plan
 from dptrain.config.model import ModelConfig
-from dptrain.config.plan import Plan
-from dptrain.config.sel import resolve_sel
-from dptrain.data.groups import Position, order_state
+from dptrain.config.multi_task import of_task
+from dptrain.config.sel import replaced, resolve_sel
+from dptrain.data.sampling import Position, order_state
 from dptrain.errors import UserError
+from dptrain.formats.capacity import CannotWidenError, describe_overflow, with_room
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
-from dptrain.graph.survey import Survey
+from dptrain.graph.neighbor_stats import Survey
 from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models, mark_cases
-from dptrain.train.beginning import finetune
-from dptrain.train.beginning.command import Start
-from dptrain.train.beginning.inherit import OF_A_NEW_RUN, inherited_config, inherited_models
-from dptrain.train.beginning.pretrained import Parent
-from dptrain.train.data.coverage import check_coverage, survey_systems
-from dptrain.train.data.opening import TaskData
-from dptrain.train.setup.length import task_steps, total_steps
-from dptrain.train.setup.statistics import set_statistics
-from dptrain.train.step.schedule import Schedule
-from dptrain.train.step.tabulation import Tabulation
+from dptrain.model.statistics import set_statistics
+from dptrain.model.widen import can_widen
+from dptrain.train.datasets import (
+    TaskData,
+    check_coverage,
+    glance_at_systems,
+    survey_systems,
+    task_steps,
+    total_steps,
+)
+from dptrain.train.optim import Schedule
+from dptrain.train.setup import finetune
+from dptrain.train.setup.finetune import Parent
+from dptrain.train.setup.inherit import OF_A_NEW_RUN, inherited_config, inherited_models
+from dptrain.train.setup.start import Start
+from dptrain.train.table import Tabulation
 
 log = logging.getLogger(__name__)
 
@@ -130,3 +141,66 @@ def _new_models(
         if not (parent.goes_on and set(configs[name].type_map) <= set(parent.model.config.type_map)):
             finetune.adapt_bias(name, models[name], data[name].training)
     return models
+
+
+def settle_capacities(
+    plan: Plan, start: Start, first: Checkpoint, data: Mapping[str, TaskData], *, may_cut: bool
+) -> Checkpoint:
+    """Warn of a refusal that is to come, or avoid it by training with DeePMD-kit's cut.
+
+    Args:
+        may_cut: Whether a `.pth` is the aim of a new run, whose input leaves `truncate_neighbors` open.
+            It is then turned on unless the input's own `sel` is seen to be too small, which the user can
+            mend. A refusal would otherwise end an unattended loop such as DP-GEN's.
+    """
+    refusals = {}
+    uncertain = []
+    for name, stored in first.branches.items():
+        model = stored.model
+        if model.config.truncate_neighbors:
+            continue
+        counted_all = first.run["tasks"][name]["surveyed"]
+        if not counted_all and not can_widen(model):
+            if start.skip_neighbor_stat:
+                counted_all = glance_at_systems(stored.survey, data[name].training.systems, model.config)
+            if not counted_all:
+                uncertain.append(name)
+        try:
+            if with_room(stored) is not stored:
+                line = f"{describe_overflow(stored)}. dptrain keeps them all, and `freeze` will make room."
+                log.info(of_task(name, line))
+        except CannotWidenError as error:
+            refusals[name] = str(error)
+
+    if may_cut and (start.source is not None if refusals else bool(uncertain)):
+        for name, reason in refusals.items():
+            log.warning(of_task(name, f"{reason}."))
+        log.log(
+            logging.WARNING if refusals else logging.INFO,
+            "After --pt, this run drops any neighbours beyond sel, as DeePMD-kit does, so that the .pth will "
+            "be the model that was trained. model.truncate_neighbors: false would keep them.",
+        )
+        return _with_cut_lists(plan, first)
+
+    for name, reason in refusals.items():
+        line = (
+            f"{reason}. So `freeze` will refuse a .pth or .pb. If you need one, set "
+            "model.truncate_neighbors: true, or train a new model with a larger sel."
+        )
+        log.warning(of_task(name, line))
+    if set(uncertain) - refusals.keys():
+        log.log(
+            logging.WARNING if start.skip_neighbor_stat else logging.INFO,
+            "The neighbours were not counted in every frame. If training meets more than sel has room for, "
+            "`freeze` will refuse a .pth or .pb; a larger sel or model.truncate_neighbors: true avoids that.",
+        )
+    return first
+
+
+def _with_cut_lists(plan: Plan, first: Checkpoint) -> Checkpoint:
+    configs = {
+        name: replaced(model.config, "truncate_neighbors", True) for name, model in first.models.items()
+    }
+    models = inherited_models(plan, configs, first.models)
+    branches = {name: replace(stored, model=models[name]) for name, stored in first.branches.items()}
+    return replace(first, branches=branches)

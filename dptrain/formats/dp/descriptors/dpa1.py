@@ -2,8 +2,8 @@
 
 from dptrain.config.descriptors.dpa1 import DPA1Config
 from dptrain.formats.dp import blocks
+from dptrain.formats.dp.container import Tree, Variable, tagged
 from dptrain.formats.dp.descriptors.se_e2_a import SHARED_OPTIONS
-from dptrain.formats.dp.tree import Tree, Variable, tagged
 from dptrain.model.descriptors.dpa1 import DPA1, Attention
 from dptrain.model.descriptors.embedding import TypedEmbedding
 

@@ -2,11 +2,10 @@
 
 from dptrain.config.descriptors.dpa2 import DPA2Config
 from dptrain.formats.dp import blocks
+from dptrain.formats.dp.container import Tree, tagged, variables
 from dptrain.formats.dp.descriptors.dpa1 import typed_embedding
-from dptrain.formats.dp.tree import Tree, tagged, variables
-from dptrain.model.descriptors.dpa2.descriptor import DPA2, REPFORMER, REPINIT, THREE_BODY
-from dptrain.model.descriptors.dpa2.repformer import RepformerLayer
-from dptrain.model.softmax import SHIFT
+from dptrain.model.descriptors.dpa2 import DPA2, REPFORMER, REPINIT, THREE_BODY, RepformerLayer
+from dptrain.model.environment import SHIFT
 
 # DeePMD-kit refuses this version. It marks the models that it would load wrongly, or not at all.
 _OURS_ONLY = 1003

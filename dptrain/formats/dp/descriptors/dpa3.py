@@ -2,9 +2,8 @@
 
 from dptrain.config.descriptors.dpa3 import DPA3Config
 from dptrain.formats.dp import blocks
-from dptrain.formats.dp.tree import Tree, tagged, variables
-from dptrain.model.descriptors.dpa3.descriptor import DPA3
-from dptrain.model.descriptors.dpa3.repflow import RepflowLayer
+from dptrain.formats.dp.container import Tree, tagged, variables
+from dptrain.model.descriptors.dpa3 import DPA3, RepflowLayer
 
 _OPTIONS = (
     "type precision trainable exclude_types env_protection concat_output_tebd use_tebd_bias "

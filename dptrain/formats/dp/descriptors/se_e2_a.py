@@ -1,9 +1,9 @@
 """se_e2_a in a `.dp` file."""
 
-from dptrain.config.descriptors.se_e2_a import SeE2AConfig
+from dptrain.config.descriptors.se_e2 import SeE2AConfig
 from dptrain.formats.dp import blocks
-from dptrain.formats.dp.tree import Tree, tagged
-from dptrain.model.descriptors.se_e2_a import SeE2A
+from dptrain.formats.dp.container import Tree, tagged
+from dptrain.model.descriptors.se_e2 import SeE2A
 
 SHARED_OPTIONS = (
     "type rcut rcut_smth neuron axis_neuron resnet_dt set_davg_zero activation_function type_one_side "

@@ -1,9 +1,9 @@
 """se_e2_r in a `.dp` file, which calls it `se_r`."""
 
-from dptrain.config.descriptors.se_e2_r import SeE2RConfig
+from dptrain.config.descriptors.se_e2 import SeE2RConfig
 from dptrain.formats.dp import blocks
-from dptrain.formats.dp.tree import FormatError, Tree, tagged
-from dptrain.model.descriptors.se_e2_r import SeE2R
+from dptrain.formats.dp.container import FormatError, Tree, tagged
+from dptrain.model.descriptors.se_e2 import SeE2R
 
 _OPTIONS = (
     "rcut rcut_smth sel neuron resnet_dt set_davg_zero activation_function precision trainable exclude_types "

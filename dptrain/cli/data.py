@@ -1,0 +1,117 @@
+"""The commands that look at data: `check`, `init`, `pack` and `neighbor-stat`."""
+
+import math
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dptrain.cli.common import LABEL_KEYS, PATH, log, logged, names_of_types
+from dptrain.cli.options import data_section, virial_options
+from dptrain.errors import UserError
+from dptrain.files import replacing
+
+
+@click.command()
+@click.argument("input_path", metavar="INPUT", type=PATH)
+@logged
+def check(input_path: Path) -> None:
+    """Read all the data of INPUT, report every problem, and summarise it."""
+    from dptrain.config.load import load_plan
+
+    plan, notes = load_plan(input_path)
+    for note in notes:
+        log.info(f"{note}.")
+
+    from dptrain.check import check
+
+    for line in check(plan):
+        click.echo(line)
+
+
+@click.command()
+@click.argument("paths", metavar="DATA...", nargs=-1, required=True)
+@click.option("-o", "--output", type=PATH, default="input.yaml", show_default=True, help="The file to write.")
+@click.option("-t", "--type-map", default="", help="Names for types that the data only numbers, such as O,H.")
+@click.option("--no-forces", is_flag=True, help="Write an input that does not train on forces.")
+@LABEL_KEYS
+@virial_options
+@logged
+def init(paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, **data_flags: Any) -> None:
+    """Look at folders, files or globs of labelled data, and write an input that trains on them."""
+    if output.suffix.lower() not in (".yaml", ".yml"):
+        raise UserError(f"{output}: the input has comments, so its name must end in .yaml or .yml.")
+    if output.exists():
+        raise UserError(f"{output} exists. Remove it, or name another file with -o.")
+
+    from dptrain.config.recipe import recipe
+    from dptrain.data.outline import outline
+
+    data = outline(data_section(paths, **data_flags), names_of_types([type_map]), forces=not no_forces)
+    with replacing(output) as scratch:
+        scratch.write_text(recipe(data), encoding="utf-8")
+    for name in data.unused:
+        advice = "DPA3 takes it, with add_chg_spin_ebd" if name == "charge_spin" else "other frames lack it"
+        log.warning(f"The data has {name}, which this input does not use: {advice}.")
+    log.info(
+        f"Wrote {output}: {data.n_steps} steps on {data.n_frames} frames of {', '.join(data.elements)}. "
+        f"From this folder, run:\n  dptrain train {shlex.quote(str(output))}"
+    )
+
+
+@click.command()
+@click.argument("paths", metavar="DATA...", nargs=-1, required=True)
+@click.option("-o", "--output", type=PATH, required=True, help="The file to write, such as train.hdf5.")
+@click.option("-t", "--type-map", default="", help="Names for types that the data only numbers, such as O,H.")
+@LABEL_KEYS
+@logged
+def pack(paths: tuple[str, ...], output: Path, type_map: str, label_keys: dict[str, str]) -> None:
+    """Copy folders, files or globs of any format into one HDF5 file that opens at once."""
+    from dptrain.data.pack import pack
+
+    n_systems, n_frames = pack(paths, output, names_of_types([type_map]), label_keys)
+    log.info(f"Packed {n_frames} frames of {n_systems} systems into {output}.")
+
+
+@click.command("neighbor-stat")
+@click.option("-s", "--system", default=".", help="A folder, file or glob of data (default: this folder).")
+@click.option("-r", "--rcut", type=click.FloatRange(0, min_open=True), required=True, help="The cutoff in Å.")
+@click.option("-t", "--type-map", metavar="NAME...", help="The types, such as O H (default: the data's).")
+@click.argument("more_types", metavar="", nargs=-1)  # click has no option with any number of values
+@click.option("--mixed-type", "--one-type", is_flag=True, help="Count neighbours of all types together.")
+@LABEL_KEYS
+@logged
+def neighbor_stat(
+    system: str,
+    rcut: float,
+    type_map: str | None,
+    more_types: tuple[str, ...],
+    mixed_type: bool,
+    label_keys: dict[str, str],
+) -> None:
+    """Report the shortest distance and the most neighbours of any atom, over every frame."""
+    if more_types and type_map is None:
+        raise click.UsageError(f"Got an unexpected argument ({more_types[0]}). Name the data with --system.")
+    if not math.isfinite(rcut):
+        raise click.UsageError("--rcut must be a finite number.")
+
+    from dptrain.config.descriptors import ListRequest
+    from dptrain.data.datasets import elements_of
+    from dptrain.data.find import open_sources, systems_for
+    from dptrain.data.system import Needs
+    from dptrain.graph.neighbor_stats import Survey
+
+    sources = open_sources([system], Needs([]), None, label_keys)
+    names = names_of_types([type_map or "", *more_types])
+    if not names and not any(source.elements for source in sources):
+        names = [str(kind) for kind in range(1 + max(max(each.examples(), default=0) for each in sources))]
+    names = names or elements_of(sources, "Give the names of its types with --type-map.")
+    survey, lists = Survey(), {"sel": ListRequest(rcut, "auto", per_type=not mixed_type)}
+    for each in systems_for(sources, Needs(names)):
+        for frame in each.all_frames():
+            survey.add(frame.structure, lists, len(names))
+    log.info(f"type_map: {' '.join(names)}")
+    shortest = f"over {rcut:f}" if survey.shortest is None else f"{survey.shortest:f}"
+    log.info(f"min_nbor_dist: {shortest}")
+    log.info(f"max_nbor_size: [{' '.join(map(str, survey.largest['sel']))}]")

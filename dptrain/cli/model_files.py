@@ -1,0 +1,189 @@
+"""The commands on model files: `freeze`, `convert`, `compress`, `change-bias` and `show`."""
+
+import math
+from pathlib import Path
+
+import click
+
+from dptrain.cli.common import HEAD, LABEL_KEYS, PATH, logged
+from dptrain.cli.options import DATAFILE, SYSTEM, check_file, data_paths, model_suffix
+from dptrain.errors import UserError
+from dptrain.formats.deepmd import find_dp
+
+
+@click.command()
+@click.option(
+    "-c",
+    "--checkpoint",
+    "--checkpoint-folder",
+    type=PATH,
+    default=".",
+    help="A checkpoint, or a run's folder.",
+)
+@click.option(
+    "-o", "--output", type=PATH, help="Ends in .dp (default), .pth (default after --pt), .pt2 or .pb."
+)
+@click.option("--tabulate", is_flag=True, help="In a .pt2, replace the embedding nets by a faster table.")
+@HEAD
+@logged
+def freeze(checkpoint: Path, output: Path | None, tabulate: bool, head: str | None) -> None:
+    """Write a checkpoint's model as a file for testing and molecular dynamics."""
+    from dptrain.deploy.freeze import freeze
+
+    if output is None or output.is_dir():
+        output = Path(output or ".", "frozen_model")
+    freeze(
+        checkpoint, output if output.suffix else Path(f"{output}{model_suffix()}"), head, tabulate=tabulate
+    )
+
+
+@click.command()
+@click.argument("source", metavar="IN", type=PATH)
+@click.argument("target", metavar="OUT", type=PATH)
+@HEAD
+@logged
+def convert(source: Path, target: Path, head: str | None) -> None:
+    """Convert any model file to .dp, to a .pt2 package, or to DeePMD-kit's .pth or .pb."""
+    from dptrain.deploy.freeze import freeze
+
+    freeze(source, target, head)
+
+
+@click.command()
+@click.option("-i", "--input", "source", type=PATH, default="frozen_model", help="Any model file.")
+@click.option("-o", "--output", type=PATH, default="frozen_model_compressed.pth", help="The .pth to write.")
+@click.option(
+    "-s", "--step", type=click.FloatRange(0, min_open=True), default=0.01, help="The table's spacing."
+)
+@click.option(
+    "-e",
+    "--extrapolate",
+    type=click.IntRange(1),
+    default=5,
+    help="A coarser table reaches this many times as far.",
+)
+@click.option(
+    "-f", "--frequency", type=int, default=-1, help="Steps between checks for overflow; -1 for none."
+)
+@click.option(
+    "-t",
+    "--training-script",
+    type=PATH,
+    help="An input, for a model that does not record its shortest distance.",
+)
+@HEAD
+@logged
+def compress(
+    source: Path,
+    output: Path,
+    step: float,
+    extrapolate: int,
+    frequency: int,
+    training_script: Path | None,
+    head: str | None,
+) -> None:
+    """Have DeePMD-kit's `dp compress` tabulate a model's embedding nets, for faster MD in LAMMPS."""
+    if not math.isfinite(step):
+        raise click.UsageError("--step must be a finite number.")
+    if (output := output if output.suffix else Path(f"{output}.pth")).suffix != ".pth":
+        raise UserError(f"{output}: the name of a compressed model must end in .pth.")
+    check_file(output)
+    find_dp(".pth")
+    options = [f"--step={step}", f"--extrapolate={extrapolate}", f"--frequency={frequency}"]
+    if training_script is not None:
+        options.append(f"--training-script={training_script.resolve(strict=True)}")
+
+    from dptrain.deploy.freeze import compress
+
+    compress(source, output, options, head)
+
+
+def _energies(text: str) -> list[float]:
+    try:
+        values = [float(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise click.UsageError(f"-b takes one number for each type, not {text}.") from None
+    if not all(map(math.isfinite, values)):
+        raise click.UsageError("The energies after -b must be finite.")
+    return values
+
+
+class _Command(click.Command):
+    """click has no option with any number of values, and would take a negative one for an option."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            goes_on = words[-2:-1] in (["-b"], ["--bias-value"]) and word.lstrip("+-.")[:1].isdigit()
+            words[len(words) - goes_on :] = [f"{words[-1]} {word}" if goes_on else word]
+        return super().parse_args(ctx, words)
+
+
+@click.command("change-bias", cls=_Command)
+@click.argument("model", type=PATH)
+@SYSTEM
+@DATAFILE
+@click.option(
+    "-b", "--bias-value", metavar="ENERGY...", help="The bias of each type in eV, in place of data."
+)
+@click.option(
+    "-n", "--numb-batch", type=click.IntRange(0), default=0, help="Frames of each system; 0 for all."
+)
+@click.option(
+    "-m",
+    "--mode",
+    type=click.Choice(["change", "set"]),
+    help="Fit to what the model misses (change, the default), or to the energies themselves.",
+)
+@click.option("-o", "--output", type=PATH, help="The file to write (default: NAME_updated).")
+@LABEL_KEYS
+@HEAD
+@logged
+def change_bias(
+    model: Path,
+    system: str | None,
+    datafile: Path | None,
+    bias_value: str | None,
+    numb_batch: int,
+    mode: str | None,
+    output: Path | None,
+    label_keys: dict[str, str],
+    head: str | None,
+) -> None:
+    """Write a copy of MODEL in which the energy of each type suits other data."""
+    values = None if bias_value is None else _energies(bias_value)
+    if values is not None and (system or datafile or numb_batch or label_keys or mode == "change"):
+        raise click.UsageError(
+            "--bias-value sets the bias, and takes no data, --numb-batch or --mode change."
+        )
+    paths = data_paths(system, datafile)
+    if output is not None:
+        check_file(output)
+
+    from dptrain.data.find import find_systems
+    from dptrain.data.system import Needs
+    from dptrain.deploy.bias import BiasChange
+
+    change = BiasChange(model, head, output)
+    if values is None:
+        systems = find_systems(paths, Needs.of(change.model.config), None, label_keys)
+        change.fit(systems, numb_batch, residual=mode != "set")
+    else:
+        change.set(values)
+    change.write()
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@HEAD
+@logged
+def show(model: Path, head: str | None) -> None:
+    """Describe MODEL, and print the input that would build it."""
+    from dptrain.deploy.show import describe_model
+    from dptrain.formats.any_model import NoHeadError, locate_model, read_model
+
+    model = locate_model(model)
+    try:
+        click.echo("\n".join(describe_model(model, read_model(model, head))))
+    except NoHeadError as branches:
+        click.echo(branches)

@@ -1,1 +1,0 @@
-"""Pictures of errors and of learning curves. matplotlib is an extra, so import those that draw late."""

@@ -1,1 +1,0 @@
-"""Writing frames one by one, in the formats that other programs read."""

@@ -1,0 +1,1 @@
+"""Measuring the errors of a model on labelled data, and drawing them with matplotlib."""

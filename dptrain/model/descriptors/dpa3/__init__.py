@@ -1,1 +1,0 @@
-"""DPA3: features of atoms, edges and angles that update one another."""

@@ -1,1 +1,0 @@
-"""Opening, surveying and checking a run's data."""

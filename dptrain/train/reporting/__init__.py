@@ -1,1 +1,0 @@
-"""Measuring a run's errors, and writing them."""

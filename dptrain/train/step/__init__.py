@@ -1,1 +1,0 @@
-"""One step: its batches, the compiled model, the loss and the optimiser."""

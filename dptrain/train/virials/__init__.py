@@ -1,0 +1,1 @@
+"""Comparing the virials of training data with those that its forces imply."""
