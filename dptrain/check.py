@@ -19,7 +19,7 @@ from dptrain.data.stress import check_stresses
 from dptrain.data.system import Frame, System, exclusion
 from dptrain.errors import UserError
 from dptrain.graph.edges import Edges, find_edges
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Floats, Structure
 from dptrain.train.datasets import check_coverage, check_labels, open_systems
 from dptrain.train.loss import Loss
@@ -32,10 +32,10 @@ _DEVIATIONS, _ENERGY_FLOOR, _FORCE_FLOOR = 10, 0.5, 10.0
 _LISTED = 5
 
 
-class Census:
+class DataSummary:
     def __init__(self, model: ModelConfig) -> None:
         self._type_map, self._lists = model.type_map, model.descriptor.neighbor_lists()
-        self.survey, self._closest = Survey(), ""
+        self.survey, self._closest = NeighborStats(), ""
         self._labels: Counter[str] = Counter()
         self._formulas: dict[tuple[tuple[int, int], ...], int] = {}
         self._sources: list[Source] = []
@@ -89,7 +89,7 @@ class Census:
             most = self.survey.largest[key] if request.per_type else self.survey.largest[key][0]
             yield "most neighbours", f"{most} within {request.rcut:g} Å; {key} is {request.sel}"
 
-    def shared_with(self, other: "Census") -> list[str]:
+    def shared_with(self, other: "DataSummary") -> list[str]:
         """Lines on the frames of this set whose structure is also in the other."""
         mine, theirs = np.asarray(self._digests), np.asarray(other._digests)
         shared = np.flatnonzero(np.isin(mine, theirs))
@@ -220,9 +220,9 @@ def _sampler(systems: Sequence[System], data: DataConfig) -> Sampler:
 
 def _read_all(
     systems: Sequence[System], model: ModelConfig, problems: _Problems
-) -> tuple[Census, dict[str, list[int]]]:
+) -> tuple[DataSummary, dict[str, list[int]]]:
     """Also return the frames that have a fault, as `exclude_frames` takes them."""
-    census, rcut = Census(model), model.cutoff
+    census, rcut = DataSummary(model), model.cutoff
     faulty: dict[str, list[int]] = {}
     for system in systems:
         with reporting(problems):

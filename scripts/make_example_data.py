@@ -141,8 +141,10 @@ def write_system(
     path: Path, n_molecules: int, periodic: bool, n_frames: int, rng: np.random.Generator
 ) -> None:
     rows = []
-    warm_up = 5
-    for coord, box in itertools.islice(trajectory(n_molecules, periodic, rng), warm_up, warm_up + n_frames):
+    compile_run = 5
+    for coord, box in itertools.islice(
+        trajectory(n_molecules, periodic, rng), compile_run, compile_run + n_frames
+    ):
         # Round first, so that the labels belong to the stored structure exactly.
         coord = coord.astype(np.float32).astype(np.float64)
         if box is None:

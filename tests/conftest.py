@@ -30,11 +30,11 @@ def in_step(monkeypatch):
     """Have something happen at the start of a step, once."""
     from dptrain.train import step as learner
 
-    actions, original = {}, learner.Learner.step
+    actions, original = {}, learner.TrainStep.step
 
     def step(self, lessons, totals, rate, number):
         actions.pop(number + 1, lambda: None)()
         return original(self, lessons, totals, rate, number)
 
-    monkeypatch.setattr(learner.Learner, "step", step)
+    monkeypatch.setattr(learner.TrainStep, "step", step)
     return actions

@@ -18,7 +18,7 @@ from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 
 
 def write_labelled(path, n_atoms, n_frames, *, periodic, labels=("energy", "force", "virial"), **keys):
@@ -99,7 +99,7 @@ def parse_input(raw, source):
 
 
 def save_model(path="frozen_model.dp", name="se_e2_a", **options):
-    write_dp(Path(path), StoredModel(random_model(name, **options), Survey(), "a test", 0))
+    write_dp(Path(path), StoredModel(random_model(name, **options), NeighborStats(), "a test", 0))
     return path
 
 

@@ -16,12 +16,12 @@ from dptrain.deploy.predictor import Predictor
 from dptrain.errors import UserError
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 
 
 @pytest.fixture
 def model(scratch):
-    write_dp(Path("frozen_model.dp"), StoredModel(random_model("se_e2_a"), Survey(), "a test", 5))
+    write_dp(Path("frozen_model.dp"), StoredModel(random_model("se_e2_a"), NeighborStats(), "a test", 5))
     write_labelled("data/cell", 8, 3, periodic=True)
     write_labelled("data/cluster", 5, 4, periodic=False, labels=["energy", "force", "virial", "atom_ener"])
     return dptrain.load("frozen_model.dp")

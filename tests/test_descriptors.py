@@ -12,7 +12,7 @@ from dptrain.deploy.predictor import Predictor
 from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.edges import find_edges
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Structure
 
 CELL = random_structure(7, periodic=True)
@@ -114,8 +114,8 @@ def test_nothing_jumps_beyond_sel_unless_lists_are_cut(name):
 
 def test_batched_equals_separate(model):
     structures = awkward_batches()[1]
-    together = model.evaluate(structures, atom_virial=True, descriptor=True)
-    for structure, out in zip(structures, together, strict=True):
+    sync_errors = model.evaluate(structures, atom_virial=True, descriptor=True)
+    for structure, out in zip(structures, sync_errors, strict=True):
         alone = run(model, structure, atom_virial=True, descriptor=True)
         for field in FIELDS:
             np.testing.assert_allclose(getattr(out, field), getattr(alone, field), rtol=0, atol=1e-11)
@@ -125,7 +125,7 @@ def test_batched_equals_separate(model):
 def test_frozen_equals_trained(name, precision, tmp_path):
     model = random_model(name, precision=precision)
     write_checkpoint(
-        tmp_path / "model.ckpt.pt", Checkpoint({"": StoredModel(model, Survey(), "a test", 1)}, {})
+        tmp_path / "model.ckpt.pt", Checkpoint({"": StoredModel(model, NeighborStats(), "a test", 1)}, {})
     )
     freeze(tmp_path / "model.ckpt", tmp_path / "frozen.dp")
     dense = random_structure(27, periodic=True, spacing=1.6)  # beyond sel, where a cut would show

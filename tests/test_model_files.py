@@ -16,7 +16,7 @@ from dptrain.errors import UserError
 from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 
 pytestmark = pytest.mark.usefixtures("scratch")
 REFERENCE = Path(__file__).with_name("reference")
@@ -42,7 +42,8 @@ def edited(case, place, value):
 
 def save(model, path="model.ckpt.pt"):
     write_checkpoint(
-        Path(path), Checkpoint({"": StoredModel(model, Survey({"sel": [9, 9, 9]}, 0.9), "a test", 1)}, {})
+        Path(path),
+        Checkpoint({"": StoredModel(model, NeighborStats({"sel": [9, 9, 9]}, 0.9), "a test", 1)}, {}),
     )
     return Path(path)
 
@@ -157,7 +158,9 @@ def test_deepmds_formats_say_how_to_get_dp(monkeypatch):
 
 def test_a_file_that_reads_back_wrongly_does_not_replace_the_old_one(monkeypatch):
     write = freeze.write_dp
-    monkeypatch.setattr(freeze, "write_dp", lambda path, _: write(path, StoredModel(other, Survey(), "", 0)))
+    monkeypatch.setattr(
+        freeze, "write_dp", lambda path, _: write(path, StoredModel(other, NeighborStats(), "", 0))
+    )
     other = random_model("se_e2_a", activation="silu")  # the same weights
     save(random_model("se_e2_a"))
     Path("frozen_model.dp").write_text("earlier")

@@ -26,7 +26,7 @@ from dptrain.formats import deepmd
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.build import build_batch
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.forces import differentiate
 
 pytestmark = [pytest.mark.xdist_group("package"), pytest.mark.usefixtures("scratch")]
@@ -39,7 +39,7 @@ CELL = random_structure(20, periodic=True)
 
 
 def frozen(model, path="model.dp", shortest=None):
-    write_dp(Path(path), StoredModel(model, Survey(shortest=shortest), "a test", 5))
+    write_dp(Path(path), StoredModel(model, NeighborStats(shortest=shortest), "a test", 5))
     return path
 
 

@@ -14,7 +14,7 @@ from inputs import assert_same_run, load_input, train, weights, whole_input, wri
 from processes import assert_ends, folder_with, free_port, ranks, running, wait_until
 
 from dptrain import job as job_module
-from dptrain.data.sampling import Groups, order_state, resume_order
+from dptrain.data.sampling import BatchGroups, order_state, resume_order
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.job import Job
@@ -22,7 +22,7 @@ from dptrain.train.datasets import open_data
 from dptrain.train.distributed import Ranks
 from dptrain.train.loader import Head
 from dptrain.train.optim import Schedule
-from dptrain.train.step import Learner
+from dptrain.train.step import TrainStep
 
 
 def sampler(folder):
@@ -39,7 +39,7 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
     opened = load_input(folder_with(config, "seeds") / "input.json")[0]
 
     def steps(seed):
-        groups = Groups(open_data(opened, seed)[0], 2)
+        groups = BatchGroups(open_data(opened, seed)[0], 2)
         return [next(groups) for _ in range(32)]
 
     def is_mixed(draws):
@@ -63,7 +63,7 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
         if step > 2 and not is_mixed(draws):
             continue
         before, after = (read_checkpoint(folder / f"model.ckpt-{n}.pt") for n in (step - 1, step))
-        learner = Learner(before.models, config, Ranks(Job()))
+        learner = TrainStep(before.models, config, Ranks(Job()))
         lesson = Head(before.models[""], config.loss).lesson(
             [frame for draw in draws for frame in draw.read()]
         )
@@ -133,7 +133,7 @@ def test_a_signal_ends_a_rank_that_waits_for_the_others(systems):
 
 def test_steps_hold_every_batch_once_and_batches_of_like_cost(systems):
     folder = folder_with(whole_input(systems), "run")
-    plain, groups = sampler(folder), Groups(sampler(folder), 4)
+    plain, groups = sampler(folder), BatchGroups(sampler(folder), 4)
     drawn, steps = [plain.draw() for _ in range(256)], [next(groups) for _ in range(64)]
     dealt = [draw for step in steps for draw in step]
     assert sorted(map(named, dealt)) == sorted(map(named, drawn))
@@ -148,7 +148,7 @@ def test_steps_hold_every_batch_once_and_batches_of_like_cost(systems):
 @pytest.mark.parametrize("taken", [0, 5, 32, 40])
 def test_the_order_goes_on_from_any_step_and_repeats_nothing_with_another_size(systems, taken):
     folder = folder_with(whole_input(systems), "run")
-    groups = Groups(first := sampler(folder), 3)
+    groups = BatchGroups(first := sampler(folder), 3)
     for _ in range(taken):
         next(groups)
     state, used = order_state(first, groups.position()), first.draws

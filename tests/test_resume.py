@@ -289,10 +289,10 @@ def test_two_runs_that_take_turns_in_a_folder_keep_their_own_files(systems, in_s
 
 
 def test_a_validation_that_fails_leaves_no_gap_in_the_curve(systems, in_step, monkeypatch):
-    original = learner.Learner.errors
-    in_step[6] = lambda: monkeypatch.setattr(learner.Learner, "errors", lambda *_: bytearray(2**60))
+    original = learner.TrainStep.errors
+    in_step[6] = lambda: monkeypatch.setattr(learner.TrainStep, "errors", lambda *_: bytearray(2**60))
     assert "validation after step 6" in train(whole_input(systems), status=1)
-    monkeypatch.setattr(learner.Learner, "errors", original)
+    monkeypatch.setattr(learner.TrainStep, "errors", original)
     train(whole_input(systems))
     assert np.loadtxt("lcurve.out")[:, 0].tolist() == [1, 2, 4, 6, 8, 10, 12]
 

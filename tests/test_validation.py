@@ -23,7 +23,7 @@ from dptrain.config.training import ValidatingConfig
 from dptrain.train import checkpoints as keeper
 from dptrain.train import step as learner
 from dptrain.train import validation as final_errors
-from dptrain.train.early_stopping import PLAIN, Judge
+from dptrain.train.early_stopping import PLAIN, BestTracker
 
 
 def validated(systems, training=None, **keys):
@@ -109,13 +109,13 @@ def test_restarts_before_the_first_validation_leave_one_log(systems, in_step):
 
 
 def test_patience_counts_validations_without_a_sufficient_gain():
-    judge = Judge(ValidatingConfig(full_validation=True, patience=3, min_gain=0.1), 100, "", {})
+    judge = BestTracker(ValidatingConfig(full_validation=True, patience=3, min_gain=0.1), 100, "", {})
     for step, metric in enumerate([10, 9.5, 11, 8.9, math.nan, 8.5], 1):
         judge.note(step, {PLAIN: metric})
         assert not judge.has_lost_patience
     judge.note(7, {PLAIN: 8.4})
     assert judge.has_lost_patience and judge.standings[PLAIN].ranked == [[8.4, 7]]
-    assert not Judge(judge.config, 100, "other data", judge.state()).has_lost_patience
+    assert not BestTracker(judge.config, 100, "other data", judge.state()).has_lost_patience
 
 
 def test_an_early_stop_ends_the_run_on_every_rank_and_for_good(systems):
@@ -149,11 +149,11 @@ def test_a_broken_run_ends_with_the_files_of_an_unbroken_one(where, systems, scr
 
     enter(scratch / "broken")
     with monkeypatch.context() as patch:
-        predict = learner.Learner.predict
+        predict = learner.TrainStep.predict
         in_step[8] = {
             "step": terminate,
             "validation": lambda: patch.setattr(
-                learner.Learner, "predict", lambda *a: (terminate(), predict(*a))[1]
+                learner.TrainStep, "predict", lambda *a: (terminate(), predict(*a))[1]
             ),
             "before the checkpoint": lambda: patch.setattr(keeper.CheckpointStore, "save", kill),
             "after the checkpoint": lambda: patch.setattr(keeper.BestFiles, "update", kill),

@@ -7,7 +7,7 @@ from models import model_section, random_structure, randomized
 
 from dptrain.config.load import parse_model
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.potential import Potential
 
 CELL = random_structure(20, periodic=True, spacing=1.8)
@@ -72,6 +72,6 @@ def crowded_model(name, edits, fitting, **keys):
     section = deepcopy(model_section(name, fitting=fitting, **keys))
     section["descriptor"] = with_edits(section["descriptor"], edits)
     model = randomized(Potential(parse_model(section, name)))
-    survey = Survey()
+    survey = NeighborStats()
     survey.add(CELL, model.config.descriptor.neighbor_lists(), len(model.config.type_map))
     return StoredModel(model, survey, "a test", 1)

@@ -100,14 +100,14 @@ def neighbor_stat(
     from dptrain.data.datasets import elements_of
     from dptrain.data.find import open_sources, systems_for
     from dptrain.data.system import Needs
-    from dptrain.graph.neighbor_stats import Survey
+    from dptrain.graph.neighbor_stats import NeighborStats
 
     sources = open_sources([system], Needs([]), None, label_keys)
     names = names_of_types([type_map or "", *more_types])
     if not names and not any(source.elements for source in sources):
         names = [str(kind) for kind in range(1 + max(max(each.examples(), default=0) for each in sources))]
     names = names or elements_of(sources, "Give the names of its types with --type-map.")
-    survey, lists = Survey(), {"sel": ListRequest(rcut, "auto", per_type=not mixed_type)}
+    survey, lists = NeighborStats(), {"sel": ListRequest(rcut, "auto", per_type=not mixed_type)}
     for each in systems_for(sources, Needs(names)):
         for frame in each.all_frames():
             survey.add(frame.structure, lists, len(names))

@@ -94,9 +94,9 @@ def train(
                 raise UserError(f"{name} is {path}, which would overwrite the input. Name another file.")
 
         from dptrain.train import trainer
-        from dptrain.train.setup.start import Start
+        from dptrain.train.setup.start import TrainFlags
 
-        flags = Start(
+        flags = TrainFlags(
             restart,
             init_model,
             finetune,

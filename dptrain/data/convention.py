@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dptrain.config.data import DataConfig
 from dptrain.config.virials import OPPOSITE_SIGN, OWN_ORDER, OWN_UNIT, STRESS_UNITS
-from dptrain.data.source import BIT, Report, Source
+from dptrain.data.source import BIT, OnFault, Source
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 
@@ -49,7 +49,7 @@ AS_READ = Convention()
 
 
 def conventions_of(
-    sources: Sequence[Source], data: DataConfig, root: Path, report: Report
+    sources: Sequence[Source], data: DataConfig, root: Path, report: OnFault
 ) -> dict[Source, Convention]:
     """Return the convention of each source, and report any part of the keys that applies to no frame.
 

@@ -13,13 +13,13 @@ from dptrain.config.model import ModelConfig
 from dptrain.config.training import TrainingConfig
 from dptrain.data.convention import conventions_of
 from dptrain.data.find import open_sources, systems_for
-from dptrain.data.source import Report, Source, refuse
+from dptrain.data.source import OnFault, Source, refuse
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
 
 
 def excluded_rows(
-    sources: Sequence[Source], excluded: Mapping[str, Sequence[int]], report: Report = refuse
+    sources: Sequence[Source], excluded: Mapping[str, Sequence[int]], report: OnFault = refuse
 ) -> dict[Source, list[int]]:
     """`excluded` gives frame numbers by the path of their folder or file."""
     by_place: dict[Path, list[Source]] = {}
@@ -97,7 +97,7 @@ _HERE = Path()
 class Dataset:
     """The opened sources of one section of the input, whose paths start from `root`."""
 
-    def __init__(self, data: DataConfig, needs: Needs, report: Report = refuse, root: Path = _HERE) -> None:
+    def __init__(self, data: DataConfig, needs: Needs, report: OnFault = refuse, root: Path = _HERE) -> None:
         self._report = report
         paths = [str(root / path) for path in data.systems]
         self.sources: list[Source] = open_sources(paths, needs, data.rglob_patterns, data.label_keys, report)

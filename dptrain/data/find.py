@@ -16,7 +16,7 @@ from dptrain.data.readers.lmdb import Lmdb
 from dptrain.data.readers.packed import MARK, Packed
 from dptrain.data.sample import examples_in
 from dptrain.data.search import MAX_DEPTH, Place, search
-from dptrain.data.source import BIT, Report, Source, few_of, refuse, reporting
+from dptrain.data.source import BIT, OnFault, Source, few_of, refuse, reporting
 from dptrain.data.system import Needs, System, systems_of
 from dptrain.errors import UserError, message_of
 
@@ -49,7 +49,7 @@ def open_sources(
     needs: Needs,
     rglob_patterns: Sequence[str] | None = None,
     label_keys: Mapping[str, str] | None = None,
-    report: Report = refuse,
+    report: OnFault = refuse,
     *,
     keep_unreadable: bool = False,
 ) -> list[Source]:
@@ -81,7 +81,7 @@ def open_sources(
 class _Opener:
     """Opens places one by one, and reports at the end what they lacked."""
 
-    def __init__(self, needs: Needs, reading: Reading, report: Report) -> None:
+    def __init__(self, needs: Needs, reading: Reading, report: OnFault) -> None:
         self._needs = needs
         self._reading = reading
         self._report = report
@@ -137,7 +137,7 @@ class _Opener:
         return [self._converted[-1]]
 
 
-def _in_hdf5(top: Hdf5Folder, needs: Needs, report: Report) -> list[Source]:
+def _in_hdf5(top: Hdf5Folder, needs: Needs, report: OnFault) -> list[Source]:
     with top.file.opened() as root:
         packed = top.name == str(top.file.path) and MARK in root.attrs
     if packed:
@@ -167,7 +167,7 @@ def _hdf5_systems(top: Hdf5Folder) -> Iterator[Hdf5Folder]:
             waiting.append(folder.subfolders())
 
 
-def systems_for(sources: Sequence[Source], needs: Needs, report: Report = refuse) -> list[System]:
+def systems_for(sources: Sequence[Source], needs: Needs, report: OnFault = refuse) -> list[System]:
     systems = []
     for source in sources:
         with reporting(report):

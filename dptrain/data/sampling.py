@@ -184,7 +184,7 @@ class Position(NamedTuple):
     size: int
 
 
-class Groups:
+class BatchGroups:
     """An endless sequence of `size` batches at a time, of about equal cost so that no rank waits for another.
 
     The sampler's batches are all used, and each stays within a few dozen steps of its turn.
@@ -224,10 +224,12 @@ def order_state(sampler: Sampler, position: Position) -> dict[str, Any]:
     return sampler.state() | position._asdict()
 
 
-def resume_order(sampler: Sampler, state: dict[str, Any], size: int) -> tuple[Groups, bool]:
+def resume_order(sampler: Sampler, state: dict[str, Any], size: int) -> tuple[BatchGroups, bool]:
     """Also return whether the order goes on. It starts afresh for other systems or batch sizes."""
     same = sampler.restore(state)
-    return Groups(sampler, size, Position(*map(state.__getitem__, Position._fields)) if same else None), same
+    return BatchGroups(
+        sampler, size, Position(*map(state.__getitem__, Position._fields)) if same else None
+    ), same
 
 
 _FIRST_ROWS, _LAST_ROWS = 15, 5

@@ -23,7 +23,7 @@ from dptrain.data.readers.file_kinds import (
     may_be_dft_output,
     uncompressed,
 )
-from dptrain.data.source import Report, few_of
+from dptrain.data.source import OnFault, few_of
 from dptrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class Place(NamedTuple):
     named: bool = False
 
 
-def search(given: str, patterns: Sequence[str] | None, report: Report) -> list[Place]:
+def search(given: str, patterns: Sequence[str] | None, report: OnFault) -> list[Place]:
     """Return the data at or below a path, or among the matches of a glob, sorted.
 
     What looks like data and is not returned is named in the log.
@@ -193,7 +193,7 @@ def _existing(given: str) -> tuple[Path, str] | None:
     return None
 
 
-def _below(root: Path, passed_over: PassedOver, report: Report) -> list[Place]:
+def _below(root: Path, passed_over: PassedOver, report: OnFault) -> list[Place]:
     """Files count only where there are no system folders, which were often made from those very files."""
     places = list(_walk(root, frozenset(), Counter(), passed_over, report))
     folders = [place for place in places if place.kind == "folder"]
@@ -210,7 +210,7 @@ def _walk(
     ancestors: frozenset[Identity],
     visits: Counter[Identity],
     passed_over: PassedOver,
-    report: Report,
+    report: OnFault,
 ) -> Iterator[Place]:
     """Yield in sorted order. Links are followed, as DP-GEN builds its data of them."""
     try:

@@ -14,7 +14,7 @@ from dptrain.config.limits import MAX_TYPES
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
 
-Report = Callable[[UserError], None]
+OnFault = Callable[[UserError], None]
 """Takes a fault. If it returns, the caller goes on without whatever had the fault."""
 
 
@@ -23,7 +23,7 @@ def refuse(error: UserError) -> None:
 
 
 @contextmanager
-def reporting(report: Report) -> Iterator[None]:
+def reporting(report: OnFault) -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dptrain.config.virials import GPA_PER_OWN_UNIT, OWN_UNIT
 from dptrain.data.sample import FRAME_COST
-from dptrain.data.source import BIT, Report, refuse
+from dptrain.data.source import BIT, OnFault, refuse
 from dptrain.data.system import Frame, System, exclusion
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
@@ -77,7 +77,7 @@ def _readable(system: System, indices: Ints) -> Iterator[Frame]:
 
 
 def check_stresses(
-    systems: Sequence[System], budget: int | None = STRESS_SAMPLE, report: Report = refuse
+    systems: Sequence[System], budget: int | None = STRESS_SAMPLE, report: OnFault = refuse
 ) -> None:
     """Report each file that has a stress above `LARGEST_STRESS` in a unit that the input does not name."""
     unconfirmed = [system for system in systems if system.convention.stress_unit != OWN_UNIT]

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from torch.overrides import TorchFunctionMode
 
 from dptrain.errors import UserError
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.potential import Potential
 
 THIS_PROGRAM = f"dptrain {version('dptrain')}"
@@ -28,12 +28,12 @@ class StoredModel:
     """
 
     model: Potential
-    survey: Survey
+    survey: NeighborStats
     maker: str
     steps: int | None
 
 
-_FACTS = TypeAdapter(tuple[Survey, str, int | None])
+_FACTS = TypeAdapter(tuple[NeighborStats, str, int | None])
 
 
 def stored_model(model: Potential, survey: dict[str, Any], maker: Any, steps: Any) -> StoredModel:

@@ -10,7 +10,7 @@ from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.structure import Structure
 
 
-class Counted(Protocol):
+class CountedList(Protocol):
     """A list whose neighbours are counted, in all or for each type."""
 
     @property
@@ -20,7 +20,7 @@ class Counted(Protocol):
 
 
 @dataclass
-class Survey:
+class NeighborStats:
     """Extremes over the structures seen so far.
 
     Attributes:
@@ -38,7 +38,7 @@ class Survey:
         return key in self.largest and bool(np.any(np.array(self.largest[key]) > sel))
 
     def add(
-        self, structure: Structure, lists: Mapping[str, Counted], n_types: int, edges: Edges | None = None
+        self, structure: Structure, lists: Mapping[str, CountedList], n_types: int, edges: Edges | None = None
     ) -> None:
         """`edges` are those within the longest cutoff, if they have been found already."""
         if edges is None:
@@ -50,9 +50,9 @@ class Survey:
             counts = np.bincount(key[edges.distance <= each.rcut], minlength=len(structure.atype) * kinds)
             largest[name] = counts.reshape(-1, kinds).max(axis=0).tolist()
         shortest = float(edges.distance.min()) if len(edges.distance) else None
-        self.merge(Survey(largest, shortest, np.unique(structure.atype).tolist()))
+        self.merge(NeighborStats(largest, shortest, np.unique(structure.atype).tolist()))
 
-    def merge(self, other: "Survey") -> None:
+    def merge(self, other: "NeighborStats") -> None:
         self.types = sorted({*self.types, *other.types})
         self.shortest = min(filter(None, (self.shortest, other.shortest)), default=None)
         for name, most in other.largest.items():

@@ -36,7 +36,7 @@ def widened(model: Potential, largest: Mapping[str, list[int]]) -> Potential:
 
     Args:
         model: One without `truncate_neighbors`.
-        largest: As in a `Survey`. A capacity below its count is raised as "auto" would raise it.
+        largest: As in a `NeighborStats`. A capacity below its count is raised as "auto" would raise it.
 
     Raises:
         NotExactError: If there is no such model.

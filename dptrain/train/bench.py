@@ -16,16 +16,16 @@ from dptrain.config.input import Plan
 from dptrain.job import Job
 from dptrain.model.device import keep_freed_memory, memory_errors_explained
 from dptrain.model.potential import Potential
-from dptrain.train.distributed import joined
-from dptrain.train.loader import Lesson
+from dptrain.train.distributed import process_group
+from dptrain.train.loader import LabelledBatch
 from dptrain.train.run import Run
-from dptrain.train.setup.build import prepare, warm_up
+from dptrain.train.setup.build import build_run, compile_run
 from dptrain.train.setup.resume import AFRESH
-from dptrain.train.setup.start import Start
-from dptrain.train.step import Learner
+from dptrain.train.setup.start import TrainFlags
+from dptrain.train.step import TrainStep
 
 
-def flops_per_step(learner: Learner, lessons: Sequence[Lesson]) -> float:
+def flops_per_step(learner: TrainStep, lessons: Sequence[LabelledBatch]) -> float:
     """Count those of the matrix products and series that a step really runs, padding included."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces itself
     activities = [torch.profiler.ProfilerActivity.CPU]
@@ -80,11 +80,11 @@ def bench(plan: Plan, job: Job, seconds: float) -> list[str]:
     keep_freed_memory()
     check_options(plan.common.training.compile_options)
     begun = time.perf_counter()
-    with joined(job) as ranks, memory_errors_explained():
-        run = prepare(plan, Start(), AFRESH, ranks)
-        warm_up(run)
+    with process_group(job) as ranks, memory_errors_explained():
+        run = build_run(plan, TrainFlags(), AFRESH, ranks)
+        compile_run(run)
         lines = list(_report(run, time.perf_counter() - begun, seconds))
-    return lines if ranks.leads else []
+    return lines if ranks.is_main else []
 
 
 def _report(run: Run, start_up: float, seconds: float) -> Iterator[str]:
@@ -94,7 +94,7 @@ def _report(run: Run, start_up: float, seconds: float) -> Iterator[str]:
     while True:
         start, talked = run.clock(), ranks.seconds
         enough = len(times) >= _UNTIMED_STEPS + _FEWEST_STEPS and sum(each[0] for each in times) >= seconds
-        turn = run.meet([enough])
+        turn = run.next_batches([enough])
         if turn.wishes[0]:
             break
         read = run.clock() - start - (ranks.seconds - talked)

@@ -233,7 +233,7 @@ class BestFiles:
                 path.unlink()
 
 
-class Keeper:
+class CheckpointManager:
     """The ordinary checkpoint is the record, and comes first. All else can be made again from it."""
 
     def __init__(self, config: Input) -> None:

@@ -21,12 +21,12 @@ from dptrain.data.digest import digests_of
 from dptrain.data.find import check_fit, check_values
 from dptrain.data.sample import bounded_sample, work_of
 from dptrain.data.sampling import Sampler, describe
-from dptrain.data.source import BIT, Report, Source, refuse, reporting
+from dptrain.data.source import BIT, OnFault, Source, refuse, reporting
 from dptrain.data.stress import check_stresses
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Ints
 from dptrain.train.loss import Loss
 
@@ -71,7 +71,7 @@ class TaskData(NamedTuple):
 
 
 def open_systems(
-    config: Input, report: Report = refuse
+    config: Input, report: OnFault = refuse
 ) -> tuple[ModelConfig, list[System], list[System], dict[Source, Convention]]:
     """Return the model with its `type_map`, the systems to train and validate on, and the training files."""
     model, training = config.model, config.training
@@ -180,7 +180,7 @@ def _name_unlabelled(label: str, systems: Sequence[System], kind: str) -> None:
     log.warning("\n".join(lines))
 
 
-def check_coverage(model: ModelConfig, survey: Survey, *, inherited: bool) -> None:
+def check_coverage(model: ModelConfig, survey: NeighborStats, *, inherited: bool) -> None:
     """Say where the model and its surveyed data do not fit each other."""
     if not inherited:
         if survey.types and (
@@ -206,7 +206,7 @@ def check_geometry(systems: Sequence[System], model: ModelConfig) -> None:
             find_edges(frame.structure, model.cutoff)
 
 
-def survey_systems(survey: Survey, systems: Sequence[System], model: ModelConfig) -> bool:
+def survey_systems(survey: NeighborStats, systems: Sequence[System], model: ModelConfig) -> bool:
     """Add every frame to the survey or, of large data, a sample and the densest frames.
 
     Return whether it was every frame.
@@ -227,7 +227,7 @@ def survey_systems(survey: Survey, systems: Sequence[System], model: ModelConfig
     return whole
 
 
-def glance_at_systems(survey: Survey, systems: Sequence[System], model: ModelConfig) -> bool:
+def glance_at_systems(survey: NeighborStats, systems: Sequence[System], model: ModelConfig) -> bool:
     """Add a small sample to the survey, without a word. Return whether it was every frame."""
     with suppress(UserError):  # a faulty frame is refused when training reads it
         _add_sample(survey, systems, model, GLANCED)
@@ -235,7 +235,7 @@ def glance_at_systems(survey: Survey, systems: Sequence[System], model: ModelCon
     return False
 
 
-def _add_sample(survey: Survey, systems: Sequence[System], model: ModelConfig, budget: int) -> None:
+def _add_sample(survey: NeighborStats, systems: Sequence[System], model: ModelConfig, budget: int) -> None:
     lists = model.descriptor.neighbor_lists()
     # The seed is fixed, so that models which differ only in their seeds get the same `sel`.
     for portion in bounded_sample(systems, budget, np.random.default_rng(0)):

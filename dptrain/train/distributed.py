@@ -47,7 +47,7 @@ class Ranks:
     """
 
     def __init__(self, job: Job) -> None:
-        self.job, self.size, self.leads, self.seconds = job, job.size, job.rank == 0, 0.0
+        self.job, self.size, self.is_main, self.seconds = job, job.size, job.rank == 0, 0.0
         self.device = _device_of(job)
         self.watchdog = Watchdog()
         self.lost: str | None = None
@@ -57,7 +57,7 @@ class Ranks:
         """Leave the other processes out of all later collectives, in order to save without them."""
         self.size = 1
 
-    def exchange(self, numbers: Sequence[float], error: Exception | None = None) -> Tensor:
+    def all_gather(self, numbers: Sequence[float], error: Exception | None = None) -> Tensor:
         """Return every rank's `numbers`, (ranks, numbers). If any has an `error`, all raise it."""
         mine = torch.tensor([error is not None, *numbers], dtype=torch.float64)
         with self._collective():
@@ -67,14 +67,14 @@ class Ranks:
         return everyone[:, 1:]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """Wait for all to end the block, which holds no collective. An error in it reaches them all."""
         failure = None
         try:
             yield
         except (UserError, OSError) as error:
             failure = error
-        self.exchange([], failure)
+        self.all_gather([], failure)
 
     def collect(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which is plain data."""
@@ -93,7 +93,7 @@ class Ranks:
                 self._wait(dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, async_op=True))
         return bytes(buffer)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Sum each tensor over the ranks, in one message for each precision."""
         totals = list(tensors)
         if self.size == 1:
@@ -168,7 +168,7 @@ _LEADER_SECONDS = 3.0
 
 
 @contextmanager
-def joined(job: Job) -> Iterator[Ranks]:
+def process_group(job: Job) -> Iterator[Ranks]:
     """Meet the job's other processes. If one dies or hangs, this one ends too, whatever it is doing."""
     ranks = Ranks(job)
     if job.size == 1:
@@ -253,6 +253,6 @@ def _describe_hang(are_waiting: list[int]) -> str:
 def _give_up(ranks: Ranks, message: str) -> NoReturn:
     """End this process at once. Python would wait for threads that are stuck in a collective."""
     log.error(message)
-    if ranks.has_unsaved_work and not ranks.leads:
+    if ranks.has_unsaved_work and not ranks.is_main:
         time.sleep(_LEADER_SECONDS)
     os._exit(1)

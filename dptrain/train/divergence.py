@@ -79,7 +79,7 @@ class DivergenceGuard:
             for name, size in sizes
             if math.isfinite(self._first_sizes[name])  # else the probed frame is at fault
         )
-        return float(self._run.ranks.exchange([growth]).max())
+        return float(self._run.ranks.all_gather([growth]).max())
 
     def _sizes(self) -> dict[str, float]:
         predictions = [

@@ -18,7 +18,7 @@ def kinds_of(config: ValidatingConfig) -> list[str]:
 
 
 @dataclass
-class Standing:
+class Ranking:
     """How one set of weights, the plain or the average, has fared.
 
     Attributes:
@@ -34,7 +34,7 @@ class Standing:
     idle: int = 0
 
 
-class Judge:
+class BestTracker:
     """Every rank has one, and shows it the same numbers.
 
     Attributes:
@@ -48,7 +48,7 @@ class Judge:
         self._first = max(1, int(start * n_steps if start < 1 else start))
         self.step: int = state.get("step", 0)
         known = state["standings"] if "basis" in state and is_same_data(state["basis"], basis) else {}
-        self.standings = {kind: Standing(**known.get(kind, {})) for kind in kinds_of(config)}
+        self.standings = {kind: Ranking(**known.get(kind, {})) for kind in kinds_of(config)}
 
     @property
     def has_lost_patience(self) -> bool:

@@ -11,20 +11,20 @@ import numpy as np
 
 from dptrain.config.loss import LossConfig
 from dptrain.data.orders import TASKS, generator
-from dptrain.data.sampling import Draw, Groups, Position
+from dptrain.data.sampling import BatchGroups, Draw, Position
 from dptrain.data.system import Frame
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
 from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.graph import Batch
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Structure
 from dptrain.model.potential import Potential
 from dptrain.model.retype import narrowed
 from dptrain.train.loss import Labels, Loss, collate_labels
 
 
-class Lesson(NamedTuple):
+class LabelledBatch(NamedTuple):
     """A batch as tensors, with its labels.
 
     Attributes:
@@ -38,9 +38,9 @@ class Lesson(NamedTuple):
     labels: Labels
     frames: Sequence[Frame]
     counts: list[float]
-    survey: Survey | None
+    survey: NeighborStats | None
 
-    def on_device(self) -> "Lesson":
+    def on_device(self) -> "LabelledBatch":
         device = self.head.model.device
         if device.type == "cpu":
             return self
@@ -65,17 +65,19 @@ class Head:
             )
         self._types = None if types is None else np.array(types)
 
-    def lesson(self, frames: Sequence[Frame], *, surveyed: bool = False) -> Lesson:
+    def lesson(self, frames: Sequence[Frame], *, surveyed: bool = False) -> LabelledBatch:
         """On the host. It reads no weight, so any thread may call it."""
         config = self.model.config
         structures = [frame.structure for frame in frames]
         found = [find_edges(structure, self.view.graph_spec.lists[0].rcut) for structure in structures]
-        survey = Survey() if surveyed else None
+        survey = NeighborStats() if surveyed else None
         for structure, edges in zip(structures, found, strict=True):
             if survey is not None:
                 survey.add(structure, config.descriptor.neighbor_lists(), len(config.type_map), edges)
         labels = collate_labels(frames, config.atom_exclude_types)
-        return Lesson(self, self.batch(structures, found), labels, frames, self.loss.counts(labels), survey)
+        return LabelledBatch(
+            self, self.batch(structures, found), labels, frames, self.loss.counts(labels), survey
+        )
 
     def batch(self, structures: Sequence[Structure], found: Sequence[Edges] | None = None) -> Batch:
         """For the view, on the host."""
@@ -89,33 +91,33 @@ class Head:
         return replace(structure, atype=np.searchsorted(self._types, structure.atype))
 
 
-class Supply(NamedTuple):
+class TaskStream(NamedTuple):
     """A task's batches, how they become lessons, and the chance that a step takes them."""
 
-    groups: Groups
-    make: Callable[[Sequence[Frame]], Lesson]
+    groups: BatchGroups
+    make: Callable[[Sequence[Frame]], LabelledBatch]
     share: float
 
-    def lessons(self, draws: Sequence[Draw]) -> list[Lesson]:
+    def lessons(self, draws: Sequence[Draw]) -> list[LabelledBatch]:
         return [self.make(draw.read()) for draw in draws]
 
 
-class Place(NamedTuple):
+class LoaderState(NamedTuple):
     """How many tasks have been drawn, which decides the next, and where each is in its data."""
 
     turns: int
     positions: dict[str, Position]
 
 
-class Portion(NamedTuple):
+class PendingStep(NamedTuple):
     """A step's task, a function that gives its lessons or raises, and the place after them."""
 
     task: str
-    read: Callable[[], list[Lesson]]
-    after: Place
+    read: Callable[[], list[LabelledBatch]]
+    after: LoaderState
 
 
-class Feed:
+class Loader:
     """Of each group of batches, makes those in `own` into lessons, in `workers` threads or on demand.
 
     Attributes:
@@ -123,24 +125,24 @@ class Feed:
     """
 
     def __init__(
-        self, supplies: Mapping[str, Supply], own: slice, workers: int, seed: int, turns: int
+        self, supplies: Mapping[str, TaskStream], own: slice, workers: int, seed: int, turns: int
     ) -> None:
         self._supplies, self._own, self._seed, self._names = supplies, own, seed, sorted(supplies)
-        self.place = self._furthest = Place(
+        self.place = self._furthest = LoaderState(
             turns, {name: each.groups.position() for name, each in supplies.items()}
         )
         self._pool, self._depth = ThreadPoolExecutor(workers) if workers else None, 1 + 2 * workers
-        self._ahead: deque[Portion] = deque()
+        self._ahead: deque[PendingStep] = deque()
 
-    def take(self) -> Portion:
+    def take(self) -> PendingStep:
         """`place` stays as it is until the caller, having used the lessons, sets it."""
         while len(self._ahead) < self._depth:
             turns, positions = self._furthest
             supply = self._supplies[task := self._choose(turns)]
             work = partial(supply.lessons, next(supply.groups)[self._own])
-            self._furthest = Place(turns + 1, positions | {task: supply.groups.position()})
+            self._furthest = LoaderState(turns + 1, positions | {task: supply.groups.position()})
             read = work if self._pool is None else self._pool.submit(work).result
-            self._ahead.append(Portion(task, read, self._furthest))
+            self._ahead.append(PendingStep(task, read, self._furthest))
         return self._ahead.popleft()
 
     def _choose(self, turn: int) -> str:

@@ -197,7 +197,7 @@ def summary_writer() -> Any:
     return SummaryWriter
 
 
-class Reports:
+class RunLogger:
     """Whatever an earlier job reported past the step at which this one starts is dropped."""
 
     def __init__(self, run: Run, digests: Mapping[str, str | None]) -> None:

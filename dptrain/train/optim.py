@@ -19,7 +19,7 @@ from dptrain.model.sharing import linked_models, trained_weights
 from dptrain.train.muon import Muon
 
 
-class MovingAverage:
+class EMA:
     """It starts from the first weights, with no correction for them, as in DeePMD-kit.
 
     Unlike that of `torch.optim.swa_utils`, it can be told on the device to leave a step out.
@@ -75,7 +75,7 @@ def averaged(checkpoint: Checkpoint) -> Checkpoint:
     return Checkpoint(branches, {}, checkpoint.links)
 
 
-class Later:
+class AsyncScalar:
     """A number that travels to the host by itself, once the device has got as far as computing it."""
 
     def __init__(self, value: Tensor) -> None:
@@ -114,10 +114,10 @@ class Optimizer:
             fused=True,
         )
         self._adam_divisor = options.lr_adjust if options.lr_adjust > 0 else 1
-        self.average = MovingAverage(named if config.training.enable_ema else {}, config.training.ema_decay)
+        self.average = EMA(named if config.training.enable_ema else {}, config.training.ema_decay)
         self._halted = torch.zeros((), dtype=torch.float32, device=self._weights[0].device)
 
-    def step(self, rate: float, loss: Tensor) -> Later:
+    def step(self, rate: float, loss: Tensor) -> AsyncScalar:
         """Apply the gradients that the weights hold, and drop them. The result is 1 if it refused."""
         norm = torch.nn.utils.get_total_norm([each.grad for each in self._weights if each.grad is not None])
         self._halted = torch.where((norm + loss).isfinite(), self._halted, 1)
@@ -130,7 +130,7 @@ class Optimizer:
         self.average.update(self._halted)
         for weight in self._weights:
             weight.grad = None
-        return Later(self._halted)
+        return AsyncScalar(self._halted)
 
     def state(self) -> dict[str, Any]:
         """The memory of each weight, by the weight's name."""

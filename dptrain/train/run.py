@@ -16,12 +16,12 @@ from dptrain.data.system import Frame, exclusion
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.train.distributed import Ranks, SharedError
-from dptrain.train.early_stopping import Judge
-from dptrain.train.loader import Feed, Head, Lesson, Place
-from dptrain.train.optim import Later, Schedule
-from dptrain.train.step import Errors, Learner
+from dptrain.train.early_stopping import BestTracker
+from dptrain.train.loader import Head, LabelledBatch, Loader, LoaderState
+from dptrain.train.optim import AsyncScalar, Schedule
+from dptrain.train.step import Errors, TrainStep
 
 
 class Averages:
@@ -64,11 +64,11 @@ class Task:
     training: Sampler
     validation: Sampler | None
     share: float
-    survey: Survey
+    survey: NeighborStats
     facts: dict[str, Any]
     recent: Averages
 
-    def validate(self, learner: Learner, rate: float) -> dict[str, float] | None:
+    def validate(self, learner: TrainStep, rate: float) -> dict[str, float] | None:
         """The errors of the next few validation batches."""
         data = self.config.training.validation_data
         if self.validation is None or data is None:
@@ -83,7 +83,7 @@ class Task:
     def state(self, position: Position, ranks: Ranks) -> dict[str, Any]:
         """Only the leading rank's has the place in the validation data."""
         for other in [] if self.facts["surveyed"] else ranks.collect(asdict(self.survey)):
-            self.survey.merge(Survey(**other))
+            self.survey.merge(NeighborStats(**other))
         return self.facts | {
             "input": self.config.model_dump(mode="json", exclude={"model"}),
             "training_order": order_state(self.training, position),
@@ -130,7 +130,7 @@ def not_finite(
     )
 
 
-class Turn(NamedTuple):
+class StepInput(NamedTuple):
     """What the ranks have agreed on before a step.
 
     Attributes:
@@ -141,19 +141,19 @@ class Turn(NamedTuple):
     """
 
     task: str
-    lessons: list[Lesson]
+    lessons: list[LabelledBatch]
     totals: list[float]
-    after: Place
+    after: LoaderState
     wishes: list[float]
 
 
 class _Unsettled(NamedTuple):
     """A step whose verdict has not been read, and what it takes to go back to before it."""
 
-    verdict: Later
+    verdict: AsyncScalar
     step: int
-    before: Place
-    turn: Turn
+    before: LoaderState
+    turn: StepInput
     recent: dict[str, Averages]
 
 
@@ -171,10 +171,10 @@ class Run:
     plan: Plan
     ranks: Ranks
     tasks: dict[str, Task]
-    learner: Learner
+    learner: TrainStep
     schedule: Schedule
-    feed: Feed
-    judge: Judge
+    feed: Loader
+    judge: BestTracker
     facts: dict[str, Any]
     step: int
     lag: int
@@ -192,7 +192,7 @@ class Run:
     def is_finished(self) -> bool:
         return not (self.has_steps_left or self.judge.is_due(self.step))
 
-    def meet(self, wishes: Sequence[float] = ()) -> Turn:
+    def next_batches(self, wishes: Sequence[float] = ()) -> StepInput:
         """Read the next step's data, and agree with the other ranks on it, on the table and on `wishes`."""
         task, read, after = self.feed.take()
         head, table = self.tasks[task].head, self.learner.table
@@ -203,20 +203,20 @@ class Run:
             failure = error
         counts = [sum(lesson.counts[term] for lesson in lessons) for term in range(n_terms)]
         try:
-            everyone = self.ranks.exchange([*counts, *wishes, *table.summary()], failure)
+            everyone = self.ranks.all_gather([*counts, *wishes, *table.summary()], failure)
         except UserError:
             self.settle()
             self.feed.place = after  # a restart goes on with the next batch
             raise
         largest = everyone[:, n_terms:].amax(0).tolist()
         table.agree(largest[len(wishes) :], head.view)
-        return Turn(task, lessons, everyone[:, :n_terms].sum(0).tolist(), after, largest[: len(wishes)])
+        return StepInput(task, lessons, everyone[:, :n_terms].sum(0).tolist(), after, largest[: len(wishes)])
 
     def agree_on_table(self) -> None:
         table, view = self.learner.table, next(iter(self.tasks.values())).head.view
-        table.agree(self.ranks.exchange(table.summary()).amax(0).tolist(), view)
+        table.agree(self.ranks.all_gather(table.summary()).amax(0).tolist(), view)
 
-    def advance(self, turn: Turn, rate: float) -> Errors:
+    def advance(self, turn: StepInput, rate: float) -> Errors:
         """Do one step, and return the errors of its batch."""
         task, lessons = self.tasks[turn.task], [lesson.on_device() for lesson in turn.lessons]
         errors, verdict = self.learner.step(lessons, turn.totals, rate, self.step)
@@ -241,11 +241,11 @@ class Run:
                 self.step, self.feed.place = step, before
                 for name, task in self.tasks.items():
                     task.recent = recent[name]
-                self.ranks.exchange([], self.learner.failures.get(step))
+                self.ranks.all_gather([], self.learner.failures.get(step))
                 self.feed.place = turn.after  # the batch is at fault, so a restart goes on with the next
                 frames = [frame for lesson in turn.lessons for frame in lesson.frames]
                 task, rate = self.tasks[turn.task], self.schedule(step)
-                with self.ranks.together():
+                with self.ranks.sync_errors():
                     finite = [self.learner.is_finite_on(task.head, frame, rate) for frame in frames]
                 known = task.config.training.training_data.exclude_frames
                 raise not_finite(step + 1, turn.task, frames, finite, self.ranks, known)

@@ -27,14 +27,14 @@ from dptrain.model.forces import AtomTerms, Prediction, collect, differentiate
 from dptrain.model.lone_atoms import lone_atoms_for_training
 from dptrain.model.potential import Potential
 from dptrain.train.distributed import Ranks
-from dptrain.train.loader import Head, Lesson
-from dptrain.train.optim import Later, Optimizer
+from dptrain.train.loader import Head, LabelledBatch
+from dptrain.train.optim import AsyncScalar, Optimizer
 from dptrain.train.table import Tabulation, flatten
 
 log = logging.getLogger(__name__)
 
 
-class Engine:
+class ModelRunner:
     """Runs models in the form that they are trained in, tabulated or exact, through a compiled graph.
 
     Models that differ only in their weights use one graph. While training is tabulated, the exact form is
@@ -134,7 +134,7 @@ _CHECKED_ATOMS = 64
 Errors = dict[str, Tensor]
 
 
-class Learner:
+class TrainStep:
     """The optimiser, engine and table of all tasks' models. It is exact and eager until told otherwise.
 
     Attributes:
@@ -144,27 +144,27 @@ class Learner:
     def __init__(self, models: Mapping[str, Potential], config: Input, ranks: Ranks) -> None:
         self.optimizer, self.engine, self.table = (
             Optimizer(models, config),
-            Engine(config.training),
+            ModelRunner(config.training),
             Tabulation(),
         )
         self._start_rate, self._ranks = config.learning_rate.start_lr, ranks
         self._lone_atoms = cache(lone_atoms_for_training)
         self.failures: dict[int, UserError] = {}
 
-    def predict(self, lesson: Lesson) -> Prediction:
+    def predict(self, lesson: LabelledBatch) -> Prediction:
         """With the exact model, and to learn nothing."""
         terms = self._compute(lesson.head, lesson.batch.graph, training=False)
         with torch.no_grad():
             return collect(terms, lesson.batch)
 
-    def errors(self, lesson: Lesson, rate: float) -> Errors:
+    def errors(self, lesson: LabelledBatch, rate: float) -> Errors:
         if not any(lesson.counts):
             return {}
         return lesson.head.loss(self.predict(lesson), lesson.labels, lesson.batch, rate / self._start_rate)[1]
 
     def step(
-        self, lessons: Sequence[Lesson], totals: Sequence[float], rate: float, number: int
-    ) -> tuple[Errors, Later | None]:
+        self, lessons: Sequence[LabelledBatch], totals: Sequence[float], rate: float, number: int
+    ) -> tuple[Errors, AsyncScalar | None]:
         """Update the weights as if the lessons of all ranks were one batch; return its errors before that.
 
         Args:
@@ -187,7 +187,7 @@ class Learner:
             sums = sums + math.nan
         if self._ranks.size > 1:
             grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in head.weights]
-            sums, *grads = self._ranks.add_up([sums, *grads])
+            sums, *grads = self._ranks.all_reduce([sums, *grads])
             for weight, grad in zip(head.weights, grads, strict=True):
                 weight.grad = grad
         return head.loss.pooled(sums, totals), self.optimizer.step(rate, sums[0])
@@ -203,16 +203,16 @@ class Learner:
         grads = torch.autograd.grad(loss, head.weights, materialize_grads=True)
         return bool((loss + torch.nn.utils.get_total_norm(grads)).isfinite())
 
-    def compile(self, probes: Iterable[Lesson]) -> None:
+    def compile(self, probes: Iterable[LabelledBatch]) -> None:
         """Compile the form that is in use, and check it on the batch of training data that each head has."""
 
-        def cropped(probe: Lesson) -> Graph:
+        def cropped(probe: LabelledBatch) -> Graph:
             batch = probe.head.batch(crop([frame.structure for frame in probe.frames], _CHECKED_ATOMS))
             return self.table.apply(batch.to(probe.head.model.device).graph)
 
         self.engine.compile({probe.head.view: cropped(probe) for probe in probes})
 
-    def tune_table(self, lesson: Lesson, rate: float) -> bool:
+    def tune_table(self, lesson: LabelledBatch, rate: float) -> bool:
         """Return False, and leave the table as it was, if the lesson has no finite gradient to measure."""
 
         def gradient(graph: Graph) -> Tensor:
@@ -222,14 +222,16 @@ class Learner:
         with full_precision():
             return self.table.tune(lesson.head.view, lesson.batch, gradient)
 
-    def _add_gradient(self, lesson: Lesson, totals: Sequence[float], rate: float, number: int) -> Tensor:
+    def _add_gradient(
+        self, lesson: LabelledBatch, totals: Sequence[float], rate: float, number: int
+    ) -> Tensor:
         """Add the lesson's share to the gradients, and return its `summands`."""
         shares = [count / (total or 1) for count, total in zip(lesson.counts, totals, strict=True)]
         loss, errors = self._measure(self._form(lesson, rate, number), lesson, rate, shares)
         loss.backward(inputs=lesson.head.weights)
         return lesson.head.loss.summands(loss, errors, shares)
 
-    def _form(self, lesson: Lesson, rate: float, number: int) -> Graph:
+    def _form(self, lesson: LabelledBatch, rate: float, number: int) -> Graph:
         """The lesson's graph, with the table if that can be trusted on it."""
         if self.table.is_due(lesson.head.view, lesson.batch, number) and not self.tune_table(lesson, rate):
             return lesson.batch.graph
@@ -241,7 +243,7 @@ class Learner:
         return lone_atoms.hold(self.engine(head.view, graph, training=training), graph)
 
     def _measure(
-        self, graph: Graph, lesson: Lesson, rate: float, shares: Sequence[float] | None = None
+        self, graph: Graph, lesson: LabelledBatch, rate: float, shares: Sequence[float] | None = None
     ) -> tuple[Tensor, Errors]:
         prediction = collect(self._compute(lesson.head, graph, training=True), lesson.batch)
         return lesson.head.loss(prediction, lesson.labels, lesson.batch, rate / self._start_rate, shares)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dptrain.graph.graph import BLOCK, REACH, SIZES, Batch, Graph, make_grid
 from dptrain.model.potential import Potential
-from dptrain.train.optim import Later
+from dptrain.train.optim import AsyncScalar
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Tabulation:
     worst: float = 0.0
 
     def __post_init__(self) -> None:
-        self._watched: Later | None = None
+        self._watched: AsyncScalar | None = None
 
     @classmethod
     def suited_to(cls, model: Potential, edges_per_batch: float) -> "Tabulation":
@@ -68,7 +68,7 @@ class Tabulation:
         if batch.shortest < self.reach or (step > 0 and step % _CHECK_EVERY == 0):
             return True
         if step % _WATCH_EVERY == 0:
-            self._watched = Later(self._tail(model))
+            self._watched = AsyncScalar(self._tail(model))
         if self._watched is None or not self._watched.has_arrived():
             return False
         tail, self._watched = self._watched.read(), None

@@ -17,14 +17,14 @@ from dptrain.formats.checkpoint import Checkpoint
 from dptrain.job import Job
 from dptrain.model.device import is_out_of_memory, keep_freed_memory, memory_advice, memory_errors_explained
 from dptrain.stop import REASONS, Stop
-from dptrain.train.checkpoints import Keeper
-from dptrain.train.distributed import LostPeerError, SharedError, joined
+from dptrain.train.checkpoints import CheckpointManager
+from dptrain.train.distributed import LostPeerError, SharedError, process_group
 from dptrain.train.divergence import DivergenceGuard
-from dptrain.train.logs import Reports, summary_writer
+from dptrain.train.logs import RunLogger, summary_writer
 from dptrain.train.run import NotFiniteError, Run
-from dptrain.train.setup.build import compile_in_turn, prepare, warm_up
+from dptrain.train.setup.build import build_run, compile_in_turn, compile_run
 from dptrain.train.setup.resume import AFRESH, find_beginning
-from dptrain.train.setup.start import Start
+from dptrain.train.setup.start import TrainFlags
 from dptrain.train.validation import Results, final_table, validate_whole
 
 log = logging.getLogger(__name__)
@@ -33,26 +33,26 @@ log = logging.getLogger(__name__)
 _FIRST_SAVE_MINUTES = 1.0
 
 
-class Loop:
+class Trainer:
     """Every rank runs it. The leading one writes."""
 
-    def __init__(self, run: Run, keeper: Keeper, stop: Stop) -> None:
+    def __init__(self, run: Run, keeper: CheckpointManager, stop: Stop) -> None:
         self._run, self._keeper, self._store, self._stop = run, keeper, keeper.store, stop
         self._options, self._results = run.config.training, Results()
         self._saved_step, self._saved_place = run.step, run.feed.place
         self._save_at = time.monotonic() + 60 * min(_FIRST_SAVE_MINUTES, self._options.save_minutes)
-        self._reports: Reports | None = None
-        with run.ranks.together():
+        self._reports: RunLogger | None = None
+        with run.ranks.sync_errors():
             self._guard = DivergenceGuard(run)
 
     def finish(self, curves: Mapping[str, str | None]) -> None:
         """Do the steps that are left. `curves` has the digests of the rows so far."""
         run = self._run
         self._stop.wait_for_step(True)
-        with run.ranks.together():
-            self._reports = Reports(run, curves) if run.ranks.leads else None
+        with run.ranks.sync_errors():
+            self._reports = RunLogger(run, curves) if run.ranks.is_main else None
         first = self._checkpoint()
-        if run.ranks.leads:
+        if run.ranks.is_main:
             self._guard.remember(first)
         run.ranks.has_unsaved_work = True
         try:
@@ -95,10 +95,10 @@ class Loop:
         """If that is interrupted it stays due, and is the first thing that the next job does."""
         if (results := validate_whole(self._run, self._is_interrupted)) is not None:
             self._results = results
-            with self._run.ranks.together():
+            with self._run.ranks.sync_errors():
                 if self._reports is not None:
                     self._reports.add_validation(results)
-            self._run.agree_on_table()  # which `meet` does for every other checkpoint
+            self._run.agree_on_table()  # which `next_batches` does for every other checkpoint
             self._save()
 
     def _steps(self) -> str | None:
@@ -108,7 +108,7 @@ class Loop:
             if run.judge.is_due(run.step):
                 self._validate_whole()
             asked = 0 if self._stop.reason is None else 1 + REASONS.index(self._stop.reason)
-            turn = run.meet([asked, time.monotonic() >= self._save_at])
+            turn = run.next_batches([asked, time.monotonic() >= self._save_at])
             reason, overdue = turn.wishes
             if run.is_finished:
                 return None
@@ -131,7 +131,7 @@ class Loop:
             if self._reports is not None:
                 self._reports.after_step(turn.task, errors, rate)
             if shown:
-                with run.ranks.together():
+                with run.ranks.sync_errors():
                     self._add_row(rate)
 
     def _add_row(self, rate: float) -> None:
@@ -153,7 +153,7 @@ class Loop:
     def _checkpoint(self) -> Checkpoint:
         """Return the state after the last step. Only that of the leading rank is complete."""
         checkpoint = self._run.checkpoint()
-        with self._run.ranks.together():
+        with self._run.ranks.sync_errors():
             if self._reports is not None:
                 checkpoint.run["curves"] = self._reports.flush()
         return checkpoint
@@ -164,8 +164,8 @@ class Loop:
         is_sound = self._guard.check_before_saving()
         # Also if it fails, since a second try would fail too.
         self._saved_step, self._saved_place = run.step, run.feed.place
-        with run.ranks.together():
-            if run.ranks.leads:
+        with run.ranks.sync_errors():
+            if run.ranks.is_main:
                 self._keeper.save(checkpoint, run.schedule.n_steps)
                 if is_sound:
                     self._guard.remember(checkpoint)
@@ -184,7 +184,7 @@ class Loop:
             traceback.clear_frames(error.__cause__.__traceback__)  # they hold a failed step's memory
         if not isinstance(error, SharedError):
             run.ranks.go_alone()
-            if not run.ranks.leads:
+            if not run.ranks.is_main:
                 return UserError(message)
         try:
             if isinstance(error, NotFiniteError) and self._guard.has_exploded():
@@ -204,27 +204,27 @@ class Loop:
         )
 
     def _go_back(self) -> None:
-        with self._run.ranks.together():
-            if self._run.ranks.leads:
+        with self._run.ranks.sync_errors():
+            if self._run.ranks.is_main:
                 self._keeper.go_back(self._guard.last_sound(), self._run.schedule.n_steps)
 
 
-def train(plan: Plan, start: Start, job: Job, stop: Stop) -> None:
+def train(plan: Plan, start: TrainFlags, job: Job, stop: Stop) -> None:
     config = plan.common
     keep_freed_memory()
     check_options(config.training.compile_options)
     if config.training.tensorboard:
         summary_writer()
-    keeper, beginning = Keeper(config), AFRESH
-    with joined(job) as ranks, ExitStack() as stack, memory_errors_explained():
-        with ranks.together():
-            if ranks.leads:
+    keeper, beginning = CheckpointManager(config), AFRESH
+    with process_group(job) as ranks, ExitStack() as stack, memory_errors_explained():
+        with ranks.sync_errors():
+            if ranks.is_main:
                 stack.enter_context(keeper.claimed())
                 beginning = find_beginning(plan, start, keeper.store)
                 keeper.refuse_foreign(beginning.checkpoint if beginning.own else None)
-        run = prepare(plan, start, beginning, ranks)
+        run = build_run(plan, start, beginning, ranks)
         resumed = beginning.own and keeper.store.was_last()
-        with ranks.together():
+        with ranks.sync_errors():
             if beginning.own:
                 assert beginning.path is not None and beginning.checkpoint is not None
                 keeper.resume(beginning.path, beginning.checkpoint, run.schedule.n_steps)
@@ -234,13 +234,13 @@ def train(plan: Plan, start: Start, job: Job, stop: Stop) -> None:
             log.info(done + early * (run.step < run.schedule.n_steps))
             return
         if run.has_steps_left or run.judge.is_due(run.step):
-            warm_up(run)
-        with ranks.together():
-            if ranks.leads:
+            compile_run(run)
+        with ranks.sync_errors():
+            if ranks.is_main:
                 if not beginning.own:
                     set_aside(Path(POINTER))
                 _write_input(run, start.output, resumed=resumed)
-        Loop(run, keeper, stop).finish(
+        Trainer(run, keeper, stop).finish(
             {} if beginning.checkpoint is None else beginning.checkpoint.run["curves"]
         )
         run.learner.engine.report()

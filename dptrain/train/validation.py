@@ -25,7 +25,7 @@ from dptrain.train.distributed import Ranks
 from dptrain.train.early_stopping import AVERAGE, PLAIN
 from dptrain.train.loader import Head
 from dptrain.train.run import Run, Task
-from dptrain.train.step import Learner
+from dptrain.train.step import TrainStep
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +67,10 @@ class _FrameOutput(NamedTuple):
     virial: Floats
 
 
-def examine(
+def evaluate(
     head: Head,
     data: Sampler,
-    learner: Learner,
+    learner: TrainStep,
     ranks: Ranks,
     interrupted: Callable[[], bool],
     budget: float = math.inf,
@@ -94,7 +94,7 @@ def examine(
                     sums.add(compare(frame, output), frame.structure.atype)
     except (UserError, OSError) as error:
         failure = error
-    stopped, *vector = ranks.exchange([interrupted(), *sums.to_vector()], failure).sum(0).tolist()
+    stopped, *vector = ranks.all_gather([interrupted(), *sums.to_vector()], failure).sum(0).tolist()
     if stopped:
         return None
     total = ErrorSums.from_vector(vector)
@@ -180,7 +180,7 @@ def validate_whole(run: Run, interrupted: Callable[[], bool]) -> Results | None:
     for kind, by_task in results.items():
         for name, task in run.tasks.items():
             if task.validation is not None:
-                if (result := examine_weights(run, kind, task, task.validation, interrupted)) is None:
+                if (result := evaluate_weights(run, kind, task, task.validation, interrupted)) is None:
                     return None
                 by_task[name] = result
     name, metrics = run.config.validating.validation_metric, {}
@@ -198,12 +198,12 @@ def validate_whole(run: Run, interrupted: Callable[[], bool]) -> Results | None:
     return results
 
 
-def examine_weights(
+def evaluate_weights(
     run: Run, kind: str, task: Task, data: Sampler, interrupted: Callable[[], bool], budget: float = math.inf
 ) -> Result | None:
     """Measure the weights of this `kind`, the plain or the average."""
     with run.learner.optimizer.average.in_place_of_the_weights() if kind == AVERAGE else nullcontext():
-        return examine(task.head, data, run.learner, run.ranks, interrupted, budget)
+        return evaluate(task.head, data, run.learner, run.ranks, interrupted, budget)
 
 
 # The most atoms on which the last table spends time that the input has not asked for.
@@ -219,7 +219,7 @@ def final_table(run: Run, known: Results, interrupted: Callable[[], bool]) -> It
                 if data is None or (kind, part, task.validation is None) == (AVERAGE, "training", False):
                     continue
                 result = known.get(kind, {}).get(name) if part == "validation" else None
-                result = result or examine_weights(run, kind, task, data, interrupted, FINAL_ATOMS[part])
+                result = result or evaluate_weights(run, kind, task, data, interrupted, FINAL_ATOMS[part])
                 if result is None:
                     return
                 total = sum(system.n_frames for system in data.systems)

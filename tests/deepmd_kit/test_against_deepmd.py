@@ -20,15 +20,15 @@ from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import Checkpoint, write_checkpoint
 from dptrain.formats.dp.model import write_dp
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.job import Job
 from dptrain.model.potential import Potential
 from dptrain.train.distributed import Ranks
 from dptrain.train.loader import Head
-from dptrain.train.setup.build import prepare
+from dptrain.train.setup.build import build_run
 from dptrain.train.setup.resume import AFRESH
-from dptrain.train.setup.start import Start
-from dptrain.train.step import Learner
+from dptrain.train.setup.start import TrainFlags
+from dptrain.train.step import TrainStep
 
 DP = shutil.which("dp")
 PYTHON = DP and Path(DP).resolve().with_name("python")
@@ -113,13 +113,13 @@ def train_in_both(raw):
 
     raw["model"]["truncate_neighbors"] = True
     plan, ranks = parse_plan(raw, "input")[0], Ranks(Job())
-    run = prepare(plan, Start(), AFRESH, ranks)
+    run = build_run(plan, TrainFlags(), AFRESH, ranks)
     task, fresh = run.tasks[""], read_model(Path("there/fresh.dp")).model
     assert task.head.model.graph_spec == fresh.graph_spec
     statistics = (dict(model.named_buffers()) for model in (task.head.model, fresh))
     torch.testing.assert_close(*statistics, rtol=1e-9, atol=1e-11)
 
-    learner, head = Learner({"": fresh}, plan.common, ranks), Head(fresh, plan.common.loss)
+    learner, head = TrainStep({"": fresh}, plan.common, ranks), Head(fresh, plan.common.loss)
     frames = [frame for system in task.training.systems for frame in system.all_frames()]
     by_energy = {float(frame.labels["energy"]): frame for frame in frames}
     steps = json.loads(Path("there/steps.json").read_text())
@@ -166,7 +166,7 @@ def test_a_tensorflow_model_keeps_its_bias_or_is_refused():
     if subprocess.run([PYTHON, "-c", "import tensorflow"], capture_output=True).returncode:
         pytest.skip("needs DeePMD-kit with TensorFlow")
     model = random_model("se_e2_a", descriptor={"sel": [30, 30, 30]})
-    write_dp(Path("model.dp"), StoredModel(model, Survey(), "a test", 0))
+    write_dp(Path("model.dp"), StoredModel(model, NeighborStats(), "a test", 0))
     dptrain_command("convert", "model.dp", "ours.pb")
     assert_same_outputs(Predictor(model), *evaluate_there("evaluate", "ours.pb"))
 
@@ -176,12 +176,12 @@ def test_a_tensorflow_model_keeps_its_bias_or_is_refused():
 
 def test_a_radial_model_without_slots_for_a_type_is_kept_from_deepmd(monkeypatch):
     model = random_model("se_e2_r", descriptor={"sel": [30, 30, 0]})
-    write_dp(Path("marked.dp"), StoredModel(model, Survey(), "a test", 0))
+    write_dp(Path("marked.dp"), StoredModel(model, NeighborStats(), "a test", 0))
     with pytest.raises(AssertionError, match="version"):
         evaluate_there("evaluate_portable", "marked.dp")
 
     monkeypatch.setattr("dptrain.formats.dp.descriptors.se_e2_r.objection", lambda descriptor: None)
-    write_dp(Path("plain.dp"), StoredModel(model, Survey(), "a test", 0))
+    write_dp(Path("plain.dp"), StoredModel(model, NeighborStats(), "a test", 0))
     assert np.isnan(evaluate_there("evaluate_portable", "plain.dp")[0]["energy"]).all()
 
 
@@ -192,7 +192,7 @@ def test_random_combinations_of_options_agree(kind):
     models = [randomized(Potential(parse_model(section, kind))) for section in sections]
     paths = [Path(f"{index}.dp") for index in range(len(models))]
     for path, model in zip(paths, models, strict=True):
-        write_dp(path, StoredModel(model, Survey(), "a test", 0))
+        write_dp(path, StoredModel(model, NeighborStats(), "a test", 0))
     for section, model, theirs in zip(
         sections, models, evaluate_there("evaluate_portable", *paths), strict=True
     ):

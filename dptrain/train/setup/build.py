@@ -28,16 +28,16 @@ from dptrain.train.datasets import (
     types_in_use,
 )
 from dptrain.train.distributed import Ranks
-from dptrain.train.early_stopping import Judge
-from dptrain.train.loader import Feed, Head, Lesson, Supply
+from dptrain.train.early_stopping import BestTracker
+from dptrain.train.loader import Head, LabelledBatch, Loader, TaskStream
 from dptrain.train.loss import Loss
 from dptrain.train.optim import Schedule
 from dptrain.train.run import Averages, Run, Task, default_lag
-from dptrain.train.setup.finetune import Parent, Pretrained, with_script_of
+from dptrain.train.setup.finetune import Pretrained, PretrainedBranch, with_script_of
 from dptrain.train.setup.fresh import fresh_state, settle_capacities
 from dptrain.train.setup.resume import Beginning, resumed_state
-from dptrain.train.setup.start import Start, new_fittings, with_new_fittings
-from dptrain.train.step import Learner
+from dptrain.train.setup.start import TrainFlags, new_fittings, with_new_fittings
+from dptrain.train.step import TrainStep
 from dptrain.train.table import Tabulation
 from dptrain.train.validation import basis_of
 from dptrain.train.virials.check import check_virials
@@ -71,9 +71,9 @@ def assemble(plan: Plan, first: Checkpoint, data: Mapping[str, TaskData], ranks:
         survey, recent = first.branches[name].survey, Averages(own["recent_errors"])
         tasks[name] = Task(config, heads[name], training, validation, shares[name], survey, facts, recent)
         make = partial(heads[name].lesson, surveyed=not own["surveyed"])
-        supplies[name] = Supply(groups, make, shares[name])
+        supplies[name] = TaskStream(groups, make, shares[name])
 
-    learner = Learner(models, plan.common, ranks)
+    learner = TrainStep(models, plan.common, ranks)
     learner.optimizer.restore(state["optimizer"])
     learner.optimizer.average.restore(state["average"])
     learner.table = Tabulation(**state["table"])
@@ -85,8 +85,8 @@ def assemble(plan: Plan, first: Checkpoint, data: Mapping[str, TaskData], ranks:
         tasks,
         learner,
         Schedule(plan.common.learning_rate, n_steps),
-        Feed(supplies, own_batches, _workers(ranks), state["seed"], state["turns"]),
-        Judge(validating, n_steps, basis_of(validating, tasks), state["judge"]),
+        Loader(supplies, own_batches, _workers(ranks), state["seed"], state["turns"]),
+        BestTracker(validating, n_steps, basis_of(validating, tasks), state["judge"]),
         facts={name: state[name] for name in ("origins", "seed")},
         step=first.steps,
         lag=default_lag(ranks.device),
@@ -121,25 +121,25 @@ def _workers(ranks: Ranks) -> int:
     return min(_MOST_WORKERS, max(ranks.job.cores() - busy, ranks.device.type != "cpu"))
 
 
-def prepare(plan: Plan, start: Start, beginning: Beginning, ranks: Ranks) -> Run:
+def build_run(plan: Plan, start: TrainFlags, beginning: Beginning, ranks: Ranks) -> Run:
     """The leading rank, which alone knows the `beginning`, makes the first state for all."""
     options, first, parents = plan.common.training, None, {}
     per_step = ranks.size * options.accumulate_batches
     cut_is_given = any("truncate_neighbors" in model.model_fields_set for model in plan.models.values())
     seed = ranks.collect(secrets.randbits(32) if options.seed is None else options.seed)[0]
-    with ranks.together():
-        if ranks.leads:
+    with ranks.sync_errors():
+        if ranks.is_main:
             parents = {} if beginning.checkpoint else _parents(plan, start)
             plan = _completed(plan, start, beginning, parents)
     plan = _with_models_of_the_leader(plan, ranks)
-    with ranks.together():
+    with ranks.sync_errors():
         data = {
             name: open_data(plan.tasks[name], seed + 2 * number, name)
             for number, name in enumerate(sorted(plan.tasks))
         }
         type_map = next(iter(data.values())).training.systems[0].needs.type_map
         plan = plan.with_models({name: with_type_map(model, type_map) for name, model in plan.models.items()})
-        if ranks.leads:
+        if ranks.is_main:
             first = _first_state(plan, start, beginning, parents, data, per_step)
             may_cut = start.for_deepmd and beginning.checkpoint is None and not cut_is_given
             first = settle_capacities(plan, start, first, data, may_cut=may_cut)
@@ -157,7 +157,7 @@ def prepare(plan: Plan, start: Start, beginning: Beginning, ranks: Ranks) -> Run
     return run
 
 
-def _parents(plan: Plan, start: Start) -> dict[str, Parent]:
+def _parents(plan: Plan, start: TrainFlags) -> dict[str, PretrainedBranch]:
     if start.branch is not None and "" not in plan.tasks:
         raise UserError("With model_dict, each task's finetune_head takes the place of --model-branch.")
     if start.finetune is not None:
@@ -176,7 +176,9 @@ def _parents(plan: Plan, start: Start) -> dict[str, Parent]:
     return {name: pretrained.for_init_model(name, start.branch) for name in plan.tasks}
 
 
-def _completed(plan: Plan, start: Start, beginning: Beginning, parents: Mapping[str, Parent]) -> Plan:
+def _completed(
+    plan: Plan, start: TrainFlags, beginning: Beginning, parents: Mapping[str, PretrainedBranch]
+) -> Plan:
     """Fill in what the input leaves to the model that the run starts from, as far as the data needs it."""
     models = plan.models
     if start.pretrain_script:
@@ -200,18 +202,18 @@ def _with_models_of_the_leader(plan: Plan, ranks: Ranks) -> Plan:
         name: model.model_dump(mode="json", exclude=None if model.type_map else {"type_map"})
         for name, model in plan.models.items()
     }
-    theirs = ranks.collect(dumps if ranks.leads else None)[0]
-    with ranks.together():
-        if not ranks.leads:
+    theirs = ranks.collect(dumps if ranks.is_main else None)[0]
+    with ranks.sync_errors():
+        if not ranks.is_main:
             plan = plan.with_models({name: parse_model(each, "the input") for name, each in theirs.items()})
     return plan
 
 
 def _first_state(
     plan: Plan,
-    start: Start,
+    start: TrainFlags,
     beginning: Beginning,
-    parents: Mapping[str, Parent],
+    parents: Mapping[str, PretrainedBranch],
     data: Mapping[str, TaskData],
     per_step: int,
 ) -> Checkpoint:
@@ -246,12 +248,12 @@ def _describe(models: Mapping[str, Potential], ranks: Ranks, per_step: int) -> N
 class _Probe(NamedTuple):
     """The batch of a task that tells a check most: one with labels, and with many edges."""
 
-    lesson: Lesson
+    lesson: LabelledBatch
     merit: tuple[bool, int]
     mean_edges: float
 
 
-def warm_up(run: Run) -> None:
+def compile_run(run: Run) -> None:
     learner, probes = run.learner, _probes(run)
     best = max(probes, key=lambda probe: probe.merit)
     # One table serves the run, and is checked on the task whose turn it is.
@@ -273,13 +275,13 @@ def compile_in_turn(run: Run, probes: Sequence[_Probe] = ()) -> None:
     by_merit = sorted(probes or _probes(run), key=lambda probe: probe.merit, reverse=True)
     compiles = run.ranks.job.local_rank == 0 or run.ranks.device.type != "cpu"
     for first in (True, False):
-        with run.ranks.together():
+        with run.ranks.sync_errors():
             if first == compiles:
                 run.learner.compile([probe.lesson for probe in by_merit])
 
 
 def _probes(run: Run) -> list[_Probe]:
-    with run.ranks.together():
+    with run.ranks.sync_errors():
         probes = [_probe(task) for task in run.tasks.values()]
     return probes
 

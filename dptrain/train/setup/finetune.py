@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _SINGLE = "Default"  # DeePMD-kit's name for the only branch of a model
 
 
-class Parent(NamedTuple):
+class PretrainedBranch(NamedTuple):
     """What a task inherits: the descriptor of `model` and, if `with_fitting`, the rest of it.
 
     A task that `goes_on` is that branch itself, with data like its own.
@@ -52,12 +52,12 @@ class Pretrained:
             except DeepmdCheckpointError as found:
                 self._branches = found.branches
 
-    def for_init_model(self, task: str, branch: str | None) -> Parent:
+    def for_init_model(self, task: str, branch: str | None) -> PretrainedBranch:
         if task and task not in self._branches:
             raise UserError(f'{self._path} has no branch "{task}". --finetune can start a new task from it.')
         return self._parent(task or branch, with_fitting=True)
 
-    def for_finetune(self, task: str, branch: str | None) -> Parent:
+    def for_finetune(self, task: str, branch: str | None) -> PretrainedBranch:
         """Without a `branch`, a task goes on from its namesake, or else gets a new fitting net."""
         if branch is None and (task in self._branches or not (task or self._branches)):
             return self._parent(task or None, with_fitting=True)._replace(goes_on=bool(task))
@@ -71,13 +71,13 @@ class Pretrained:
             log.info(f"No branch is named for the fitting net; {key} may be one of {choices}.")
         return self._parent(next(iter(self._branches), None), with_fitting=False)
 
-    def _parent(self, head: str | None, *, with_fitting: bool) -> Parent:
+    def _parent(self, head: str | None, *, with_fitting: bool) -> PretrainedBranch:
         if head not in self._models:
             if head is None:
                 check_head(self._path, head, self._branches)
             self._models[head] = read_model(self._path, head).model
         name = str(self._path) if head is None else f"the branch {head} of {self._path}"
-        return Parent(self._models[head], name, with_fitting)
+        return PretrainedBranch(self._models[head], name, with_fitting)
 
 
 # These go with the data, and are no part of the architecture.
@@ -89,7 +89,7 @@ _TUNABLE = frozenset(
 )
 
 
-def with_script_of(parent: Parent, wanted: ModelConfig) -> ModelConfig:
+def with_script_of(parent: PretrainedBranch, wanted: ModelConfig) -> ModelConfig:
     """Take the options of the parts that are inherited, apart from `trainable`."""
     stored = retyped(parent.model.config, wanted.type_map)
     for part in ("descriptor", "fitting_net")[: 1 + parent.with_fitting]:
@@ -99,7 +99,7 @@ def with_script_of(parent: Parent, wanted: ModelConfig) -> ModelConfig:
     return wanted
 
 
-def tuned_config(wanted: ModelConfig, parent: Parent) -> ModelConfig:
+def tuned_config(wanted: ModelConfig, parent: PretrainedBranch) -> ModelConfig:
     """Refuse another architecture. New types may still lack their slots; see `with_new_slots`."""
     old = parent.model.config.type_map
     if not set(wanted.type_map) & set(old):
@@ -124,7 +124,9 @@ def tuned_config(wanted: ModelConfig, parent: Parent) -> ModelConfig:
     return inherited_config(longer, stored, parent.name, "--use-pretrain-script takes its options.", _TUNABLE)
 
 
-def with_new_slots(config: ModelConfig, parent: Parent, largest: dict[str, list[int]] | None) -> ModelConfig:
+def with_new_slots(
+    config: ModelConfig, parent: PretrainedBranch, largest: dict[str, list[int]] | None
+) -> ModelConfig:
     """Where each type has a capacity, fit those of new types to the `largest` neighbour counts."""
     is_new = [name not in parent.model.config.type_map for name in config.type_map]
     for key, request in config.descriptor.neighbor_lists().items():
@@ -140,7 +142,7 @@ def with_new_slots(config: ModelConfig, parent: Parent, largest: dict[str, list[
     return config
 
 
-def take_weights(models: Mapping[str, Potential], parents: Mapping[str, Parent]) -> None:
+def take_weights(models: Mapping[str, Potential], parents: Mapping[str, PretrainedBranch]) -> None:
     """Over fresh weights and statistics. A shared part comes from the first task that inherits it."""
     filled: set[nn.Module] = set()
     for task in sorted(models, key=lambda task: not parents[task].with_fitting):

@@ -21,7 +21,7 @@ from dptrain.errors import UserError
 from dptrain.formats.capacity import CannotWidenError, describe_overflow, with_room
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
-from dptrain.graph.neighbor_stats import Survey
+from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models, mark_cases
 from dptrain.model.statistics import set_statistics
@@ -36,16 +36,20 @@ from dptrain.train.datasets import (
 )
 from dptrain.train.optim import Schedule
 from dptrain.train.setup import finetune
-from dptrain.train.setup.finetune import Parent
+from dptrain.train.setup.finetune import PretrainedBranch
 from dptrain.train.setup.inherit import OF_A_NEW_RUN, inherited_config, inherited_models
-from dptrain.train.setup.start import Start
+from dptrain.train.setup.start import TrainFlags
 from dptrain.train.table import Tabulation
 
 log = logging.getLogger(__name__)
 
 
 def fresh_state(
-    plan: Plan, start: Start, parents: Mapping[str, Parent], data: Mapping[str, TaskData], per_step: int
+    plan: Plan,
+    start: TrainFlags,
+    parents: Mapping[str, PretrainedBranch],
+    data: Mapping[str, TaskData],
+    per_step: int,
 ) -> Checkpoint:
     """Without the facts of the run. `parents` is empty unless the command names a model to start from."""
     lengths = {name: task_steps(config, data[name], per_step) for name, config in plan.tasks.items()}
@@ -67,7 +71,7 @@ def fresh_state(
             )
             configs[name] = finetune.tuned_config(wanted, parent)
 
-    surveys, surveyed = {name: Survey() for name in configs}, dict.fromkeys(configs, False)
+    surveys, surveyed = {name: NeighborStats() for name in configs}, dict.fromkeys(configs, False)
     for group in plan.descriptor_groups():
         survey = surveys[group[0]]
         for name in group:
@@ -118,7 +122,7 @@ def fresh_state(
 def _new_models(
     plan: Plan,
     configs: Mapping[str, ModelConfig],
-    parents: Mapping[str, Parent],
+    parents: Mapping[str, PretrainedBranch],
     data: Mapping[str, TaskData],
 ) -> dict[str, Potential]:
     for link in plan.links if parents else ():
@@ -144,7 +148,7 @@ def _new_models(
 
 
 def settle_capacities(
-    plan: Plan, start: Start, first: Checkpoint, data: Mapping[str, TaskData], *, may_cut: bool
+    plan: Plan, start: TrainFlags, first: Checkpoint, data: Mapping[str, TaskData], *, may_cut: bool
 ) -> Checkpoint:
     """Warn of a refusal that is to come, or avoid it by training with DeePMD-kit's cut.
 

@@ -21,7 +21,7 @@ from dptrain.train.checkpoints import CheckpointStore, named_by
 from dptrain.train.datasets import TaskData, check_coverage, survey_systems, task_steps, total_steps
 from dptrain.train.optim import Schedule
 from dptrain.train.setup.inherit import differing_keys, inherited_config, inherited_models, model_changes
-from dptrain.train.setup.start import Origins, Start, is_origin, manner, new_fittings, origin
+from dptrain.train.setup.start import Origins, TrainFlags, is_origin, manner, new_fittings, origin
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def other_tasks(plan: Plan, checkpoint: Checkpoint) -> list[str]:
     return [f"the tasks are {now}, but were {then}"] * (now != then)
 
 
-def breaking_changes(plan: Plan, start: Start, checkpoint: Checkpoint) -> list[str]:
+def breaking_changes(plan: Plan, start: TrainFlags, checkpoint: Checkpoint) -> list[str]:
     """A line for each change that makes this another run."""
     if changes := other_tasks(plan, checkpoint):
         return changes
@@ -110,7 +110,7 @@ class Beginning(NamedTuple):
 AFRESH = Beginning(None, None, False, [])
 
 
-def find_beginning(plan: Plan, start: Start, store: CheckpointStore) -> Beginning:
+def find_beginning(plan: Plan, start: TrainFlags, store: CheckpointStore) -> Beginning:
     """Refuse whatever would overwrite an earlier run, or pass another run off as this one."""
     config = plan.common
     try:
@@ -191,7 +191,7 @@ def _unlinked(path: Path) -> Path:
 
 
 def resumed_state(
-    plan: Plan, start: Start, beginning: Beginning, data: Mapping[str, TaskData], per_step: int
+    plan: Plan, start: TrainFlags, beginning: Beginning, data: Mapping[str, TaskData], per_step: int
 ) -> Checkpoint:
     path, checkpoint = beginning.path, beginning.checkpoint
     assert path is not None and checkpoint is not None
@@ -240,7 +240,7 @@ def _data_changes(task: str, stored_digest: str | None, data: TaskData) -> list[
 
 
 def _resumed_task(
-    config: Input, state: dict[str, Any], data: TaskData, per_step: int, start: Start
+    config: Input, state: dict[str, Any], data: TaskData, per_step: int, start: TrainFlags
 ) -> dict[str, Any] | None:
     """None if the data is another, and no `--restart` says that this is meant."""
     before = state["input"]["training"]

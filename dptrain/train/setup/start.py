@@ -27,7 +27,7 @@ _BESIDE_THE_NETS = ModelConfig.model_fields.keys() - {
 
 
 @dataclass(frozen=True)
-class Start:
+class TrainFlags:
     """The flags of `dptrain train`.
 
     Attributes:
@@ -69,7 +69,7 @@ def origin(named: Path) -> list[str]:
         return [str(named), hashlib.file_digest(file, "sha256").hexdigest()]
 
 
-def manner(start: Start, plan: Plan) -> list[str]:
+def manner(start: TrainFlags, plan: Plan) -> list[str]:
     """What, beside the file, decides the weights of step 0."""
     if start.finetune is None:
         return [start.branch] if start.branch else []

@@ -13,7 +13,7 @@ from dptrain.train.virials.match import Match
 CONFIRMATIONS = {"stress_unit": OWN_UNIT, "virial_sign": OWN_SIGN, "shear_order": OWN_ORDER}
 
 
-class Section(NamedTuple):
+class DataSection(NamedTuple):
     """A data section of the input: its dotted path, and its systems."""
 
     key: str
@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
     corrections: dict[str, str | None]
 
 
-def contradiction(verdicts: Sequence[Verdict], section: Section) -> UserError:
+def contradiction(verdicts: Sequence[Verdict], section: DataSection) -> UserError:
     """Return the error for whole files or folders. At least one of `verdicts` must have corrections."""
     wrong = [verdict for verdict in verdicts if verdict.corrections]
     first = wrong[0]
@@ -49,7 +49,7 @@ def contradiction(verdicts: Sequence[Verdict], section: Section) -> UserError:
     return UserError("\n".join(lines))
 
 
-def partial_contradiction(verdict: Verdict, first: int, last: int, section: Section) -> UserError:
+def partial_contradiction(verdict: Verdict, first: int, last: int, section: DataSection) -> UserError:
     """Return the error for the frames from `first` to `last` of one file or folder."""
     return UserError(
         f"The virials of frames {first} to {last} of {verdict.sources[0]} {_symptom(verdict)}.\n"
@@ -76,7 +76,7 @@ def _symptom(verdict: Verdict) -> str:
     )
 
 
-def _settings(wrong: Sequence[Verdict], section: Section, *, confirm: bool) -> str:
+def _settings(wrong: Sequence[Verdict], section: DataSection, *, confirm: bool) -> str:
     """Return the keys as they should stand in the input, with what it says of other files kept."""
     conventions = {
         system.source.name: system.convention for system in section.systems if system.count("virial")

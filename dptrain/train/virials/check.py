@@ -19,7 +19,7 @@ from dptrain.graph.edges import find_edges
 from dptrain.graph.structure import Floats
 from dptrain.train.virials.advice import (
     CONFIRMATIONS,
-    Section,
+    DataSection,
     Verdict,
     contradiction,
     partial_contradiction,
@@ -75,7 +75,7 @@ def check_virials(config: Input, training: Sequence[System], validation: Sequenc
         sections = {"training_data": [*training, *validation]}
     known_types = _explained_types(fit, examples)
     for name, systems in sections.items():
-        section = Section(of_task(task, f"training.{name}"), systems)
+        section = DataSection(of_task(task, f"training.{name}"), systems)
         _check_section(_compare(fit, systems, known_types), section)
 
 
@@ -115,7 +115,7 @@ def _compare(fit: PairFit, systems: Sequence[System], known_types: set[int]) -> 
     return sorted(comparisons, key=lambda each: (each.sampled.system.source.name, each.sampled.row))
 
 
-def _check_section(comparisons: Sequence[_Comparison], section: Section) -> None:
+def _check_section(comparisons: Sequence[_Comparison], section: DataSection) -> None:
     """Judge each source alone. Pool those that do not tell by their folder, and the rest together."""
     verdicts: list[Verdict] = []
     undecided = []
@@ -231,7 +231,7 @@ def _nearest_unit(size: float) -> str | None:
     return nearest if distances[nearest] < math.log(3) else None
 
 
-def _check_stretches(frames: Sequence[_Comparison], section: Section) -> None:
+def _check_stretches(frames: Sequence[_Comparison], section: DataSection) -> None:
     """Refuse a file that was joined from parts with different conventions, which no key can correct."""
     half = _FRAMES_OF_A_STRETCH // 2
     parts = [frames[start : start + 2 * half] for start in range(0, len(frames) - half, half)]

@@ -28,7 +28,7 @@ _SMALLEST_EIGENVALUE = 0.1
 _SMALLEST_SPREAD = 1e-7
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     """A way to read virials.
 
     Attributes:
@@ -40,7 +40,7 @@ class Reading(NamedTuple):
     order: tuple[int, ...]
 
 
-AS_GIVEN = Reading(1, _SHEARS)
+AS_GIVEN = Interpretation(1, _SHEARS)
 
 
 class Match(NamedTuple):
@@ -52,7 +52,7 @@ class Match(NamedTuple):
         scale: How many times larger the labels are than the implied virials.
     """
 
-    reading: Reading
+    reading: Interpretation
     correlation: float
     correlation_as_given: float
     scale: float
@@ -71,17 +71,17 @@ def match_virials(labels: Floats, implied: Floats) -> Match | None:
     correlations = given.T @ expected / len(labels)
     threshold = _threshold(given, expected)
 
-    def by_place(reading: Reading) -> Floats:
+    def by_place(reading: Interpretation) -> Floats:
         return reading.sign * correlations[np.arange(6), [0, 1, 2, *reading.order]]
 
-    readings = [Reading(sign, order) for sign in (1, -1) for order in itertools.permutations(_SHEARS)]
+    readings = [Interpretation(sign, order) for sign in (1, -1) for order in itertools.permutations(_SHEARS)]
     best = max(readings, key=lambda reading: by_place(reading).sum())
     found = by_place(best)
     components = np.array([0, 1, 2, *best.order])
     needed = threshold[np.arange(6), components]
     agrees = found >= needed
     moved = components != np.arange(6)
-    gain = found - by_place(Reading(best.sign, _SHEARS))
+    gain = found - by_place(Interpretation(best.sign, _SHEARS))
 
     is_contradicted = (found <= -np.minimum(needed, _LEAST_CORRELATION)).any()
     moves_are_proven = agrees[moved].all() and (gain[moved] >= _LEAST_GAIN).all()
