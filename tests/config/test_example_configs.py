@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import yaml
 from inputs import dptrain_command, load_input
+from paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples/water"
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from inputs import dptrain_command, multi_task_input, save_model, train, weights, write_labelled
 from models import model_section, random_model
-from test_finetune import SHIFTS, shifted_data
+from shifted import SHIFTS, shifted_data
 
 from dptrain.data.system import Frame
 from dptrain.graph.structure import Structure

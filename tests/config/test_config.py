@@ -12,12 +12,12 @@ from typing import Any
 import h5py
 import pytest
 from inputs import load_input, parse_input, with_edits
+from paths import ROOT
 
 from dptrain.config.load import parse_model
 from dptrain.config.sel import capacity, resolve_sel
 from dptrain.errors import UserError
 
-ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 
 DPA1 = {"type": "se_atten"}

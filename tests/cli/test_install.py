@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from inputs import dptrain_command
+from paths import ROOT
 
-WATER = Path(__file__).parents[1] / "examples/water"
+WATER = ROOT / "examples/water"
 
 
 def contents(folder):

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 from inputs import dptrain_command, whole_input
 from models import TYPE_MAP
+from paths import STORED
 from systems import write_system
 
 from dptrain.ase import Calculator
 from dptrain.data.find import find_systems
 from dptrain.data.system import Needs
 
-MODEL = Path(__file__).with_name("stored").absolute() / "format-1/se_e2_a_one_side/frozen_model.dp"
+MODEL = STORED / "format-1/se_e2_a_one_side/frozen_model.dp"
 XYZ = "2\nProperties=species:S:1:pos:R:3:forces:R:3 energy=-7.0\nO 0 0 0 1 0 0\nH 1 0 0 -1 0 0\n"
 
 pytestmark = pytest.mark.usefixtures("scratch")

@@ -8,8 +8,7 @@ from ase import Atoms
 from ase.io import write
 from inputs import dptrain_command, load_input, write_labelled
 from models import random_structure
-
-ROOT = Path(__file__).parent.parent
+from paths import ROOT
 
 
 def train_briefly():

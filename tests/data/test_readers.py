@@ -17,6 +17,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 from inputs import assert_same_run, dptrain_command, enter, train, whole_input
 from models import TYPE_MAP, random_structure
+from paths import ROOT, STORED
 from systems import write_system
 
 from dptrain.data import find
@@ -26,8 +27,8 @@ from dptrain.data.readers import lmdb as lmdb_reader
 from dptrain.data.system import Needs
 from dptrain.errors import UserError
 
-MODEL = Path(__file__).with_name("stored").absolute() / "format-1/se_e2_a_one_side/frozen_model.dp"
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+MODEL = STORED / "format-1/se_e2_a_one_side/frozen_model.dp"
+SHARED = ROOT.parent / "shared" / "data"
 ASE_SAMPLES = Path(ase.__file__).parent / "test/testdata/vasp"
 NEEDS = Needs(TYPE_MAP)
 

@@ -2,7 +2,7 @@
 
 `stored/format-N/` holds a checkpoint and a frozen model of each descriptor, and their predictions.
 `stored/tasks-N.pt` is a run of two tasks. When the format changes, raise its number, add a migration, and
-add both with `python tests/test_stored.py`.
+add both with `PYTHONPATH=tests python tests/formats/test_stored.py`.
 """
 
 import json
@@ -16,11 +16,11 @@ import pytest
 import torch
 from inputs import dptrain_command, multi_task_input, train, whole_input, write_labelled
 from models import model_section, random_structure
+from paths import STORED
 
 import dptrain
 from dptrain.formats import checkpoint
 
-STORED = Path(__file__).with_name("stored").absolute()
 NAMES = ["se_e2_a_one_side", "dpa1_attention", "dpa2", "dpa3_dynamic"]
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from inputs import dptrain_command
 from models import DESCRIPTORS, random_model
+from paths import REFERENCE
 
 from dptrain.deploy import freeze
 from dptrain.errors import UserError
@@ -19,7 +20,6 @@ from dptrain.formats.stored import StoredModel
 from dptrain.graph.neighbor_stats import NeighborStats
 
 pytestmark = pytest.mark.usefixtures("scratch")
-REFERENCE = Path(__file__).with_name("reference")
 
 
 def edited(case, place, value):

@@ -16,7 +16,8 @@ from inputs import (
     whole_input,
 )
 from models import DESCRIPTORS, TYPE_MAP, model_section, random_structure, randomized
-from systems import write_system
+from paths import REFERENCE
+from shifted import SHIFTS, predict, shifted_data
 
 import dptrain
 from dptrain.config.load import parse_model
@@ -27,40 +28,9 @@ from dptrain.model.potential import Potential
 from dptrain.train import loader as lesson
 from dptrain.train.loader import Head
 
-SHIFTS = {"O": -3.0, "H": 0.5, "C": 20.0, "N": -7.0}
-REFERENCE = Path(__file__).with_name("reference").absolute()
-
 
 def stored(name, **options):
     return Path(save_model("old.dp", name, **options)).absolute()
-
-
-def predict(path, structure, names):
-    model = dptrain.load(path)
-    return model.predict(structure.coord, [model.type_map.index(each) for each in names], structure.box)
-
-
-def shifted_data(source, elements):
-    """The source's own energies with a shift for each element, and wrong forces. Compositions differ."""
-    systems, known = [], dptrain.load(source).type_map
-    for seed in range(5):
-        cell = random_structure(7 + seed, periodic=True, seed=seed)
-        atype = np.random.default_rng(seed).integers(len(elements), size=len(cell.atype))
-        names = [elements[each] for each in atype]
-        energy = predict(source, cell, [each if each in known else known[0] for each in names]).energy
-        labels = {
-            "energy": np.array([energy + sum(map(SHIFTS.get, names))]),
-            "force": np.zeros((1, len(atype), 3)),
-        }
-        path = Path(f"data/{seed}").absolute()
-        systems.append(
-            str(
-                write_system(
-                    path, atype=atype, coord=cell.coord[None], box=cell.box, type_map=elements, **labels
-                )
-            )
-        )
-    return systems
 
 
 def assert_starts_shifted(source, elements):

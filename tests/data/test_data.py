@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import ROOT
 from systems import write_system
 
 from dptrain.data import find
@@ -13,7 +14,7 @@ from dptrain.data.find import find_systems
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
 
-REPOSITORY = Path(__file__).resolve().parents[1]
+REPOSITORY = ROOT
 SHARED = REPOSITORY.parent / "shared" / "data"
 WATER = Needs(["O", "H"])
 ATYPE = [1, 0, 1, 1]  # not sorted by type, so a reader that sorts atoms is caught

@@ -1,16 +1,16 @@
 """Agreement with outputs of DeePMD-kit 3.2.0; see reference/README.md."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import REFERENCE
 
 import dptrain
 from dptrain.config.load import parse_model
 from dptrain.deploy.freeze import freeze
 
-CASES = sorted(path.parent for path in Path(__file__).with_name("reference").glob("*/model.dp"))
+CASES = sorted(path.parent for path in REFERENCE.glob("*/model.dp"))
 INPUTS = ("coord", "atype", "box", "fparam", "aparam", "charge_spin")
 OUTPUTS = ("energy", "atom_energy", "force", "virial", "atom_virial", "descriptor")
 

@@ -4,12 +4,12 @@ import json
 import re
 import runpy
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import yaml
 from inputs import with_edits
 from jsonschema import Draft7Validator
+from paths import ROOT
 from pydantic import TypeAdapter, ValidationError
 
 from dptrain.config.load import parse_plan
@@ -17,7 +17,6 @@ from dptrain.config.read import read_file
 from dptrain.config.section import Section, _descendants
 from dptrain.errors import UserError
 
-ROOT = Path(__file__).parents[1]
 SCHEMA = json.loads((ROOT / "docs/input.schema.json").read_text(encoding="utf-8"))
 EXAMPLE = read_file(ROOT / "examples/water/input.yaml")
 
