@@ -1,22 +1,101 @@
-"""Opening a model file of any kind."""
+"""Finding a model file, working out what kind it is, and reading its models.
 
+Every command opens a model through `identify`, or through `read_model` if it needs only the model.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dptrain.errors import UserError
 from dptrain.formats import deepmd
-from dptrain.formats.checkpoint import DeepmdCheckpointError, is_torch_data, read_checkpoint
-from dptrain.formats.deepmd import check_against_tensorflow
+from dptrain.formats.checkpoint import Checkpoint, DeepmdCheckpointError, is_torch_data, read_checkpoint
 from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.dp.model import read_dp
 from dptrain.formats.pt2 import is_package, read_packaged_model
 from dptrain.formats.stored import StoredModel
 
-POINTER = "checkpoint"  # in a run's folder; it holds the path of the newest checkpoint
+POINTER = "checkpoint"  # a file in a run's folder, which holds the path of the newest checkpoint
 
 
 class NoHeadError(UserError):
     """The file has several branches, and none was named."""
+
+
+class ModelFormat(Enum):
+    """The kinds of model file. The last two are read by running DeePMD-kit's `dp` command."""
+
+    DP = auto()
+    PACKAGE = auto()
+    CHECKPOINT = auto()
+    DEEPMD_CHECKPOINT = auto()
+    DEEPMD_FROZEN = auto()
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model file whose format is known.
+
+    Attributes:
+        branches: The names of a multi-task checkpoint's branches. A single model has none.
+        aliases: The branch for which each of DeePMD-kit's `model_branch_alias` names stands.
+        checkpoint: The whole content, if the file is a checkpoint of dptrain.
+    """
+
+    path: Path
+    format: ModelFormat
+    branches: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+    _already_read: dict[str | None, StoredModel] = field(default_factory=dict, init=False, repr=False)
+
+    def read(self, head: str | None = None) -> StoredModel:
+        """Return the file's model, or the branch `head` of a multi-task checkpoint.
+
+        A second call returns the same object, since a branch of DeePMD-kit's takes two runs of `dp`.
+        """
+        if head is not None and head not in self.branches:
+            head = self.aliases.get(head, head)
+        check_head(self.path, head, self.branches)
+        if head not in self._already_read:
+            self._already_read[head] = self._read(head)
+        return self._already_read[head]
+
+    def _read(self, head: str | None) -> StoredModel:
+        if self.checkpoint is not None:
+            return self.checkpoint.branches[head or ""]
+        if self.format is ModelFormat.DP:
+            return read_dp(self.path)
+        if self.format is ModelFormat.PACKAGE:
+            return read_packaged_model(self.path)
+        return _read_through_deepmd(self.path, head)
+
+
+def read_model(path: Path, head: str | None = None) -> StoredModel:
+    """Return the model in a file of any format. `head` names the branch of a multi-task checkpoint."""
+    return identify(path).read(head)
+
+
+def identify(path: Path, first_suffix: str = ".dp") -> ModelFile:
+    """Find the file that `path` stands for, as `locate_model` does, and work out its format.
+
+    Checkpoints of dptrain and `.dp` files are only data, and are known by their content. The other formats
+    can hold programs, so they are accepted only under their own suffixes.
+    """
+    path = locate_model(path, first_suffix)
+    if is_hdf5(path):
+        return ModelFile(path, ModelFormat.DP)
+    if is_package(path):
+        return ModelFile(path, ModelFormat.PACKAGE)
+    if path.suffix == ".pt" or is_torch_data(path):
+        return _identify_checkpoint(path)
+    if path.suffix in deepmd.READABLE:
+        return ModelFile(path, ModelFormat.DEEPMD_FROZEN)
+    raise UserError(
+        f"{path} is not a model, or is cut short. dptrain reads its checkpoints, .dp files and, "
+        f"under their own suffixes, its .pt2 packages and DeePMD-kit's {', '.join(deepmd.READABLE)}."
+    )
 
 
 def locate_model(path: Path, first_suffix: str = ".dp") -> Path:
@@ -24,49 +103,13 @@ def locate_model(path: Path, first_suffix: str = ".dp") -> Path:
     pointer = path / POINTER if path.is_dir() else path
     if pointer.name == POINTER and pointer.is_file():
         path = pointer.parent / pointer.read_text(encoding="utf-8", errors="replace").strip()
-    elif path.is_dir():  # one that `save_ckpt` names
+    elif path.is_dir():  # such as the folder that `save_ckpt` names, which has no pointer
         path /= "model.ckpt.pt"
     for suffix in ("", first_suffix, ".dp", ".pt", ".pth", ".pb", ".pt2"):
-        if (candidate := Path(f"{path}{suffix}")).is_file():
+        candidate = Path(f"{path}{suffix}")
+        if candidate.is_file():
             return candidate
     raise UserError(f"There is no model file {path}.")
-
-
-def read_model(path: Path, head: str | None = None) -> StoredModel:
-    """Open our checkpoints and `.dp` files by content, and DeePMD-kit's other formats by suffix.
-
-    Those can hold programs, so a file under another name is never passed on to it.
-
-    Args:
-        head: The branch of a multi-task checkpoint.
-    """
-    path = locate_model(path)
-    if is_hdf5(path):
-        stored = read_dp(path)
-    elif is_package(path):
-        stored = read_packaged_model(path)
-    elif path.suffix == ".pt" or is_torch_data(path):
-        try:
-            branches = read_checkpoint(path).branches
-        except DeepmdCheckpointError as found:
-            if path.suffix != ".pt":
-                raise UserError(f"{path} is a checkpoint of DeePMD-kit; its name must end in .pt.") from None
-            head = head if head in (None, *found.branches) else found.aliases.get(head, head)
-            check_head(path, head, found.branches)
-            return _through_deepmd(path, head)
-        check_head(path, head, list(branches))
-        return branches[head or ""]
-    elif path.suffix in deepmd.READABLE:
-        stored = _through_deepmd(path, None)
-        if path.suffix == ".pb":
-            check_against_tensorflow(stored.model, path)
-    else:
-        raise UserError(
-            f"{path} is not a model, or is cut short. dptrain reads its checkpoints, .dp files and, "
-            f"under their own suffixes, its .pt2 packages and DeePMD-kit's {', '.join(deepmd.READABLE)}."
-        )
-    check_head(path, head, [])
-    return stored
 
 
 def check_head(path: Path, head: str | None, branches: list[str]) -> None:
@@ -74,19 +117,37 @@ def check_head(path: Path, head: str | None, branches: list[str]) -> None:
     if not any(branches):
         if head is not None:
             raise UserError(f'{path} holds a single model, with no branch "{head}". Name none.')
-    elif head not in branches:
-        wrong = "" if head is None else f', and not "{head}"'
-        raise (NoHeadError if head is None else UserError)(
-            f"{path} is a multi-task checkpoint with the branches {', '.join(branches)}{wrong}. "
-            "Pick one with --head or --model-branch."
-        )
+        return
+    content = f"{path} is a multi-task checkpoint with the branches {', '.join(branches)}"
+    advice = "Pick one with --head or --model-branch."
+    if head is None:
+        raise NoHeadError(f"{content}. {advice}")
+    if head not in branches:
+        raise UserError(f'{content}, and not "{head}". {advice}')
 
 
-def _through_deepmd(path: Path, head: str | None) -> StoredModel:
+def _identify_checkpoint(path: Path) -> ModelFile:
+    """Tell a checkpoint of dptrain from one of DeePMD-kit, which takes reading it."""
+    try:
+        checkpoint = read_checkpoint(path)
+    except DeepmdCheckpointError as found:
+        if path.suffix != ".pt":
+            raise UserError(f"{path} is a checkpoint of DeePMD-kit; its name must end in .pt.") from None
+        return ModelFile(path, ModelFormat.DEEPMD_CHECKPOINT, found.branches, found.aliases)
+    branches = [name for name in checkpoint.branches if name]
+    return ModelFile(path, ModelFormat.CHECKPOINT, branches, checkpoint=checkpoint)
+
+
+def _read_through_deepmd(path: Path, head: str | None) -> StoredModel:
+    """Have DeePMD-kit convert one of its own files to a `.dp`, and read that."""
     with TemporaryDirectory() as folder:
-        source, portable = path, Path(folder, "model.dp")
+        frozen = path
         if head is not None:
-            source = Path(folder, "head.pth")
-            deepmd.freeze_head(path, head, source)
-        deepmd.convert(source, portable, name=path)
-        return read_dp(portable, name=path)
+            frozen = Path(folder, "head.pth")
+            deepmd.freeze_head(path, head, frozen)
+        portable = Path(folder, "model.dp")
+        deepmd.convert(frozen, portable, name=path)
+        stored = read_dp(portable, name=path)
+    if path.suffix == ".pb":
+        deepmd.check_against_tensorflow(stored.model, path)
+    return stored
