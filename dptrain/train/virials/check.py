@@ -30,7 +30,7 @@ from dptrain.train.virials.pair_fit import CUTOFF, VOIGT, Example, PairFit
 # The work, in the units of `data/sample.py`, of fitting forces and of comparing virials.
 _FITTED = 15_000
 _COMPARED = 100_000
-_MOST_ATOMS = 3000
+_MOST_ATOMS = 3000  # of a frame, to bound the memory
 _LARGEST_LABEL = 1e30  # the squares of larger ones could overflow
 
 # The fit explains a frame whose forces have at least this RMS, in eV/Å, if it leaves at most this share of
@@ -106,13 +106,16 @@ def _compare(fit: PairFit, systems: Sequence[System], known_types: set[int]) -> 
     """Return the comparisons of the frames on which the fit has a say, in their stored order."""
     comparisons = []
     for sampled, example in _examples(frames_with("virial", systems, _COMPARED)):
-        labels, atype = example.frame.labels, example.frame.structure.atype
+        labels = example.frame.labels
+        atype = example.frame.structure.atype
         force, implied = fit.predict(example)
         is_explained = "force" in labels and _explains(force, labels["force"])
         if is_explained or known_types.issuperset(atype.tolist()):
             label = labels["virial"][VOIGT] / len(atype)
             comparisons.append(_Comparison(sampled, label, implied, is_explained))
-    return sorted(comparisons, key=lambda each: (each.sampled.system.source.name, each.sampled.row))
+    return sorted(
+        comparisons, key=lambda comparison: (comparison.sampled.system.source.name, comparison.sampled.row)
+    )
 
 
 def _check_section(comparisons: Sequence[_Comparison], section: DataSection) -> None:
@@ -130,7 +133,7 @@ def _check_section(comparisons: Sequence[_Comparison], section: DataSection) -> 
         pools = _grouped(undecided, pool_of)
         undecided = []
         for frames in pools:
-            verdict = _judge(sorted({_source_name(each) for each in frames}), frames)
+            verdict = _judge(sorted({_source_name(comparison) for comparison in frames}), frames)
             if verdict is None:
                 undecided += frames
             else:
@@ -164,12 +167,12 @@ def _grouped(
 
 def _judge(sources: list[str], frames: Sequence[_Comparison]) -> Verdict | None:
     """Return what these frames show, or None if they do not tell."""
-    explained = [each for each in frames if each.is_explained]
+    explained = [comparison for comparison in frames if comparison.is_explained]
     if (match := _match(explained)) is not None and _is_certain(match, explained):
         return Verdict(sources, len(explained), match, _corrections(match, explained))
     # A strained perfect crystal has no forces. The fit still tells its shear terms apart, but it may be wrong
     # about the sign and size of an elastic constant.
-    if (match := _match(frames)) is not None and match.reading.sign == 1:
+    if (match := _match(frames)) is not None and match.interpretation.sign == 1:
         return Verdict(sources, len(frames), match, _corrections(match._replace(scale=1.0), frames))
     return None
 
@@ -180,17 +183,17 @@ def _is_certain(match: Match, frames: Sequence[_Comparison]) -> bool:
     Forces leave the elastic constants of a small cell open, so a fit to them alone can get those wrong.
     """
     is_rescaled = _is_in_other_unit(match)
-    if match.reading.sign == 1 and not is_rescaled:
+    if match.interpretation.sign == 1 and not is_rescaled:
         return True
     if not is_rescaled and not 1 / _USUAL_SCALE < match.scale < _USUAL_SCALE:
         return False
-    work = sum(len(each.sampled.frame.structure.atype) + FRAME_COST for each in frames)
+    work = sum(len(comparison.sampled.frame.structure.atype) + FRAME_COST for comparison in frames)
     some = frames[:: 1 + work // _FITTED]
-    examples = [example for _, example in _examples(each.sampled for each in some)]
+    examples = [example for _, example in _examples(comparison.sampled for comparison in some)]
     fit = PairFit(examples, len(some[0].sampled.system.needs.type_map))
     reordered = np.empty((len(some), 6))
-    reordered[:, [0, 1, 2, *match.reading.order]] = [each.label for each in some]
-    corrected = reordered * match.reading.sign / (match.scale if is_rescaled else 1)
+    reordered[:, [0, 1, 2, *match.interpretation.order]] = [comparison.label for comparison in some]
+    corrected = reordered * match.interpretation.sign / (match.scale if is_rescaled else 1)
     margin = _MARGIN_FOR_UNIT if is_rescaled else _MARGIN_FOR_SIGN
     return fit.misfit_with(reordered) > _MISFIT_RATIO * fit.misfit_with(corrected) + margin
 
@@ -201,7 +204,8 @@ def _is_in_other_unit(match: Match) -> bool:
 
 def _match(frames: Sequence[_Comparison]) -> Match | None:
     return match_virials(
-        np.array([each.label for each in frames]), np.array([each.implied for each in frames])
+        np.array([comparison.label for comparison in frames]),
+        np.array([comparison.implied for comparison in frames]),
     )
 
 
@@ -210,15 +214,16 @@ def _corrections(match: Match, frames: Sequence[_Comparison]) -> dict[str, str |
     stated = frames[0].sampled.system.convention
     corrections: dict[str, str | None] = {}
     if _is_in_other_unit(match):
-        are_stresses = all(each.sampled.from_stress for each in frames)
+        are_stresses = all(comparison.sampled.from_stress for comparison in frames)
         corrections["stress_unit"] = _nearest_unit(stated.unit_in_ev / match.scale) if are_stresses else None
-    if match.reading.sign != 1:
+    if match.interpretation.sign != 1:
         corrections["virial_sign"] = OPPOSITE_SIGN if stated.sign == 1 else OWN_SIGN
-    if match.reading.order != AS_GIVEN.order:
+    if match.interpretation.order != AS_GIVEN.order:
         # The frames were compared after the stated order had moved their terms.
         terms = OWN_ORDER.split()
         really = {
-            term: terms[component - 3] for term, component in zip(terms, match.reading.order, strict=True)
+            term: terms[component - 3]
+            for term, component in zip(terms, match.interpretation.order, strict=True)
         }
         corrections["shear_order"] = " ".join(really[term] for term in stated.order)
     return {key: value for key, value in corrections.items() if getattr(stated, key) != CONFIRMATIONS[key]}
@@ -235,7 +240,7 @@ def _check_stretches(frames: Sequence[_Comparison], section: DataSection) -> Non
     """Refuse a file that was joined from parts with different conventions, which no key can correct."""
     half = _FRAMES_OF_A_STRETCH // 2
     parts = [frames[start : start + 2 * half] for start in range(0, len(frames) - half, half)]
-    parts += _grouped(frames, lambda each: each.sampled.system)
+    parts += _grouped(frames, lambda comparison: comparison.sampled.system)
     for part in parts:
         verdict = _judge([_source_name(frames[0])], part) if len(part) < len(frames) else None
         if verdict is not None and verdict.corrections:

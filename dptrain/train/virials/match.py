@@ -1,7 +1,7 @@
-"""Deciding which reading of some frames' virials agrees with the virials that their forces imply.
+"""Deciding which interpretation of some frames' virials agrees with the virials that their forces imply.
 
 The implied virials come from a crude model, which gets their mean wrong. So only their variation from frame
-to frame is compared, and a reading wins only on strong evidence in several independent components.
+to frame is compared, and an interpretation wins only on strong evidence in several independent components.
 """
 
 import itertools
@@ -18,7 +18,7 @@ _SHEARS = (3, 4, 5)
 # A component agrees if it correlates at least this well, and this many standard errors from zero.
 _LEAST_CORRELATION = 0.6
 _LEAST_SIGNIFICANCE = 2.5
-# A shear term that a reading moves must correlate by this much better than in its old place.
+# A shear term that an interpretation moves must correlate by this much better than in its old place.
 _LEAST_GAIN = 0.45
 # The components that agree must vary in this many independent ways. A scan of one strain has only one, and
 # correlates perfectly, in one direction or the other, with any model at all.
@@ -44,38 +44,41 @@ AS_GIVEN = Interpretation(1, _SHEARS)
 
 
 class Match(NamedTuple):
-    """The reading that agrees with the forces.
+    """The interpretation that agrees with the forces.
 
     Attributes:
         correlation: Its mean over the components that agree.
-        correlation_as_given: The same without the reading.
+        correlation_as_given: The same without the interpretation.
         scale: How many times larger the labels are than the implied virials.
     """
 
-    reading: Interpretation
+    interpretation: Interpretation
     correlation: float
     correlation_as_given: float
     scale: float
 
 
 def match_virials(labels: Floats, implied: Floats) -> Match | None:
-    """Return the reading of `labels` that agrees with `implied`, or None if the frames do not tell.
+    """Return the interpretation of `labels` that agrees with `implied`, or None if the frames do not tell.
 
     Args:
         labels, implied: (frames, 6) in eV per atom, as xx yy zz yz xz xy, in the order of the data.
     """
     if len(labels) < FEWEST_FRAMES:
         return None
-    given, expected = _standardized(labels), _standardized(implied)
+    given = _standardized(labels)
+    expected = _standardized(implied)
     # The row is the place in the labels, and the column is the implied component.
     correlations = given.T @ expected / len(labels)
     threshold = _threshold(given, expected)
 
-    def by_place(reading: Interpretation) -> Floats:
-        return reading.sign * correlations[np.arange(6), [0, 1, 2, *reading.order]]
+    def by_place(interpretation: Interpretation) -> Floats:
+        return interpretation.sign * correlations[np.arange(6), [0, 1, 2, *interpretation.order]]
 
-    readings = [Interpretation(sign, order) for sign in (1, -1) for order in itertools.permutations(_SHEARS)]
-    best = max(readings, key=lambda reading: by_place(reading).sum())
+    interpretations = [
+        Interpretation(sign, order) for sign in (1, -1) for order in itertools.permutations(_SHEARS)
+    ]
+    best = max(interpretations, key=lambda interpretation: by_place(interpretation).sum())
     found = by_place(best)
     components = np.array([0, 1, 2, *best.order])
     needed = threshold[np.arange(6), components]
@@ -112,7 +115,8 @@ def _threshold(given: Floats, expected: Floats) -> Floats:
 
     Neighbouring frames of a trajectory are alike, and count as fewer by Bartlett's formula.
     """
-    likeness = np.outer(*((each[1:] * each[:-1]).mean(axis=0) for each in (given, expected))).clip(0, 1)
+    autocorrelations = ((values[1:] * values[:-1]).mean(axis=0) for values in (given, expected))
+    likeness = np.outer(*autocorrelations).clip(0, 1)
     n_independent = len(given) * (1 - likeness) / (1 + likeness)
     standard_error = 1 / np.sqrt(np.maximum(n_independent - 3, 1e-6))  # of Fisher's transform
     return np.where(
