@@ -7,8 +7,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dptrain.config.findings import nearest
+from dptrain.config.limits import AtMost
+from dptrain.config.marks import ComparedWhole, FreeOnResume
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
-from dptrain.config.values import NUMBER, Count, Expect, Numbers, Size, Text, Widths
+from dptrain.config.values import NUMBER, Count, Expect, Numbers, Size, Sizes, Text
 from dptrain.config.virials import ShearOrder, StressUnit, VirialSign
 
 PROBABILITY_TOLERANCE = 1e-6
@@ -56,7 +58,7 @@ AnySystems = Annotated[list[Text], BeforeValidator(_listed), Expect("a path or a
 Patterns = Annotated[list[Text], Field(min_length=1), Expect("a list of one or more glob patterns")]
 BatchSize = Annotated[
     Size
-    | Widths
+    | Sizes
     | Annotated[str, Field(pattern=r"^(auto|(auto|max|filter|mixed|mix|atoms|edges):0*[1-9][0-9]{0,17})$")],
     BeforeValidator(_atoms_for_mix),
     Expect(
@@ -84,8 +86,12 @@ class DataConfig(Section):
         "min_pair_dist": Unsupported("dropping frames that have a close pair", 0.0)
     }
 
-    systems: Systems = Field(description="Files, folders to search for systems, or globs of either.")
-    rglob_patterns: Patterns | None = Field(None, description="Keep only systems that match one of these.")
+    systems: Annotated[Systems, FreeOnResume] = Field(
+        description="Files, folders to search for systems, or globs of either."
+    )
+    rglob_patterns: Annotated[Patterns | None, FreeOnResume] = Field(
+        None, description="Keep only systems that match one of these."
+    )
     batch_size: BatchSize = Field(
         "auto",
         description="Frames in a batch; a list has one entry per system. auto:N is the fewest frames with at "
@@ -101,25 +107,25 @@ class DataConfig(Section):
     sys_probs: Numbers | None = Field(
         None, description="Probability of each system, overriding auto_prob. Negative entries share the rest."
     )
-    exclude_frames: FramesBySystem = Field(
+    exclude_frames: Annotated[FramesBySystem, FreeOnResume, ComparedWhole] = Field(
         {}, description="dptrain only. Frames to leave out, by their folder or file; they count from 0."
     )
-    label_keys: LabelKeys = Field(
+    label_keys: Annotated[LabelKeys, ComparedWhole] = Field(
         {},
         description="dptrain only. The keys that hold the labels in XYZ, .traj and VASP files. Of "
         "several keys with commas between them, the first that a frame has counts.",
     )
-    stress_unit: StressUnit | None = Field(
+    stress_unit: Annotated[StressUnit | None, FreeOnResume] = Field(
         None,
         description="dptrain only. The unit of the stresses in XYZ and .traj files. Without it they are in "
         "eV/Å³, and very large ones stop the run.",
     )
-    virial_sign: VirialSign | None = Field(
+    virial_sign: Annotated[VirialSign | None, FreeOnResume] = Field(
         None,
         description="dptrain only. opposite turns the sign of the stresses and virials. as_given confirms it "
         "against the forces.",
     )
-    shear_order: ShearOrder | None = Field(
+    shear_order: Annotated[ShearOrder | None, FreeOnResume] = Field(
         None,
         description="dptrain only. The shear terms that the data holds in the places of yz, xz and xy. "
         '"yz xz xy" confirms the order against the forces.',
@@ -143,5 +149,9 @@ class ValidationDataConfig(DataConfig):
     aliases: ClassVar[dict[str, str]] = DataConfig.aliases | {"numb_batch": "numb_btch"}
     foreign: ClassVar[ForeignKeys] = SET_PREFIX
 
-    systems: AnySystems = Field([], description="As for training. Left out with validation_fraction.")
-    numb_btch: Size = Field(1, description="Batches averaged for each row of the learning curve.")
+    systems: Annotated[AnySystems, FreeOnResume] = Field(
+        [], description="As for training. Left out with validation_fraction."
+    )
+    numb_btch: Annotated[Size, AtMost(1_000_000)] = Field(
+        1, description="Batches averaged for each row of the learning curve."
+    )

@@ -22,6 +22,19 @@ from dptrain.config.section import (
 )
 from dptrain.config.training import TrainingConfig, ValidatingConfig
 
+SINGLE_TASK = ""
+"""The name of the only task of an input without `model_dict`, and of its branch in a checkpoint."""
+
+
+def task_prefix(task: str) -> str:
+    """Return the start of a message about one task: "NAME: ", or nothing for the single task."""
+    return "" if task == SINGLE_TASK else f"{task}: "
+
+
+def task_suffix(task: str) -> str:
+    """Return the words that say whose something is: " of NAME", or nothing for the single task."""
+    return "" if task == SINGLE_TASK else f" of {task}"
+
 
 def _is_disabled(section: Any) -> bool:
     return isinstance(section, dict) and section.get("enable", False) is False
@@ -94,6 +107,11 @@ class Plan:
     model_prob: dict[str, float] = field(default_factory=dict)
 
     @property
+    def is_multi_task(self) -> bool:
+        """Whether the input has a `model_dict`, even one that names only one task."""
+        return SINGLE_TASK not in self.tasks
+
+    @property
     def common(self) -> Input:
         """For the keys that all tasks have alike."""
         return next(iter(self.tasks.values()))
@@ -116,8 +134,8 @@ class Plan:
         dumps = {name: config.model_dump(mode="json") for name, config in self.tasks.items()}
         for name, model in self.models.items():
             dumps[name]["model"] |= {"finetune_head": model.finetune_head} if model.finetune_head else {}
-        if "" in dumps:
-            return dumps[""]
+        if not self.is_multi_task:
+            return dumps[SINGLE_TASK]
         models = {name: dump.pop("model") for name, dump in dumps.items()}
         shared = {"type_map": self.common.model.type_map}
         for model in models.values():

@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 
 from dptrain.config.descriptors import DescriptorConfig, select_descriptor
 from dptrain.config.findings import Findings
+from dptrain.config.limits import MAX_LAYERS, MAX_TYPES, MAX_WIDTH, AtMost, MaxEntries
+from dptrain.config.marks import Changeable, FreeOnFinetune, FreeOnInitModel, InitOnly, Untraced
 from dptrain.config.section import (
     NAME_THE_TASKS,
     ONLY_WITH_TASKS,
@@ -19,7 +21,6 @@ from dptrain.config.section import (
 )
 from dptrain.config.values import (
     Activation,
-    Count,
     Expect,
     NonNegative,
     Numbers,
@@ -30,10 +31,13 @@ from dptrain.config.values import (
     Text,
     TypeIndices,
     TypePairs,
+    WidthOrZero,
 )
 from dptrain.errors import UserError
 
-HiddenWidths = Annotated[list[Size], Expect("a list of integers ≥ 1")]
+HiddenWidths = Annotated[
+    list[Size], Expect("a list of integers ≥ 1"), MaxEntries(MAX_LAYERS), AtMost(MAX_WIDTH)
+]
 Trainable = Annotated[bool | list[bool], Expect("true, false or a list of them")]
 AtomEnergies = Annotated[list[float | None], Expect("a list of one number or null per type")]
 
@@ -60,22 +64,32 @@ class FittingConfig(Section):
     neuron: HiddenWidths = Field([120, 120, 120], description="Widths of the hidden layers.")
     activation_function: Activation = Field("tanh", description="Activation of the hidden layers.")
     resnet_dt: bool = Field(True, description="Learn a scale for each layer that has a skip connection.")
-    precision: Precision = Field("float64", description='Type of the weights; "default" means float64.')
-    trainable: Trainable = Field(
+    precision: Annotated[Precision, FreeOnFinetune] = Field(
+        "float64", description='Type of the weights; "default" means float64.'
+    )
+    trainable: Annotated[Trainable, Changeable] = Field(
         True, description="False freezes weights; a list covers the output layer too."
     )
-    seed: Seed | None = Field(None, description="Seed of the initial weights.")
-    numb_fparam: Count = Field(0, description="Extra inputs per frame, read from fparam.npy.")
-    default_fparam: Numbers | None = Field(None, description="Their values for frames that lack them.")
-    numb_aparam: Count = Field(0, description="Extra inputs per atom, read from aparam.npy.")
+    seed: Annotated[Seed | None, InitOnly, FreeOnFinetune, Untraced] = Field(
+        None, description="Seed of the initial weights."
+    )
+    numb_fparam: WidthOrZero = Field(0, description="Extra inputs per frame, read from fparam.npy.")
+    default_fparam: Annotated[Numbers | None, FreeOnFinetune, Untraced] = Field(
+        None, description="Their values for frames that lack them."
+    )
+    numb_aparam: WidthOrZero = Field(0, description="Extra inputs per atom, read from aparam.npy.")
     use_aparam_as_mask: bool = Field(False, description="Leave aparam out of the net's input.")
-    dim_case_embd: Count = Field(0, description="Width of the stored vector that marks a multi-task branch.")
+    dim_case_embd: WidthOrZero = Field(
+        0, description="Width of the stored vector that marks a multi-task branch."
+    )
     atom_ener: AtomEnergies = Field(
         [],
         description="The energy of a lone atom of each type, in eV; null leaves a type free. "
         "See model.lone_atom_energies, which these numbers set.",
     )
-    rcond: NonNegative | None = Field(None, description="Relative cut on singular values in the bias fit.")
+    rcond: Annotated[NonNegative | None, InitOnly, FreeOnFinetune, Untraced] = Field(
+        None, description="Relative cut on singular values in the bias fit."
+    )
 
     def problems(self) -> Problems:
         layers = len(self.neuron) + 1
@@ -99,7 +113,9 @@ def _scalar(bias: Any) -> Any:
     return bias[0] if isinstance(bias, list) and len(bias) == 1 else bias
 
 
-TypeMap = Annotated[list[Text], Field(min_length=1), Expect("a list of one or more names")]
+TypeMap = Annotated[
+    list[Text], Field(min_length=1), Expect("a list of one or more names"), MaxEntries(MAX_TYPES)
+]
 PresetBias = Annotated[
     dict[Annotated[str, Field(pattern="^energy$")], list[Annotated[float | None, BeforeValidator(_scalar)]]],
     Field(min_length=1),
@@ -139,7 +155,7 @@ class ModelConfig(Section):
         "info": Inert("it only labels a multi-task branch", {}),
     }
 
-    type_map: TypeMap = Field(
+    type_map: Annotated[TypeMap, Untraced] = Field(
         [],
         description="Name of each atom type, in the order of the type indices. If left out, those of the "
         "model that --init-model or --restart names, or else the elements that the training data names.",
@@ -148,20 +164,30 @@ class ModelConfig(Section):
         description="How an atom's surroundings are described; its `type` selects the other keys."
     )
     fitting_net: FittingConfig = Field(description="The net from descriptor to energy.")
-    pair_exclude_types: TypePairs = Field([], description="Pairs of types that do not see each other.")
-    atom_exclude_types: TypeIndices = Field([], description="Types that are neighbours but have no energy.")
-    preset_out_bias: PresetBias | None = Field(
+    pair_exclude_types: Annotated[TypePairs, FreeOnFinetune, Untraced] = Field(
+        [], description="Pairs of types that do not see each other."
+    )
+    atom_exclude_types: Annotated[TypeIndices, FreeOnFinetune, Untraced] = Field(
+        [], description="Types that are neighbours but have no energy."
+    )
+    preset_out_bias: Annotated[PresetBias | None, InitOnly, FreeOnFinetune, Untraced] = Field(
         None, description="Energies of types, in eV, not to be fitted."
     )
-    lone_atom_energies: AtomEnergies | None = Field(
+    lone_atom_energies: Annotated[
+        AtomEnergies | None, InitOnly, FreeOnInitModel, FreeOnFinetune, Untraced
+    ] = Field(
         None,
         description="dptrain only. The energies, in eV, at which a new run holds atoms without neighbours. "
         "Null takes them from fitting_net.atom_ener. With [], atom_ener acts as in `dp --pt`, which ignores "
         "its numbers and subtracts the net's output for a zero descriptor.",
     )
-    data_stat_nbatch: Size = Field(10, description="Batches of each system used for the statistics.")
-    data_stat_protect: Positive = Field(0.01, description="Floor on the deviation of fparam and aparam.")
-    truncate_neighbors: bool = Field(
+    data_stat_nbatch: Annotated[Size, InitOnly, FreeOnFinetune, Untraced] = Field(
+        10, description="Batches of each system used for the statistics."
+    )
+    data_stat_protect: Annotated[Positive, InitOnly, FreeOnFinetune, Untraced] = Field(
+        0.01, description="Floor on the deviation of fparam and aparam."
+    )
+    truncate_neighbors: Annotated[bool, Changeable] = Field(
         False,
         description="dptrain only. Keep sel as given and drop neighbours beyond it, as DeePMD-kit does.",
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, Self, get_args
 
@@ -15,7 +16,8 @@ from pydantic import (
 )
 
 from dptrain.config.findings import MAX_LISTED, Findings, joined, nearest, one_of
-from dptrain.config.limits import excess
+from dptrain.config.limits import AtMost, MaxEntries
+from dptrain.config.marks import Mark
 
 Problems = Iterator[tuple[str, str]]
 """Pairs of a key, dotted from its section, and what is wrong with its value."""
@@ -109,6 +111,39 @@ class Section(BaseModel):
         """Every value of `type` that selects this section."""
         return [*get_args(cls.model_fields["type"].annotation), *cls.type_aliases]
 
+    @classmethod
+    def marks_of(cls, key: str) -> frozenset[type[Mark]]:
+        """Return the marks that stand on the field of one of this section's own keys."""
+        metadata = cls.model_fields[key].metadata
+        return frozenset(item for item in metadata if isinstance(item, type) and issubclass(item, Mark))
+
+    def marked_keys(self, *marks: type[Mark]) -> list[str]:
+        """List the keys that have any of these marks, here or in inner sections, as dotted paths."""
+        paths = []
+        for key, value in self:
+            if not self.marks_of(key).isdisjoint(marks):
+                paths.append(key)
+            elif isinstance(value, Section):
+                paths += [f"{key}.{inner}" for inner in value.marked_keys(*marks)]
+        return paths
+
+    def dump_without(self, mark: type[Mark]) -> dict[str, Any]:
+        """Return the section as JSON data, without the keys that have this mark."""
+        kept = {}
+        for key, dumped in self.model_dump(mode="json").items():
+            if mark not in self.marks_of(key):
+                value = getattr(self, key)
+                kept[key] = value.dump_without(mark) if isinstance(value, Section) else dumped
+        return kept
+
+    def _past_limits(self) -> Problems:
+        """Yield the first of its bounds that each value is past."""
+        for key, field in type(self).model_fields.items():
+            for bound in field.metadata:
+                if isinstance(bound, AtMost | MaxEntries) and (reason := bound.problem(getattr(self, key))):
+                    yield key, reason
+                    break
+
     @model_validator(mode="wrap")
     @classmethod
     def _check(cls, raw: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
@@ -121,10 +156,7 @@ class Section(BaseModel):
         cls._drop_unknown(keys, findings)
         cls.prepare(keys, findings)
         section = handler(keys)
-        for key, value in section:
-            if too_much := excess(key, value):
-                findings.refuse(joined(cls.place, key), value, too_much)
-        for key, reason in section.problems():
+        for key, reason in chain(section._past_limits(), section.problems()):
             findings.refuse(joined(cls.place, key), attrgetter(key)(section), reason)
         findings.notes.extend(section.notes())
         if findings.problems and findings is not info.context:

@@ -9,6 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from dptrain.config.data import SET_PREFIX, DataConfig, ValidationDataConfig
 from dptrain.config.findings import Findings
+from dptrain.config.limits import AtMost
+from dptrain.config.marks import ComparedWhole, FreeOnResume
 from dptrain.config.section import (
     NAME_THE_TASKS,
     ONLY_WITH_TASKS,
@@ -99,7 +101,9 @@ class TrainingConfig(Section):
     }
 
     training_data: DataConfig = Field(description="The frames to train on.")
-    validation_data: ValidationDataConfig | None = Field(None, description="The frames to validate on.")
+    validation_data: Annotated[ValidationDataConfig | None, FreeOnResume] = Field(
+        None, description="The frames to validate on."
+    )
     validation_fraction: ProperShare | None = Field(
         None, description="dptrain only. Share of the training frames to hold out and validate on."
     )
@@ -107,37 +111,59 @@ class TrainingConfig(Section):
     numb_steps: Count | None = Field(None, description="Length of the run. Give this or numb_epoch.")
     numb_epoch: Positive | None = Field(None, description="The same in passes over the training data.")
     seed: Seed | None = Field(None, description="Seed of the order of the batches.")
-    accumulate_batches: Size = Field(
+    accumulate_batches: Annotated[Size, AtMost(10_000), FreeOnResume] = Field(
         1, description="dptrain only. Batches that each process adds up for one step."
     )
-    disp_file: Text = Field("lcurve.out", description="File of the learning curve.")
-    disp_freq: Size = Field(1000, description="Steps between its rows.")
-    disp_training: bool = Field(True, description="False writes no rows.")
-    time_training: bool = Field(True, description="Report the time that steps take.")
-    disp_avg: bool = Field(False, description="Report mean training errors since the last row.")
-    save_ckpt: Text = Field("model.ckpt", description="Start of the checkpoints' names.")
-    save_freq: Size = Field(1000, description="Steps between checkpoints.")
-    save_minutes: Positive = Field(10.0, description="dptrain only. The longest time between checkpoints.")
-    save_dir: Text | None = Field(None, description="Folder for the numbered checkpoints.")
-    max_ckpt_keep: Integer = Field(5, description="Checkpoints to keep; below 1 keeps all.")
-    ckpt_keep_ratio: Share | None = Field(None, description="Share of them to keep; overrides max_ckpt_keep.")
-    enable_ema: bool = Field(False, description="Keep an exponential moving average of the weights.")
-    ema_decay: BelowOne = Field(_EMA_DECAY, description="The share of it that each step leaves.")
-    ema_ckpt_keep: Integer | None = Field(
+    disp_file: Annotated[Text, FreeOnResume] = Field("lcurve.out", description="File of the learning curve.")
+    disp_freq: Annotated[Size, FreeOnResume] = Field(1000, description="Steps between its rows.")
+    disp_training: Annotated[bool, FreeOnResume] = Field(True, description="False writes no rows.")
+    time_training: Annotated[bool, FreeOnResume] = Field(True, description="Report the time that steps take.")
+    disp_avg: Annotated[bool, FreeOnResume] = Field(
+        False, description="Report mean training errors since the last row."
+    )
+    save_ckpt: Annotated[Text, FreeOnResume] = Field(
+        "model.ckpt", description="Start of the checkpoints' names."
+    )
+    save_freq: Annotated[Size, FreeOnResume] = Field(1000, description="Steps between checkpoints.")
+    save_minutes: Annotated[Positive, FreeOnResume] = Field(
+        10.0, description="dptrain only. The longest time between checkpoints."
+    )
+    save_dir: Annotated[Text | None, FreeOnResume] = Field(
+        None, description="Folder for the numbered checkpoints."
+    )
+    max_ckpt_keep: Annotated[Integer, FreeOnResume] = Field(
+        5, description="Checkpoints to keep; below 1 keeps all."
+    )
+    ckpt_keep_ratio: Annotated[Share | None, FreeOnResume] = Field(
+        None, description="Share of them to keep; overrides max_ckpt_keep."
+    )
+    enable_ema: Annotated[bool, FreeOnResume] = Field(
+        False, description="Keep an exponential moving average of the weights."
+    )
+    ema_decay: Annotated[BelowOne, FreeOnResume] = Field(
+        _EMA_DECAY, description="The share of it that each step leaves."
+    )
+    ema_ckpt_keep: Annotated[Integer | None, FreeOnResume] = Field(
         None, description="Its files to keep, if not as many as checkpoints."
     )
-    tensorboard: bool = Field(False, description="Write the errors for TensorBoard too.")
-    tensorboard_log_dir: Text = Field("log", description="Folder for that.")
-    tensorboard_freq: Size = Field(1, description="Steps between its training errors.")
+    tensorboard: Annotated[bool, FreeOnResume] = Field(
+        False, description="Write the errors for TensorBoard too."
+    )
+    tensorboard_log_dir: Annotated[Text, FreeOnResume] = Field("log", description="Folder for that.")
+    tensorboard_freq: Annotated[Size, FreeOnResume] = Field(
+        1, description="Steps between its training errors."
+    )
     enable_tf32: bool = Field(False, description="Let CUDA round the factors of float32 products to TF32.")
     gradient_max_norm: GradientNorm = Field(0.0, description="Clip the gradient to this L2 norm; 0 is off.")
-    enable_compile: bool | None = Field(
+    enable_compile: Annotated[bool | None, FreeOnResume] = Field(
         None,
         description="Null compiles, and if that fails says why and trains eagerly. True stops instead. "
         "False does not compile.",
     )
-    compile_options: CompileOptions = Field({}, description="dptrain only. Options for Inductor.")
-    enable_tabulation: bool = Field(
+    compile_options: Annotated[CompileOptions, FreeOnResume, ComparedWhole] = Field(
+        {}, description="dptrain only. Options for Inductor."
+    )
+    enable_tabulation: Annotated[bool, FreeOnResume] = Field(
         True,
         description="dptrain only. Train through a table of the embedding net while its error is negligible.",
     )
@@ -183,23 +209,31 @@ class ValidatingConfig(Section):
         key: Inert(_DPA4_ONLY, False) for key in ("compiled_infer", "tf32_infer", "amp_infer")
     }
 
-    full_validation: bool = Field(False, description="Measure the model on every validation frame.")
-    ema_full_validation: bool = Field(False, description="Do so for its moving average.")
-    validation_freq: Size = Field(5000, description="Steps between two such validations.")
-    full_val_start: NonNegative = Field(
+    full_validation: Annotated[bool, FreeOnResume] = Field(
+        False, description="Measure the model on every validation frame."
+    )
+    ema_full_validation: Annotated[bool, FreeOnResume] = Field(
+        False, description="Do so for its moving average."
+    )
+    validation_freq: Annotated[Size, FreeOnResume] = Field(
+        5000, description="Steps between two such validations."
+    )
+    full_val_start: Annotated[NonNegative, FreeOnResume] = Field(
         0.5, description="When they begin: below 1 a share of the run, above 1 a step; 1 means never."
     )
-    validation_metric: Metric = Field(
+    validation_metric: Annotated[Metric, FreeOnResume] = Field(
         "E:MAE", description="What ranks checkpoints: energy or virial per atom, force, or stress."
     )
-    full_val_file: Text = Field("val.log", description="File of the results.")
-    save_best: bool = Field(True, description="Keep the best checkpoints.")
-    max_best_ckpt: Size = Field(1, description="How many of them.")
-    save_best_dir: Text | None = Field(None, description="Their folder, if not that of save_ckpt.")
-    patience: Size | None = Field(
+    full_val_file: Annotated[Text, FreeOnResume] = Field("val.log", description="File of the results.")
+    save_best: Annotated[bool, FreeOnResume] = Field(True, description="Keep the best checkpoints.")
+    max_best_ckpt: Annotated[Size, FreeOnResume] = Field(1, description="How many of them.")
+    save_best_dir: Annotated[Text | None, FreeOnResume] = Field(
+        None, description="Their folder, if not that of save_ckpt."
+    )
+    patience: Annotated[Size | None, FreeOnResume] = Field(
         None, description="dptrain only. End the run after this many validations in a row without a gain."
     )
-    min_gain: BelowOne = Field(
+    min_gain: Annotated[BelowOne, FreeOnResume] = Field(
         0.0, description="dptrain only. The share by which the metric must fall to count as a gain."
     )
 

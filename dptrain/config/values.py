@@ -8,7 +8,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandle
 from pydantic_core import core_schema
 
 from dptrain.config.findings import one_of, shown
-from dptrain.config.limits import MAX_RATIO
+from dptrain.config.limits import (
+    MAX_CAPACITY,
+    MAX_CUTOFF,
+    MAX_LAYERS,
+    MAX_RATIO,
+    MAX_WIDTH,
+    AtMost,
+    MaxEntries,
+)
 
 NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?"
 """An unsigned number inside a string, such as the ratio of "auto:1.2"."""
@@ -96,13 +104,19 @@ Share = Annotated[float, Field(gt=0, le=1), Expect("a number > 0 and ≤ 1")]
 Text = Annotated[str, Field(pattern=r"^[^\x00]+$"), Expect("a string that is not empty")]
 
 Numbers = Annotated[list[float], Expect("a list of finite numbers")]
-Widths = Annotated[list[Size], Field(min_length=1), Expect("a list of one or more integers ≥ 1")]
+Sizes = Annotated[list[Size], Field(min_length=1), Expect("a list of one or more integers ≥ 1")]
 TypeIndices = Annotated[list[Count], Expect("a list of type indices")]
 TypePairs = Annotated[
     list[Annotated[list[Count], Field(min_length=2, max_length=2)]], Expect("a list of pairs of type indices")
 ]
 
+# The sizes of a model, each with its upper bound.
+Width = Annotated[Size, AtMost(MAX_WIDTH)]
+WidthOrZero = Annotated[Count, AtMost(MAX_WIDTH)]
+Widths = Annotated[Sizes, MaxEntries(MAX_LAYERS), AtMost(MAX_WIDTH)]
+Cutoff = Annotated[Positive, AtMost(MAX_CUTOFF)]
+
 Activation = Annotated[str, Expect("the name of an activation"), AfterValidator(_activation)]
 Precision = Annotated[Literal["float32", "float64"], BeforeValidator(_precision)]
 AutoSel = Annotated[str, AfterValidator(_auto)]
-Capacity = Annotated[Size | AutoSel, Expect('an integer ≥ 1, "auto" or "auto:RATIO"')]
+Capacity = Annotated[Size | AutoSel, Expect('an integer ≥ 1, "auto" or "auto:RATIO"'), AtMost(MAX_CAPACITY)]

@@ -5,18 +5,21 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from dptrain.config.limits import MAX_CAPACITY, AtMost
+from dptrain.config.marks import Changeable, FreeOnFinetune, InitOnly, Untraced
 from dptrain.config.section import ForeignKeys, Problems, Section, Unsupported
 from dptrain.config.values import (
     Activation,
     AutoSel,
     Count,
+    Cutoff,
     Expect,
     NonNegative,
     Positive,
     Precision,
     Seed,
-    Size,
     TypePairs,
+    Width,
     Widths,
 )
 
@@ -26,7 +29,9 @@ ResidualInit = Literal["norm", "const"]
 LN_EPS = 1e-5
 LnEps = Annotated[Positive, BeforeValidator(lambda value: LN_EPS if value is None else value)]
 SelPerType = Annotated[
-    list[Count] | AutoSel, Expect('a list of one integer per type, "auto" or "auto:RATIO"')
+    list[Count] | AutoSel,
+    Expect('a list of one integer per type, "auto" or "auto:RATIO"'),
+    AtMost(MAX_CAPACITY),
 ]
 
 TYPE_EMBEDDING_KEYS: ForeignKeys = {
@@ -62,9 +67,15 @@ class DescriptorBase(Section):
     place: ClassVar[str] = "model.descriptor"
 
     type: str  # declared here so that it is the first key of every descriptor
-    precision: Precision = Field("float64", description='Type of the weights; "default" means float64.')
-    trainable: bool = Field(True, description="False freezes the descriptor's weights.")
-    seed: Seed | None = Field(None, description="Seed of the initial weights.")
+    precision: Annotated[Precision, FreeOnFinetune] = Field(
+        "float64", description='Type of the weights; "default" means float64.'
+    )
+    trainable: Annotated[bool, Changeable] = Field(
+        True, description="False freezes the descriptor's weights."
+    )
+    seed: Annotated[Seed | None, InitOnly, FreeOnFinetune, Untraced] = Field(
+        None, description="Seed of the initial weights."
+    )
     exclude_types: TypePairs = Field([], description="Pairs of types that keep their slot but add nothing.")
     env_protection: NonNegative = Field(
         0.0, description="Added to each distance before dividing by it, in Å."
@@ -99,7 +110,7 @@ class DescriptorBase(Section):
 class EmbeddingDescriptor(DescriptorBase):
     """A descriptor made from one embedding of each neighbour within one cutoff."""
 
-    rcut: Positive = Field(6.0, description="Distance at which neighbours stop counting, in Å.")
+    rcut: Cutoff = Field(6.0, description="Distance at which neighbours stop counting, in Å.")
     rcut_smth: NonNegative = Field(0.5, description="Distance at which they begin to fade, in Å.")
     neuron: Widths = Field([10, 20, 40], description="Widths of the embedding net's layers.")
     activation_function: Activation = Field("tanh", description="Activation of the embedding net.")
@@ -115,7 +126,9 @@ class MomentDescriptor(EmbeddingDescriptor):
 
     aliases: ClassVar[dict[str, str]] = {"n_axis_neuron": "axis_neuron"}
 
-    axis_neuron: Size = Field(4, description="Leading channels used on one side of the descriptor's product.")
+    axis_neuron: Width = Field(
+        4, description="Leading channels used on one side of the descriptor's product."
+    )
     type_one_side: bool = Field(False, description="The embedding ignores the centre's type.")
 
     def problems(self) -> Problems:

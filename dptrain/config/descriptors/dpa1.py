@@ -14,8 +14,10 @@ from dptrain.config.descriptors.base import (
     TebdMode,
 )
 from dptrain.config.findings import Findings, joined, shown
+from dptrain.config.limits import MAX_LAYERS, AtMost
+from dptrain.config.marks import Changeable, InitOnly
 from dptrain.config.section import ForeignKeys, Unsupported
-from dptrain.config.values import Capacity, Count, Expect, Number, Positive, Size
+from dptrain.config.values import Capacity, Count, Expect, Number, Positive, Size, Width
 
 _FIXED_IN_V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True}
 _COUNTS = TypeAdapter(list[Count], config={"strict": True})
@@ -51,12 +53,12 @@ class DPA1Config(MomentDescriptor):
         "dpa1", description="se_atten_v2 is dpa1 with the strip mode and smooth_type_embedding fixed."
     )
     sel: Sel = Field("auto", description="Capacity for the neighbours of all types together.")
-    set_davg_zero: bool = Field(
+    set_davg_zero: Annotated[bool, InitOnly] = Field(
         True,
         description="Do not subtract the mean from the environment matrix. se_atten_v2 defaults to false.",
     )
     lmax: Degree = Field(1, description="Highest angular degree of the moments.")
-    tebd_dim: Size = Field(8, description="Width of the type embedding.")
+    tebd_dim: Width = Field(8, description="Width of the type embedding.")
     tebd_input_mode: TebdMode = Field(
         "concat", description="Types enter the embedding net (concat) or a second net that scales it (strip)."
     )
@@ -65,13 +67,15 @@ class DPA1Config(MomentDescriptor):
     )
     use_tebd_bias: bool = Field(False, description="Give the type embedding a bias.")
     concat_output_tebd: bool = Field(True, description="Append the centre's type embedding to the output.")
-    attn_layer: Count = Field(2, description="Number of attention layers.")
-    attn: Size = Field(128, description="Width of the queries, keys and values.")
+    attn_layer: Annotated[Count, AtMost(MAX_LAYERS)] = Field(2, description="Number of attention layers.")
+    attn: Width = Field(128, description="Width of the queries, keys and values.")
     attn_dotr: bool = Field(True, description="Multiply attention by the cosine between the two neighbours.")
     normalize: bool = Field(True, description="Scale queries, keys and values to unit length.")
     scaling_factor: Positive = Field(1.0, description="Logits are divided by √(attn · scaling_factor).")
     temperature: Number | None = Field(None, description="If given, logits are multiplied by this instead.")
-    trainable_ln: bool = Field(True, description="Learn the scale and shift of the layer norms.")
+    trainable_ln: Annotated[bool, Changeable] = Field(
+        True, description="Learn the scale and shift of the layer norms."
+    )
     ln_eps: LnEps = Field(LN_EPS, description="Added to the variance in the layer norms.")
 
     @classmethod

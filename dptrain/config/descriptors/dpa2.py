@@ -1,7 +1,7 @@
 """Options of the DPA2 descriptor."""
 
 from itertools import permutations
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -18,8 +18,10 @@ from dptrain.config.descriptors.base import (
     axis_problems,
     fade_problems,
 )
+from dptrain.config.limits import MAX_LAYERS, AtMost
+from dptrain.config.marks import Changeable, InitOnly
 from dptrain.config.section import ForeignKeys, Problems, Section
-from dptrain.config.values import Activation, Capacity, NonNegative, Positive, Size, Widths
+from dptrain.config.values import Activation, Capacity, Cutoff, NonNegative, Size, Width, Widths
 
 
 class RepinitConfig(Section):
@@ -27,20 +29,22 @@ class RepinitConfig(Section):
 
     place: ClassVar[str] = "model.descriptor.repinit"
 
-    rcut: Positive = Field(description="Cutoff of the main list, in Å.")
+    rcut: Cutoff = Field(description="Cutoff of the main list, in Å.")
     rcut_smth: NonNegative = Field(description="Distance at which neighbours begin to fade, in Å.")
     nsel: Capacity = Field(description="Capacity of the main list.")
     neuron: Widths = Field([25, 50, 100], description="Widths of the embedding net's layers.")
-    axis_neuron: Size = Field(16, description="Leading channels used on one side of the product.")
-    tebd_dim: Size = Field(8, description="Width of the type embedding.")
+    axis_neuron: Width = Field(16, description="Leading channels used on one side of the product.")
+    tebd_dim: Width = Field(8, description="Width of the type embedding.")
     tebd_input_mode: TebdMode = Field("concat", description="How types enter the embedding, as in DPA1.")
-    set_davg_zero: bool = Field(True, description="Do not subtract the mean from the environment matrix.")
+    set_davg_zero: Annotated[bool, InitOnly] = Field(
+        True, description="Do not subtract the mean from the environment matrix."
+    )
     activation_function: Activation = Field("tanh", description="Activation of the embedding nets.")
     type_one_side: bool = Field(False, description="The two-body embedding ignores the centre's type.")
     resnet_dt: bool = Field(False, description="Learn a scale for each layer that has a skip connection.")
     use_three_body: bool = Field(False, description="Add features from pairs of neighbours.")
     three_body_neuron: Widths = Field([2, 4, 8], description="Widths of the three-body net's layers.")
-    three_body_rcut: Positive = Field(4.0, description="Cutoff of the three-body list, in Å.")
+    three_body_rcut: Cutoff = Field(4.0, description="Cutoff of the three-body list, in Å.")
     three_body_rcut_smth: NonNegative = Field(0.5, description="Distance at which it begins to fade, in Å.")
     three_body_sel: Capacity = Field(40, description="Capacity of the three-body list.")
 
@@ -58,13 +62,13 @@ class RepformerConfig(Section):
 
     place: ClassVar[str] = "model.descriptor.repformer"
 
-    rcut: Positive = Field(description="Cutoff of this list, in Å; less than repinit's.")
+    rcut: Cutoff = Field(description="Cutoff of this list, in Å; less than repinit's.")
     rcut_smth: NonNegative = Field(description="Distance at which neighbours begin to fade, in Å.")
     nsel: Capacity = Field(description="Capacity of this list; less than repinit's.")
-    nlayers: Size = Field(3, description="Number of layers.")
-    g1_dim: Size = Field(128, description="Channels of an atom.")
-    g2_dim: Size = Field(16, description="Channels of an edge.")
-    axis_neuron: Size = Field(4, description="Leading channels used in the symmetrised terms.")
+    nlayers: Annotated[Size, AtMost(MAX_LAYERS)] = Field(3, description="Number of layers.")
+    g1_dim: Width = Field(128, description="Channels of an atom.")
+    g2_dim: Width = Field(16, description="Channels of an edge.")
+    axis_neuron: Width = Field(4, description="Leading channels used in the symmetrised terms.")
     direct_dist: bool = Field(False, description="Start edges from the distance, not from its inverse.")
     update_g1_has_conv: bool = Field(True, description="Update atoms by a convolution over neighbours.")
     update_g1_has_drrd: bool = Field(True, description="Update atoms by the symmetrised neighbour features.")
@@ -76,17 +80,25 @@ class RepformerConfig(Section):
     g1_out_conv: bool = Field(True, description="The convolution is an update of its own.")
     g1_out_mlp: bool = Field(True, description="The atom's own term is an update of its own.")
     update_h2: bool = Field(False, description="Update the edges' direction vectors too.")
-    attn1_hidden: Size = Field(64, description="Width of a head of the atoms' attention.")
-    attn1_nhead: Size = Field(4, description="Heads of the atoms' attention.")
-    attn2_hidden: Size = Field(16, description="Width of a head of the edges' attention.")
-    attn2_nhead: Size = Field(4, description="Heads of the edges' attention.")
+    attn1_hidden: Width = Field(64, description="Width of a head of the atoms' attention.")
+    attn1_nhead: Width = Field(4, description="Heads of the atoms' attention.")
+    attn2_hidden: Width = Field(16, description="Width of a head of the edges' attention.")
+    attn2_nhead: Width = Field(4, description="Heads of the edges' attention.")
     attn2_has_gate: bool = Field(False, description="Multiply its logits by the product of the directions.")
     activation_function: Activation = Field("tanh", description="Activation of the layers.")
     update_style: UpdateStyle = Field("res_avg", description="How a feature and its updates are merged.")
-    update_residual: NonNegative = Field(0.001, description="Initial size of the res_residual weights.")
-    update_residual_init: ResidualInit = Field("norm", description="Draw those weights, or set all to it.")
-    set_davg_zero: bool = Field(True, description="Do not subtract the mean from the environment matrix.")
-    trainable_ln: bool = Field(True, description="Learn the scale and shift of the layer norms.")
+    update_residual: Annotated[NonNegative, InitOnly] = Field(
+        0.001, description="Initial size of the res_residual weights."
+    )
+    update_residual_init: Annotated[ResidualInit, InitOnly] = Field(
+        "norm", description="Draw those weights, or set all to it."
+    )
+    set_davg_zero: Annotated[bool, InitOnly] = Field(
+        True, description="Do not subtract the mean from the environment matrix."
+    )
+    trainable_ln: Annotated[bool, Changeable] = Field(
+        True, description="Learn the scale and shift of the layer norms."
+    )
     ln_eps: LnEps = Field(LN_EPS, description="Added to the variance in the layer norms.")
 
     def problems(self) -> Problems:

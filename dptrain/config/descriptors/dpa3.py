@@ -15,8 +15,20 @@ from dptrain.config.descriptors.base import (
     fade_problems,
 )
 from dptrain.config.findings import Findings, joined
+from dptrain.config.limits import MAX_LAYERS, AtMost
+from dptrain.config.marks import FreeOnFinetune, InitOnly, Untraced
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section
-from dptrain.config.values import Activation, Capacity, Count, Expect, NonNegative, Positive, Size
+from dptrain.config.values import (
+    Activation,
+    Capacity,
+    Count,
+    Cutoff,
+    Expect,
+    NonNegative,
+    Positive,
+    Size,
+    Width,
+)
 
 FIXED_STD = 0.3
 
@@ -34,26 +46,30 @@ class RepflowConfig(Section):
     foreign: ClassVar[ForeignKeys] = {"optim_update": Inert("both settings give the same model", True)}
     folded: ClassVar[dict[str, str]] = {"skip_stat": f"True sets fix_stat_std to {FIXED_STD}."}
 
-    e_rcut: Positive = Field(description="Cutoff of the edges, in Å.")
+    e_rcut: Cutoff = Field(description="Cutoff of the edges, in Å.")
     e_rcut_smth: NonNegative = Field(description="Distance at which edges begin to fade, in Å.")
     e_sel: Capacity = Field(description="Capacity of the edge list.")
-    a_rcut: Positive = Field(description="Cutoff of the edges that form angles, in Å; at most e_rcut.")
+    a_rcut: Cutoff = Field(description="Cutoff of the edges that form angles, in Å; at most e_rcut.")
     a_rcut_smth: NonNegative = Field(description="Distance at which angles begin to fade, in Å.")
     a_sel: Capacity = Field(description="Capacity of the angle list; at most e_sel.")
-    n_dim: Size = Field(128, description="Channels of an atom.")
-    e_dim: Size = Field(64, description="Channels of an edge.")
-    a_dim: Size = Field(64, description="Channels of an angle.")
-    nlayers: Size = Field(6, description="Number of layers.")
-    axis_neuron: Size = Field(4, description="Leading channels used in the symmetrised terms.")
+    n_dim: Width = Field(128, description="Channels of an atom.")
+    e_dim: Width = Field(64, description="Channels of an edge.")
+    a_dim: Width = Field(64, description="Channels of an angle.")
+    nlayers: Annotated[Size, AtMost(MAX_LAYERS)] = Field(6, description="Number of layers.")
+    axis_neuron: Width = Field(4, description="Leading channels used in the symmetrised terms.")
     a_compress_rate: Count = Field(0, description="If c > 0, angles read a_dim/c channels of their atom.")
     a_compress_e_rate: Size = Field(1, description="They then read this times a_dim/2c channels of an edge.")
     a_compress_use_split: bool = Field(False, description="Take the leading channels instead of projecting.")
-    n_multi_edge_message: Size = Field(1, description="Messages that an edge sends to its centre.")
+    n_multi_edge_message: Width = Field(1, description="Messages that an edge sends to its centre.")
     update_angle: bool = Field(True, description="Use angles.")
     update_style: UpdateStyle = Field("res_residual", description="How a feature and its updates are merged.")
-    update_residual: NonNegative = Field(0.1, description="Initial size of the res_residual weights.")
-    update_residual_init: ResidualInit = Field("const", description="Draw those weights, or set all to it.")
-    fix_stat_std: NonNegative = Field(
+    update_residual: Annotated[NonNegative, InitOnly] = Field(
+        0.1, description="Initial size of the res_residual weights."
+    )
+    update_residual_init: Annotated[ResidualInit, InitOnly] = Field(
+        "const", description="Draw those weights, or set all to it."
+    )
+    fix_stat_std: Annotated[NonNegative, InitOnly] = Field(
         FIXED_STD, description="Scale of the environment matrix; 0 takes it from the data."
     )
     smooth_edge_update: bool = Field(False, description="Keep the energy continuous at a_rcut.")
@@ -112,7 +128,7 @@ class DPA3Config(DescriptorBase):
     activation_function: Activation = Field("silu", description="Activation of the layers.")
     concat_output_tebd: bool = Field(False, description="Append the centre's type embedding to the output.")
     add_chg_spin_ebd: bool = Field(False, description="Embed each frame's charge and spin.")
-    default_chg_spin: ChargeAndSpin | None = Field(
+    default_chg_spin: Annotated[ChargeAndSpin | None, FreeOnFinetune, Untraced] = Field(
         None, description="Charge and spin of frames that lack them."
     )
     use_tebd_bias: bool = Field(False, description="Give the type embedding a bias.")

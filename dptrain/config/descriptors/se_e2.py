@@ -1,10 +1,11 @@
 """Options of the se_e2_a and se_e2_r descriptors."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from dptrain.config.descriptors.base import EmbeddingDescriptor, ListRequest, MomentDescriptor, SelPerType
+from dptrain.config.marks import InitOnly
 from dptrain.config.section import ForeignKeys, Inert
 
 
@@ -15,7 +16,9 @@ class SeE2AConfig(MomentDescriptor):
 
     type: Literal["se_e2_a"] = Field("se_e2_a", description="Selects this descriptor.")
     sel: SelPerType = Field("auto", description="Capacity for the neighbours of each type.")
-    set_davg_zero: bool = Field(False, description="Do not subtract the mean from the environment matrix.")
+    set_davg_zero: Annotated[bool, InitOnly] = Field(
+        False, description="Do not subtract the mean from the environment matrix."
+    )
 
     def neighbor_lists(self) -> dict[str, ListRequest]:
         return {"sel": ListRequest(self.rcut, self.sel, per_type=True)}
@@ -31,7 +34,9 @@ class SeE2RConfig(EmbeddingDescriptor):
 
     type: Literal["se_e2_r"] = Field("se_e2_r", description="Selects this descriptor.")
     sel: SelPerType = Field("auto", description="Capacity for the neighbours of each type.")
-    set_davg_zero: bool = Field(False, description="Do not subtract the mean from the environment matrix.")
+    set_davg_zero: Annotated[bool, InitOnly] = Field(
+        False, description="Do not subtract the mean from the environment matrix."
+    )
 
     def neighbor_lists(self) -> dict[str, ListRequest]:
         return {"sel": ListRequest(self.rcut, self.sel, per_type=True, slots_for_all=True)}
