@@ -6,16 +6,131 @@ the time it gets here. A frame counts only in the quantities for which it has a 
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from dptrain.data.system import Frame
+from dptrain.data.source import BIT
+from dptrain.data.system import Frame, System
 from dptrain.graph.structure import Floats, Ints
+from dptrain.targets import ATOM_ENERGY, ATOM_PREF, ENERGY, FORCE, VIRIAL, Label, Target
 
-QUANTITIES = ("e", "e_peratom", "f", "f_weighted", "v", "v_peratom", "s", "ae")
-"""Energy, force, force weighted by `atom_pref`, virial, stress and atomic energy, in eV and Å."""
-_OF_ATOMS = ("f", "ae")
+
+class Unit(NamedTuple):
+    """A unit in which values are shown, and the factor that converts them to it from eV and Å."""
+
+    name: str
+    factor: float = 1.0
+
+
+GPA = Unit("GPa", 160.2176634)  # exact in the SI
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A form in which the error of a target is reported.
+
+    Attributes:
+        name: Its key in `compare` and `ErrorSums`, and the middle of the name of its detail file.
+        json_key: Its key in the output of `dptrain test --json`.
+        summary: Its title in DeePMD-kit's summary, with `{}` in place of MAE or RMSE.
+        per: What the target is divided by. The volume counts as negative, to make a stress of a virial.
+        weights: The label that weights the error of each atom.
+    """
+
+    name: str
+    target: Target
+    json_key: str
+    summary: str
+    per: Literal["atom", "volume"] | None = None
+    weights: Label | None = None
+
+    @property
+    def title(self) -> str:
+        """Its name in a sentence or above a column."""
+        return "stress" if self.per == "volume" else self.target.title
+
+    @property
+    def unit(self) -> str:
+        """The unit of its values in `compare` and `ErrorSums`."""
+        return self.target.unit + {None: "", "atom": "/atom", "volume": "/Å³"}[self.per]
+
+    @property
+    def summary_unit(self) -> str:
+        """Its unit in DeePMD-kit's summary, which leaves out "/atom"."""
+        return self.unit.removesuffix("/atom")
+
+    @property
+    def json_unit(self) -> Unit:
+        return GPA if self.per == "volume" else Unit(self.summary_unit)
+
+    @property
+    def milli_unit(self) -> Unit:
+        """The unit of its errors during training."""
+        return Unit(f"m{self.unit}", 1000)
+
+    @property
+    def value_unit(self) -> Unit:
+        """The unit of its values in the plots of `dptrain test`."""
+        return GPA if self.per == "volume" else Unit(self.unit)
+
+    @property
+    def error_unit(self) -> Unit:
+        """The unit of its errors in the tables and plots of `dptrain test`."""
+        return GPA if self.per == "volume" else self.milli_unit
+
+    @property
+    def components(self) -> list[str]:
+        """The names of the columns of one row, such as fx, fy and fz."""
+        return [self.name[0] + "".join(axes) for axes in product("xyz", repeat=len(self.target.shape))]
+
+    @property
+    def requirement(self) -> str:
+        """What a frame must have in order to count, in words."""
+        if self.per == "volume":
+            return f"{self.target.name} and a cell that is periodic in all directions"
+        return f"{self.target.name} and a cell" if self.target.needs_cell else self.target.name
+
+    def count_frames(self, system: System) -> int:
+        """Count the frames in which `compare` can find this quantity, without reading them."""
+        contents = system.source.contents[system.rows]
+        counts = contents & BIT[self.target.name] > 0
+        if self.weights is not None:
+            counts &= contents & BIT[self.weights.name] > 0
+        if self.target.needs_cell:
+            counts &= contents & BIT["box"] > 0
+        if self.per == "volume":
+            counts &= contents & BIT["pbc"] == 0  # only a cell that is partly periodic has this field
+        return int(counts.sum())
+
+
+QUANTITIES = {
+    quantity.name: quantity
+    for quantity in (
+        Quantity("e", ENERGY, "energy", "Energy {}"),
+        Quantity("e_peratom", ENERGY, "energy_per_atom", "Energy {}/Natoms", per="atom"),
+        Quantity("f", FORCE, "force", "Force  {}"),
+        Quantity("f_weighted", FORCE, "weighted_force", "Force weighted {}", weights=ATOM_PREF),
+        Quantity("v", VIRIAL, "virial", "Virial {}"),
+        Quantity("v_peratom", VIRIAL, "virial_per_atom", "Virial {}/Natoms", per="atom"),
+        Quantity("s", VIRIAL, "stress", "Stress {}", per="volume"),
+        Quantity("ae", ATOM_ENERGY, "atom_energy", "Atomic ener {}"),
+    )
+}
+INTENSIVE = {
+    name: quantity
+    for name, quantity in QUANTITIES.items()
+    if quantity.weights is None and (quantity.per is not None or not quantity.target.extensive)
+}
+"""The unweighted quantities that do not grow with a frame's size. Tables and plots show these."""
+BY_LETTER = {
+    name[0].upper(): quantity for name, quantity in INTENSIVE.items() if quantity.target is not ATOM_ENERGY
+}
+"""The quantities of validation, under the letters that `validation_metric` has for them."""
+BY_ELEMENT = frozenset(name for name, quantity in INTENSIVE.items() if quantity.target.per_atom)
+"""The names of the quantities whose errors are also reported for each element."""
 
 
 class FramePrediction(Protocol):
@@ -47,31 +162,39 @@ def compare(frame: Frame, output: FramePrediction, *, atomic: bool = False) -> d
     Args:
         atomic: Compare atomic energies too.
     """
-    labels = frame.labels
-    box = frame.structure.box
-    n_atoms = len(frame.structure.atype)
     pairs = {}
-
-    def add(name: str, label: Floats, prediction: Floats, width: int, divisor: float = 1.0) -> None:
-        pairs[name] = Pair(
-            np.reshape(label, (-1, width)) / divisor, np.reshape(prediction, (-1, width)) / divisor
-        )
-
-    if "energy" in labels:
-        add("e", labels["energy"], output.energy, 1)
-        add("e_peratom", labels["energy"], output.energy, 1, n_atoms)
-    if "force" in labels:
-        add("f", labels["force"], output.force, 3)
-        if "atom_pref" in labels:
-            pairs["f_weighted"] = pairs["f"]._replace(weight=labels["atom_pref"][:, None])
-    if "virial" in labels and box is not None:
-        add("v", labels["virial"], output.virial, 9)
-        add("v_peratom", labels["virial"], output.virial, 9, n_atoms)
-        if all(frame.structure.pbc):
-            add("s", labels["virial"], output.virial, 9, -abs(np.linalg.det(box)))
-    if atomic and "atom_ener" in labels:
-        add("ae", labels["atom_ener"], output.atom_energy, 1)
+    for name, quantity in QUANTITIES.items():
+        is_wanted = atomic or quantity.target is not ATOM_ENERGY
+        if is_wanted and _counts_in(frame, quantity):
+            pairs[name] = _pair(frame, output, quantity)
     return pairs
+
+
+def _counts_in(frame: Frame, quantity: Quantity) -> bool:
+    """Return whether the frame has all that the quantity needs."""
+    if quantity.target.name not in frame.labels:
+        return False
+    if quantity.weights is not None and quantity.weights.name not in frame.labels:
+        return False
+    if quantity.target.needs_cell and frame.structure.box is None:
+        return False
+    return quantity.per != "volume" or all(frame.structure.pbc)
+
+
+def _pair(frame: Frame, output: FramePrediction, quantity: Quantity) -> Pair:
+    target = quantity.target
+    divisor = 1.0
+    if quantity.per == "atom":
+        divisor = len(frame.structure.atype)
+    elif quantity.per == "volume":
+        assert frame.structure.box is not None
+        divisor = -abs(np.linalg.det(frame.structure.box))
+    shape = (-1, math.prod(target.shape))
+    return Pair(
+        label=np.reshape(frame.labels[target.name], shape) / divisor,
+        prediction=np.reshape(getattr(output, target.output), shape) / divisor,
+        weight=1.0 if quantity.weights is None else frame.labels[quantity.weights.name][:, None],
+    )
 
 
 class _Sums(NamedTuple):
@@ -107,12 +230,12 @@ class ErrorSums:
         rows = {name: _row_sums(pair) for name, pair in pairs.items()}
         for name, sums in rows.items():
             self._add(name, sums.sum(0).tolist())
-        for kind in set(atype.tolist()):
-            own = atype == kind
-            element = self.elements.setdefault(kind, ErrorSums())
+        for atom_type in set(atype.tolist()):
+            own = atype == atom_type
+            element = self.elements.setdefault(atom_type, ErrorSums())
             element.frames += 1
             element.atoms += int(own.sum())
-            for name in rows.keys() & _OF_ATOMS:
+            for name in rows.keys() & BY_ELEMENT:
                 element._add(name, rows[name][own].sum(0).tolist())
 
     def merge(self, other: "ErrorSums") -> None:
@@ -121,13 +244,13 @@ class ErrorSums:
         self.atoms += other.atoms
         for name, sums in other._sums.items():
             self._add(name, sums)
-        for kind, element in other.elements.items():
-            self.elements.setdefault(kind, ErrorSums()).merge(element)
+        for atom_type, element in other.elements.items():
+            self.elements.setdefault(atom_type, ErrorSums()).merge(element)
 
     def to_vector(self) -> list[float]:
         """Return all but `elements` as a fixed number of values. Adding such vectors merges them."""
         sums = (self._sums.get(name, _Sums()) for name in QUANTITIES)
-        return [self.frames, self.atoms, *(value for each in sums for value in each)]
+        return [self.frames, self.atoms, *(value for fields in sums for value in fields)]
 
     @classmethod
     def from_vector(cls, vector: Sequence[float]) -> "ErrorSums":

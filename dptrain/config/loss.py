@@ -1,15 +1,46 @@
-"""The `loss` section."""
+"""The `loss` section, and the terms that it can switch on."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
 from dptrain.config.findings import Findings
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
 from dptrain.config.values import Expect, NonNegative, Positive
+from dptrain.targets import ATOM_ENERGY, ENERGY, FORCE, VIRIAL, Target
 
-TERMS = ("e", "f", "v", "ae", "pf")
+
+class TermSpec(NamedTuple):
+    """What a term of the loss compares, and what it is called.
+
+    Attributes:
+        name: The ending of its keys (`start_pref_e`) and of its column in the learning curve (`rmse_e`).
+        title: Its name in a sentence.
+        huber_index: Its entry in a list of `huber_delta`; None if it cannot take the Huber form.
+    """
+
+    name: str
+    target: Target
+    title: str
+    huber_index: int | None
+
+    @property
+    def unit(self) -> str:
+        """The unit of its error in the learning curve."""
+        return f"{self.target.unit}/atom" if self.target.extensive else self.target.unit
+
+
+TERMS = {
+    term.name: term
+    for term in (
+        TermSpec("e", ENERGY, ENERGY.title, huber_index=0),
+        TermSpec("f", FORCE, FORCE.title, huber_index=1),
+        TermSpec("v", VIRIAL, VIRIAL.title, huber_index=2),
+        TermSpec("ae", ATOM_ENERGY, ATOM_ENERGY.title, huber_index=0),
+        TermSpec("pf", FORCE, "weighted force", huber_index=None),
+    )
+}
 
 HuberDelta = Annotated[
     Positive | Annotated[list[Positive], Field(min_length=3, max_length=3)],
@@ -66,19 +97,31 @@ class LossConfig(Section):
             findings.notes.append('loss.use_huber has no effect: loss_func is "mae"')
 
     def prefactors(self, term: str) -> tuple[float, float]:
-        """The start and limit weights of one of `TERMS`."""
+        """Return the start and limit weights of one of `TERMS`."""
         return getattr(self, f"start_pref_{term}"), getattr(self, f"limit_pref_{term}")
 
+    def huber_delta_of(self, term: str) -> float:
+        """Return the error beyond which the Huber form of one of `TERMS` grows linearly."""
+        if isinstance(self.huber_delta, float):
+            return self.huber_delta
+        index = TERMS[term].huber_index
+        assert index is not None
+        return self.huber_delta[index]
+
     def active_terms(self) -> list[str]:
-        """As in DeePMD-kit's PyTorch backend, a term needs both of its weights."""
+        """Return the names of the terms that are switched on.
+
+        As in DeePMD-kit's PyTorch backend, a term needs both of its weights.
+        """
         return [term for term in TERMS if all(self.prefactors(term))]
 
     def problems(self) -> Problems:
         if not self.active_terms():
             key = "limit_pref_f" if self.start_pref_f else "start_pref_f"
             yield key, "nothing is left to train on; a term needs both start_pref and limit_pref above 0"
-        if self.use_huber and "pf" in self.active_terms():
-            yield "use_huber", "cannot be combined with start_pref_pf and limit_pref_pf"
+        for term in self.active_terms():
+            if self.use_huber and TERMS[term].huber_index is None:
+                yield "use_huber", f"cannot be combined with start_pref_{term} and limit_pref_{term}"
         if self.use_huber and self.relative_f is not None:
             yield "use_huber", "cannot be combined with relative_f"
         if self.f_use_norm and not (self.use_huber or self.loss_func == "mae"):

@@ -13,6 +13,8 @@ from dptrain.config.findings import shortened
 from dptrain.config.limits import MAX_TYPES
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
+from dptrain.targets import LABELS as LABELS
+from dptrain.targets import TARGETS
 
 OnFault = Callable[[UserError], None]
 """Takes a fault. If it returns, the caller goes on without whatever had the fault."""
@@ -56,18 +58,28 @@ def changed_in_use(path: object) -> UserError:
     return UserError(f"{path} was cut short or rewritten after it was opened. Leave data unchanged in a run.")
 
 
-LABELS = ("energy", "force", "virial", "atom_ener", "atom_pref", "atom_ener_coeff")
 PARAMETERS = ("fparam", "aparam", "charge_spin")
 # The field `label_weights` has a factor in the loss for each of these labels. A frame whose factors are all 1
 # lacks the field. A label whose factor is 0 is not in the record.
-WEIGHTED_LABELS = ("energy", "force", "virial", "atom_ener")
+WEIGHTED_LABELS = tuple(TARGETS)
 # The field `from_stress` is 1, in the frames whose virial was computed from a stress key.
 ABOUT_LABELS = ("label_weights", "from_stress")
-# Packed files depend on this order.
-FIELDS = ("coord", "box", "pbc", *PARAMETERS, *LABELS, *ABOUT_LABELS)
-BIT = {name: 1 << number for number, name in enumerate(FIELDS)}
+# Packed files store these positions, and a frame's fields in their order.
+_POSITIONS = {
+    "coord": 0,
+    "box": 1,
+    "pbc": 2,
+    "fparam": 3,
+    "aparam": 4,
+    "charge_spin": 5,
+    **{label.name: label.bit for label in LABELS.values()},
+    "label_weights": 12,
+    "from_stress": 13,
+}
+FIELDS = tuple(sorted(_POSITIONS, key=_POSITIONS.__getitem__))
+BIT = {name: 1 << _POSITIONS[name] for name in FIELDS}
 WEIGHT_BITS = BIT["label_weights"]
-PER_ATOM = ("coord", "aparam", "force", "atom_ener", "atom_pref", "atom_ener_coeff")
+PER_ATOM = ("coord", "aparam", *(label.name for label in LABELS.values() if label.per_atom))
 
 EXAMPLES = 16
 
@@ -77,11 +89,19 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def frame_shapes(n_atoms: int, numb_fparam: int, numb_aparam: int) -> Shapes:
-    """The shape of each of `FIELDS` in one frame."""
-    own: Shapes = {"coord": (3,), "box": (3, 3), "pbc": (3,), "force": (3,), "virial": (3, 3)}
-    own |= {"fparam": (numb_fparam,), "aparam": (numb_aparam,), "charge_spin": (2,)}
-    own["label_weights"] = (len(WEIGHTED_LABELS),)
-    return {name: (n_atoms,) * (name in PER_ATOM) + own.get(name, ()) for name in FIELDS}
+    """Return the shape of each of `FIELDS` in one frame."""
+    row_shapes: Shapes = {
+        "coord": (3,),
+        "box": (3, 3),
+        "pbc": (3,),
+        "fparam": (numb_fparam,),
+        "aparam": (numb_aparam,),
+        "charge_spin": (2,),
+        **{label.name: label.shape for label in LABELS.values()},
+        "label_weights": (len(WEIGHTED_LABELS),),
+        "from_stress": (),
+    }
+    return {name: (n_atoms, *row_shapes[name]) if name in PER_ATOM else row_shapes[name] for name in FIELDS}
 
 
 def contents_of(fields: Mapping[str, object]) -> int:

@@ -1,103 +1,272 @@
-"""The loss, and the errors that the learning curve reports."""
+"""The labels of a batch, the terms of the loss, and the errors that the learning curve reports."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from dptrain.config.loss import LossConfig
+from dptrain.config.loss import TERMS, LossConfig, TermSpec
 from dptrain.data.system import Frame
 from dptrain.graph.graph import Batch, send
 from dptrain.model.forces import Prediction, sum_frames
+from dptrain.targets import ATOM_ENERGY_COEFF, ATOM_PREF, LABELS, Label
 
-_PER_FRAME = ("energy", "virial")
 
+class MaskedLabel(NamedTuple):
+    """One label of a whole batch, with a row for each frame or each atom.
 
-class Label(NamedTuple):
-    """`value` has a row for each frame or atom. `weight` is 1 for the rows that count, and else 0."""
+    Attributes:
+        value: (rows, ...) zero where a frame lacks the label.
+        mask: (rows,) 1 for the rows that count, and else 0.
+    """
 
     value: Tensor
-    weight: Tensor
+    mask: Tensor
+
+    def or_one(self) -> Tensor:
+        """Return the values, with 1 in the rows that do not count."""
+        return torch.where(self.mask > 0, self.value, 1.0)
 
 
 class Labels(NamedTuple):
     """The labels that any frame of a batch has.
 
     Attributes:
-        sizes: (frames,) the atoms that count in each frame.
-        factors: What multiplies each row's term in the loss, for the labels that some frame has weighted.
+        named: Each label under its name.
+        sizes: (frames,) the number of atoms that count in each frame.
+        weights: (rows,) the data's weight of each row in the loss, for the labels that some frame weights.
     """
 
-    named: dict[str, Label]
+    named: dict[str, MaskedLabel]
     sizes: Tensor
-    factors: dict[str, Tensor]
+    weights: dict[str, Tensor]
 
     def to(self, device: torch.device) -> "Labels":
-        named = {name: Label(*(send(part, device) for part in label)) for name, label in self.named.items()}
-        factors = {name: send(factor, device) for name, factor in self.factors.items()}
-        return Labels(named, send(self.sizes, device), factors)
+        named = {
+            name: MaskedLabel(send(label.value, device), send(label.mask, device))
+            for name, label in self.named.items()
+        }
+        weights = {name: send(weight, device) for name, weight in self.weights.items()}
+        return Labels(named, send(self.sizes, device), weights)
 
 
 def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int]) -> Labels:
-    """A frame counts only in the labels that it has, and atoms of the excluded types in none."""
-    counted = [~np.isin(frame.structure.atype, excluded_types) for frame in frames]
-    sizes = np.array([each.sum() for each in counted], np.float64)
+    """Join the labels of frames into tensors.
+
+    A frame counts only in the labels that it has, and atoms of the excluded types count in none.
+    """
+    counted_atoms = [~np.isin(frame.structure.atype, excluded_types) for frame in frames]
+    sizes = np.array([counted.sum() for counted in counted_atoms], np.float64)
     named = {}
-    for name, sample in {name: value for frame in frames for name, value in frame.labels.items()}.items():
-        values, weights = [], []
-        for frame, atoms in zip(frames, counted, strict=True):
-            rows, shape = (
-                (np.array([atoms.any()]), sample.shape) if name in _PER_FRAME else (atoms, sample.shape[1:])
-            )
-            value = frame.labels.get(name)
-            values.append(
-                np.zeros((len(rows), *shape)) if value is None else np.reshape(value, (len(rows), *shape))
-            )
-            weights.append(rows * float(value is not None))
-        if (weight := np.concatenate(weights)).any():
-            named[name] = Label(torch.from_numpy(np.concatenate(values)), torch.from_numpy(weight))
-    return Labels(named, torch.from_numpy(np.maximum(sizes, 1)), _factors(frames))
+    weights = {}
+    for name, label in LABELS.items():
+        if any(name in frame.labels for frame in frames):
+            masked = _collate(label, frames, counted_atoms)
+            if masked is not None:
+                named[name] = masked
+        if any(name in frame.weights for frame in frames):
+            weights[name] = _row_weights(label, frames)
+    return Labels(named, torch.from_numpy(np.maximum(sizes, 1)), weights)
 
 
-def _factors(frames: Sequence[Frame]) -> dict[str, Tensor]:
-    """Spread the frames' weights over the rows of their labels."""
-    n_atoms = [len(frame.structure.atype) for frame in frames]
-    factors = {}
-    for name in {name for frame in frames for name in frame.weights}:
-        by_frame = np.array([frame.weights.get(name, 1.0) for frame in frames], np.float64)
-        factors[name] = torch.from_numpy(by_frame if name in _PER_FRAME else by_frame.repeat(n_atoms))
-    return factors
+def _collate(
+    label: Label, frames: Sequence[Frame], counted_atoms: Sequence[NDArray[np.bool_]]
+) -> MaskedLabel | None:
+    """Join one label of all frames; return None if no row of it counts."""
+    values = []
+    masks = []
+    for frame, counted in zip(frames, counted_atoms, strict=True):
+        counted_rows = counted if label.per_atom else np.array([counted.any()])
+        shape = (len(counted_rows), *label.shape)
+        if label.name in frame.labels:
+            values.append(np.reshape(frame.labels[label.name], shape))
+            masks.append(counted_rows.astype(np.float64))
+        else:
+            values.append(np.zeros(shape))
+            masks.append(np.zeros(len(counted_rows)))
+    mask = np.concatenate(masks)
+    if not mask.any():
+        return None
+    return MaskedLabel(torch.from_numpy(np.concatenate(values)), torch.from_numpy(mask))
 
 
-_LABEL = {"e": "energy", "f": "force", "v": "virial", "ae": "atom_ener", "pf": "force"}
-_HUBER_SLOT = {"e": 0, "ae": 0, "f": 1, "v": 2}
+def _row_weights(label: Label, frames: Sequence[Frame]) -> Tensor:
+    """Spread the frames' weights for a label over its rows."""
+    weights = np.array([frame.weights.get(label.name, 1.0) for frame in frames], np.float64)
+    if label.per_atom:
+        weights = weights.repeat([len(frame.structure.atype) for frame in frames])
+    return torch.from_numpy(weights)
+
+
+class LossTerm:
+    """The mean penalty on the errors of one target. Subclasses add the options of particular terms.
+
+    Attributes:
+        name: The ending of its keys in the input.
+        labels: The names of the labels that a frame needs in order to count.
+        column: The name of its reported error.
+    """
+
+    def __init__(self, spec: TermSpec, config: LossConfig) -> None:
+        self.name = spec.name
+        self.target = spec.target
+        self.labels = {spec.target.name}
+        self.column = f"mae_{spec.name}" if config.loss_func == "mae" else f"rmse_{spec.name}"
+        self._config = config
+
+    def __str__(self) -> str:
+        return self.name
+
+    def prefactor(self, decay: float) -> float:
+        """Return the term's weight in the loss when the learning rate is `decay` times `start_lr`."""
+        start, limit = self._config.prefactors(self.name)
+        return limit + (start - limit) * decay
+
+    def applies_to(self, labels: Labels) -> bool:
+        """Return whether a batch has the labels that the term needs."""
+        return self.labels <= labels.named.keys()
+
+    def count(self, labels: Labels) -> float:
+        """Return the number of frames or atoms that count in the term."""
+        return float(self._mask(labels).sum()) if self.applies_to(labels) else 0.0
+
+    def __call__(self, prediction: Prediction, labels: Labels, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the term without its prefactor, and its reported error.
+
+        The data's weights multiply the rows of the term, and never the error. The mean is over the number of
+        rows, not the sum of their weights: that would cancel the weight in a batch of one frame.
+        """
+        delta = self._delta(prediction, labels, batch)
+        mask = self._mask(labels)
+        n_rows = mask.sum().clamp(min=1)
+        row_scale = self._row_scale(labels)
+
+        def mean(values: Tensor) -> Tensor:
+            by_row = values.mean(1)
+            if row_scale is not None:
+                by_row = by_row * row_scale
+            return (by_row * mask).sum() / n_rows
+
+        penalty = self._penalty(delta, labels)
+        if self._config.loss_func == "mae":
+            error = mean(penalty.detach())
+        else:
+            error = mean(delta.detach().square()).sqrt()
+        if (weights := labels.weights.get(self.target.name)) is not None:
+            penalty = penalty * weights[:, None]
+        return mean(penalty), error
+
+    def _penalty(self, delta: Tensor, labels: Labels) -> Tensor:
+        """Return the absolute, Huber or squared form of the errors."""
+        config = self._config
+        if config.loss_func == "mae":
+            return self._magnitude(delta)
+        if config.use_huber:
+            size = self._magnitude(delta)
+            bend = config.huber_delta_of(self.name)
+            return torch.where(size <= bend, size.square() / 2, bend * (size - bend / 2))
+        if self.target.extensive and not config.intensive_ener_virial:
+            return delta.square() * labels.sizes[:, None]
+        return delta.square()
+
+    def _delta(self, prediction: Prediction, labels: Labels, batch: Batch) -> Tensor:
+        """Return prediction minus label as (rows, components), per atom if the target is extensive."""
+        label = labels.named[self.target.name].value
+        delta = (self._predicted(prediction, labels, batch) - label).reshape(len(label), -1)
+        return delta / labels.sizes[:, None] if self.target.extensive else delta
+
+    def _predicted(self, prediction: Prediction, labels: Labels, batch: Batch) -> Tensor:
+        """Return what is compared with the label."""
+        predicted: Tensor = getattr(prediction, self.target.output)
+        return predicted
+
+    def _magnitude(self, delta: Tensor) -> Tensor:
+        """Return the sizes of the errors, for the absolute and Huber forms."""
+        return delta.abs()
+
+    def _mask(self, labels: Labels) -> Tensor:
+        """Return 1 for each row that counts, and else 0."""
+        return labels.named[self.target.name].mask
+
+    def _row_scale(self, labels: Labels) -> Tensor | None:
+        """Return what multiplies each row in both the term and its reported error, if anything does."""
+        return None
+
+
+class _EnergyTerm(LossTerm):
+    """The energy's term, which can weight the atoms' energies by `atom_ener_coeff`."""
+
+    def _predicted(self, prediction: Prediction, labels: Labels, batch: Batch) -> Tensor:
+        coefficient = labels.named.get(ATOM_ENERGY_COEFF.name)
+        if self._config.enable_atom_ener_coeff and coefficient is not None:
+            return sum_frames(coefficient.or_one() * prediction.atom_energy, batch)
+        return prediction.energy
+
+
+class _ForceTerm(LossTerm):
+    """The forces' term, whose errors can be relative to the label, or measured by their length."""
+
+    def _delta(self, prediction: Prediction, labels: Labels, batch: Batch) -> Tensor:
+        delta = super()._delta(prediction, labels, batch)
+        if self._config.relative_f is None:
+            return delta
+        length = labels.named[self.target.name].value.norm(dim=1, keepdim=True)
+        return delta / (length + self._config.relative_f)
+
+    def _magnitude(self, delta: Tensor) -> Tensor:
+        return delta.norm(dim=1, keepdim=True) if self._config.f_use_norm else delta.abs()
+
+
+class _WeightedForceTerm(_ForceTerm):
+    """The term of the forces weighted by `atom_pref`."""
+
+    def __init__(self, spec: TermSpec, config: LossConfig) -> None:
+        super().__init__(spec, config)
+        if not config.use_default_pf:
+            self.labels.add(ATOM_PREF.name)
+
+    def _magnitude(self, delta: Tensor) -> Tensor:
+        return delta.abs()  # f_use_norm acts only on the plain term
+
+    def _mask(self, labels: Labels) -> Tensor:
+        mask = super()._mask(labels)
+        return mask if self._config.use_default_pf else mask * labels.named[ATOM_PREF.name].mask
+
+    def _row_scale(self, labels: Labels) -> Tensor | None:
+        atom_pref = labels.named.get(ATOM_PREF.name)
+        return None if atom_pref is None else atom_pref.or_one()
+
+
+# A term that has no options of its own is a plain `LossTerm`.
+_TERM_CLASSES: dict[str, type[LossTerm]] = {"e": _EnergyTerm, "f": _ForceTerm, "pf": _WeightedForceTerm}
 
 
 class Loss:
     """A weighted sum of terms, whose weights follow the learning rate.
 
     Attributes:
+        terms: The terms that the input switches on.
         columns: The names of the reported errors, in the order of the learning curve.
     """
 
     def __init__(self, config: LossConfig) -> None:
-        self.config, self.terms = config, config.active_terms()
-        self._prefix, self._power = ("mae", 1) if config.loss_func == "mae" else ("rmse", 2)
-        self.columns = sorted(["rmse", *(f"{self._prefix}_{term}" for term in self.terms)])
+        self.config = config
+        self.terms = [
+            _TERM_CLASSES.get(name, LossTerm)(TERMS[name], config) for name in config.active_terms()
+        ]
+        self.columns = sorted(["rmse", *(term.column for term in self.terms)])
+        # A reported error is a mean over rows only after it is raised to this power.
+        self._power = 1 if config.loss_func == "mae" else 2
 
-    def labels_of(self, term: str) -> set[str]:
-        """The labels that a frame needs in order to count in a term."""
-        return {_LABEL[term]} | ({"atom_pref"} if term == "pf" and not self.config.use_default_pf else set())
+    def labels_of(self, term: LossTerm) -> set[str]:
+        return term.labels
 
     def counts(self, labels: Labels) -> list[float]:
-        """For each term, the frames or atoms that count in it."""
-        fed = (self.labels_of(term) <= labels.named.keys() for term in self.terms)
-        return [
-            float(self._weight(term, labels).sum()) if on else 0.0
-            for term, on in zip(self.terms, fed, strict=True)
-        ]
+        """Return the number of frames or atoms that count in each term."""
+        return [term.count(labels) for term in self.terms]
 
     def __call__(
         self,
@@ -107,81 +276,36 @@ class Loss:
         decay: float,
         shares: Sequence[float] | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the loss and the errors of a batch that has some count.
+        """Return the loss and the errors of a batch that counts in at least one term.
 
         Args:
             decay: The learning rate over `start_lr`.
             shares: For a batch that is part of a larger one, its share of each term's count. The losses of
                 the parts then add up to that of the whole.
         """
-        parts, errors = [], {}
+        parts = []
+        errors = {}
         for term, share in zip(self.terms, shares or [1.0] * len(self.terms), strict=True):
-            if self.labels_of(term) <= labels.named.keys():
-                start, limit = self.config.prefactors(term)
-                value, errors[f"{self._prefix}_{term}"] = self._term(term, prediction, labels, batch)
-                parts.append(share * (limit + (start - limit) * decay) * value)
+            if term.applies_to(labels):
+                value, error = term(prediction, labels, batch)
+                parts.append(share * term.prefactor(decay) * value)
+                errors[term.column] = error
         loss = sum(parts[1:], parts[0])
         return loss, errors | {"rmse": loss.detach().sqrt()}
 
     def summands(self, loss: Tensor, errors: dict[str, Tensor], shares: Sequence[float]) -> Tensor:
-        """The loss of a part, and then its errors, in a form that can be added up over parts."""
+        """Return the loss of a part and then its errors, in a form that can be added up over parts."""
         absent = torch.zeros_like(loss)
-        terms = (errors.get(f"{self._prefix}_{term}", absent) for term in self.terms)
-        return torch.stack([loss.detach(), *(s * e**self._power for s, e in zip(shares, terms, strict=True))])
+        means = [
+            share * errors.get(term.column, absent) ** self._power
+            for term, share in zip(self.terms, shares, strict=True)
+        ]
+        return torch.stack([loss.detach(), *means])
 
     def pooled(self, sums: Tensor, totals: Sequence[float]) -> dict[str, Tensor]:
-        """The errors of the whole, from the sums of its parts' `summands` and `counts`."""
-        terms = zip(self.terms, sums[1:] ** (1 / self._power), totals, strict=True)
-        return {f"{self._prefix}_{term}": error for term, error, total in terms if total} | {
-            "rmse": sums[0].sqrt()
+        """Return the errors of a whole batch, from the sums of its parts' `summands` and `counts`."""
+        errors = sums[1:] ** (1 / self._power)
+        counted = {
+            term.column: error for term, error, total in zip(self.terms, errors, totals, strict=True) if total
         }
-
-    def _weight(self, term: str, labels: Labels) -> Tensor:
-        weight = labels.named[_LABEL[term]].weight
-        return weight * labels.named["atom_pref"].weight if "atom_pref" in self.labels_of(term) else weight
-
-    def _term(self, term: str, prediction: Prediction, labels: Labels, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return a term without its prefactor, and its reported error.
-
-        The data's weights multiply the rows of the term, and never the error. The mean is over the number of
-        rows, not the sum of their weights: that would cancel the weight in a batch of one frame.
-        """
-        config = self.config
-        label, weight = labels.named[_LABEL[term]].value, self._weight(term, labels)
-        delta = (self._predicted(term, prediction, labels, batch) - label).reshape(len(label), -1)
-        scale: Tensor | float = 1.0  # of each row, inside the mean
-        if term in ("e", "v"):
-            delta = delta / labels.sizes[:, None]
-        elif term in ("f", "pf") and config.relative_f is not None:
-            delta = delta / (label.norm(dim=1, keepdim=True) + config.relative_f)
-        if term == "pf" and (preference := labels.named.get("atom_pref")) is not None:
-            scale = torch.where(preference.weight > 0, preference.value, 1.0)
-
-        def mean(values: Tensor) -> Tensor:
-            return (values.mean(1) * scale * weight).sum() / weight.sum().clamp(min=1)
-
-        factor = labels.factors.get(_LABEL[term])
-
-        def weighted_mean(values: Tensor) -> Tensor:
-            return mean(values if factor is None else values * factor[:, None])
-
-        size = delta.norm(dim=1, keepdim=True) if term == "f" and config.f_use_norm else delta.abs()
-        if config.loss_func == "mae":
-            return weighted_mean(size), mean(size.detach())
-        rmse = mean(delta.detach().square()).sqrt()
-        if config.use_huber:
-            bend = (
-                config.huber_delta
-                if isinstance(config.huber_delta, float)
-                else config.huber_delta[_HUBER_SLOT[term]]
-            )
-            return weighted_mean(torch.where(size <= bend, size.square() / 2, bend * (size - bend / 2))), rmse
-        extensive = term in ("e", "v") and not config.intensive_ener_virial
-        return weighted_mean(delta.square() * labels.sizes[:, None] if extensive else delta.square()), rmse
-
-    def _predicted(self, term: str, prediction: Prediction, labels: Labels, batch: Batch) -> Tensor:
-        coefficient = labels.named.get("atom_ener_coeff")
-        if term == "e" and self.config.enable_atom_ener_coeff and coefficient is not None:
-            factor = torch.where(coefficient.weight > 0, coefficient.value, 1.0)
-            return sum_frames(factor * prediction.atom_energy, batch)
-        return getattr(prediction, "atom_energy" if term == "ae" else _LABEL[term])
+        return counted | {"rmse": sums[0].sqrt()}

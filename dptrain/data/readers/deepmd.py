@@ -52,7 +52,7 @@ class Set:
         faults: list[UserError] = []
         required = ["coord", *["box"] * periodic, *(p for p in needs.parameters if p not in needs.optional)]
         wanted = [*required, *(PARAMETERS if needs.everything else needs.parameters)]
-        wanted += [*LABELS * needs.labels, "atype"]
+        wanted += [*LABELS, "atype"] if needs.labels else ["atype"]
         shapes = frame_shapes(n_atoms, needs.numb_fparam, needs.numb_aparam) | {"atype": (n_atoms,)}
 
         present = folder.entries().keys()
