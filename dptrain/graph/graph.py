@@ -1,18 +1,39 @@
-"""The packed graph: the atoms and edges of any number of frames, as tensors."""
+"""The packed graph, which holds the atoms and edges of any number of frames as tensors, and its spec.
+
+A neighbour list is named by the input key of its capacity, such as `sel` or `repformer.nsel`. A model's first
+list is its *main list*: it has the longest cutoff, and every other list is a part of it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+TypePairs = tuple[tuple[int, int], ...]
+
+# Tracing takes a size of 0 or 1 for a constant, so every axis that varies is padded to this.
+MIN_SIZE = 2
+
+# The number of a table's points is a multiple of `BLOCK`, and `SIZES` are the numbers that are tried.
 BLOCK = 8
 SIZES = (24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384)
 # A table reaches to this share of the shortest distance met, so that it is seldom outgrown.
 REACH = 0.85
+
+# The axes that change size from batch to batch, for the fields in which that is not just the first axis.
+_VARYING_AXES: dict[str, tuple[int, ...]] = {
+    "vector": (0, 2),
+    "neighbor": (0, 1),
+    "live": (0, 1),
+    "group_sizes": (),
+    "fit": (0, 1),
+    "slope": (0, 1),
+    "reach": (),
+}
 
 
 class Grid(NamedTuple):
@@ -37,44 +58,44 @@ class Grid(NamedTuple):
 
 @lru_cache(maxsize=4)
 def make_grid(points: int, reach: float, device: torch.device) -> Grid:
-    """`points` is a multiple of 8, from 16."""
+    """Return the grid of a table. The number of `points` is a multiple of 8, from 16."""
     index = np.arange(points)
     angle = (index[:, None] + 0.5) * np.pi / points
-    high, low = index - index % BLOCK, index % BLOCK
+    low = index % BLOCK
+    high = index - low
     fit = np.linalg.inv(np.cos(high * angle) * np.cos(low * angle))
     slopes = sum(n * np.sin(n * angle) for n in (high + low, high - low)) / (2 * np.sin(angle))
     slope = np.round(2 * fit @ slopes) / 2  # its entries are whole or half numbers
-    arrays = np.cos(angle[:, 0]), fit, slope, index[::BLOCK], [reach]
+
+    def tensor(array: object) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(array), dtype=torch.float64, device=device)
+
     return Grid(
-        *(torch.tensor(np.ascontiguousarray(each), dtype=torch.float64, device=device) for each in arrays)
+        nodes=tensor(np.cos(angle[:, 0])),
+        fit=tensor(fit),
+        slope=tensor(slope),
+        orders=tensor(index[::BLOCK]),
+        reach=tensor([reach]),
     )
-
-
-# Tracing takes a size of 0 or 1 for a constant, so every axis that varies is padded to this.
-MIN_SIZE = 2
-
-_VARYING: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("neighbor", "live", "fit", "slope"), (0, 1)),
-    **{"vector": (0, 2), "group_sizes": (), "reach": ()},
-}
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to a device without waiting for it, which takes pinned memory."""
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda" and tensor.is_cpu
-        else tensor.to(device)
-    )
+    """Copy a tensor to a device without waiting for it, which takes pinned memory."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class Rows(NamedTuple):
-    """A neighbour list, as rows of equal width whose spare slots are dead.
+    """A neighbour list, as rows of equal width. A slot that holds an edge is *live*, and the rest are *dead*.
 
-    Either row i holds the edges of atom i, or the list is *by type*: a row holds edges of one centre to
-    one neighbour type, an atom has as many rows as it needs, and the rows are sorted by neighbour type
-    and then by centre. A list that forms *angles* also gives an atom as many rows as it needs, at a fixed
-    small width, and each pair of rows with one centre is a tile of width × width angles.
+    A list has one of three layouts:
+
+    - By default, row i holds the edges of atom i.
+    - In a list *by type*, a row holds edges of one centre to one neighbour type. An atom has as many rows as
+      it needs, and the rows are sorted by neighbour type and then by centre.
+    - A list that forms *angles* also gives an atom as many rows as it needs, at a fixed small width. Each
+      pair of rows with one centre is a *tile* of width × width angles.
 
     Attributes:
         vector: (rows, 3, width) from centre to neighbour in Å; beyond the cutoff in dead slots. With the
@@ -101,19 +122,24 @@ class Rows(NamedTuple):
     first: Tensor | None = None
     second: Tensor | None = None
 
+    @property
+    def forms_angles(self) -> bool:
+        return self.first is not None
+
 
 class Graph(NamedTuple):
     """Atoms, sorted by type, and their neighbour lists. It has no frame axis.
 
     Attributes:
-        atype: (atoms,)
+        neighbor_lists: The lists by name, the main one first.
+        atype: (atoms,) the type of each atom.
         first_type: (atoms,) the type of the first atom of each atom's frame.
         group_sizes: (types,) atoms per type.
         fparam, aparam, charge_spin: (atoms, width), where the model reads them.
         grid: If present, a model that can tabulate its embedding does so, on this grid.
     """
 
-    lists: tuple[Rows, ...]
+    neighbor_lists: dict[str, Rows]
     atype: Tensor
     first_type: Tensor
     group_sizes: Tensor
@@ -122,47 +148,95 @@ class Graph(NamedTuple):
     charge_spin: Tensor | None = None
     grid: Grid | None = None
 
-    def flatten(self) -> dict[str, Tensor]:
-        """Name every tensor. For one model, the names and their order never change."""
-        named = {name: value for name, value in self._asdict().items() if isinstance(value, Tensor)}
-        for group, part in (*enumerate(self.lists), ("grid", self.grid)):
-            if part is not None:
-                named |= {
-                    f"{group}.{name}": value for name, value in part._asdict().items() if value is not None
-                }
-        return named
+    @property
+    def main_list(self) -> Rows:
+        """The list with the longest cutoff, which holds the edges of all others too."""
+        return next(iter(self.neighbor_lists.values()))
+
+    @property
+    def lists(self) -> tuple[Rows, ...]:  # OLD
+        return tuple(self.neighbor_lists.values())
 
     @classmethod
-    def unflatten(cls, named: Mapping[str, Tensor]) -> "Graph":
+    def unflatten(cls, named: Mapping[str, Tensor]) -> "Graph":  # OLD
         groups: dict[str, dict[str, Tensor]] = {}
         for path, tensor in named.items():
             group, _, name = path.rpartition(".")
             groups.setdefault(group, {})[name] = tensor
         own, grid = groups.pop(""), groups.pop("grid", None)
-        lists = tuple(Rows(**fields) for fields in groups.values())
+        lists = {name: Rows(**fields) for name, fields in groups.items()}
         return cls(lists, grid=Grid(**grid) if grid else None, **own)
 
+    def flatten(self) -> dict[str, Tensor]:
+        """Return every tensor under a path. For one model, the paths and their order never change."""
+        return {
+            prefix + field: tensor
+            for prefix, record in self._records().items()
+            for field, tensor in _tensors_of(record).items()
+        }
+
     def varying_axes(self) -> list[tuple[int, ...]]:
-        """For each tensor of `flatten`, the axes that change size from batch to batch."""
-        tiled = {str(index) for index, rows in enumerate(self.lists) if rows.first is not None}
-        paths = (name.rpartition(".") for name in self.flatten())
-        return [(0,) if group in tiled else _VARYING.get(name, (0,)) for group, _, name in paths]
+        """Return, for each tensor of `flatten`, the axes that change size from batch to batch."""
+        axes: list[tuple[int, ...]] = []
+        for record in self._records().values():
+            has_fixed_width = isinstance(record, Rows) and record.forms_angles
+            for field in _tensors_of(record):
+                axes.append((0,) if has_fixed_width else _VARYING_AXES.get(field, (0,)))
+        return axes
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Graph":
+        """Return a graph of the same form that holds other tensors, given under the paths of `flatten`."""
+
+        def fields(prefix: str, record: Graph | Rows | Grid) -> dict[str, Any]:
+            return {field: tensors[prefix + field] for field in _tensors_of(record)}
+
+        neighbor_lists = {
+            name: Rows(**fields(f"{position}.", rows))
+            for position, (name, rows) in enumerate(self.neighbor_lists.items())
+        }
+        grid = None if self.grid is None else Grid(**fields("grid.", self.grid))
+        return Graph(neighbor_lists, grid=grid, **fields("", self))
+
+    def vectors(self) -> list[Tensor]:
+        """Return the edge vectors of each list."""
+        return [rows.vector for rows in self.neighbor_lists.values()]
 
     def with_vectors(self, vectors: Sequence[Tensor]) -> "Graph":
-        lists = (rows._replace(vector=vector) for rows, vector in zip(self.lists, vectors, strict=True))
-        return self._replace(lists=tuple(lists))
+        """Return the graph with other edge vectors, given in the order of `vectors()`."""
+        neighbor_lists = {
+            name: rows._replace(vector=vector)
+            for (name, rows), vector in zip(self.neighbor_lists.items(), vectors, strict=True)
+        }
+        return self._replace(neighbor_lists=neighbor_lists)
 
     def with_table(self, points: int, reach: float) -> "Graph":
+        """Return the graph with a grid, so that a model evaluates it through a table of that size."""
         return self._replace(grid=make_grid(points, reach, self.atype.device))
 
     def to(self, device: torch.device) -> "Graph":
         # Group sizes steer a loop on the host; on a device, reading them would stall it.
-        return Graph.unflatten(
+        return self.with_tensors(
             {
-                name: tensor if name.endswith("group_sizes") else send(tensor, device)
-                for name, tensor in self.flatten().items()
+                path: tensor if path.endswith("group_sizes") else send(tensor, device)
+                for path, tensor in self.flatten().items()
             }
         )
+
+    def _records(self) -> "dict[str, Graph | Rows | Grid]":
+        """Return the records that hold tensors, under the prefixes of their paths.
+
+        Packages store these paths, in which a list goes by its position.
+        """
+        records: dict[str, Graph | Rows | Grid] = {"": self}
+        for position, rows in enumerate(self.neighbor_lists.values()):
+            records[f"{position}."] = rows
+        if self.grid is not None:
+            records["grid."] = self.grid
+        return records
+
+
+def _tensors_of(record: Graph | Rows | Grid) -> dict[str, Tensor]:
+    return {field: value for field, value in record._asdict().items() if isinstance(value, Tensor)}
 
 
 class Batch(NamedTuple):
@@ -181,16 +255,16 @@ class Batch(NamedTuple):
     shortest: float
 
     def to(self, device: torch.device) -> "Batch":
-        position, frame = send(self.position, device), send(self.frame, device)
-        return self._replace(graph=self.graph.to(device), position=position, frame=frame)
-
-
-TypePairs = tuple[tuple[int, int], ...]
+        return self._replace(
+            graph=self.graph.to(device),
+            position=send(self.position, device),
+            frame=send(self.frame, device),
+        )
 
 
 @dataclass(frozen=True)
 class ListSpec:
-    """One neighbour list.
+    """What decides the edges and the layout of one neighbour list.
 
     Attributes:
         rcut: Cutoff in Å.
@@ -208,11 +282,12 @@ class ListSpec:
 
     @property
     def capacity(self) -> int:
+        """The number of slots that DeePMD-kit gives an atom, for all neighbour types together."""
         return self.sel if isinstance(self.sel, int) else sum(self.sel)
 
 
 @dataclass(frozen=True)
-class Extra:
+class ExtraInput:
     """An input beside the geometry. `default` stands in where a structure has none."""
 
     width: int
@@ -224,7 +299,7 @@ class GraphSpec:
     """Everything that decides the graph of a batch.
 
     Attributes:
-        lists: The main list, then its sub-lists.
+        neighbor_lists: The lists by name, the main one first.
         truncate: Whether the lists are cut at their capacity, as in DeePMD-kit.
         removed_pairs: Type pairs whose edges become empty slots.
         silent_pairs: Type pairs whose edges add nothing but still occupy a slot.
@@ -233,9 +308,23 @@ class GraphSpec:
     """
 
     n_types: int
-    lists: tuple[ListSpec, ...]
+    neighbor_lists: dict[str, ListSpec]
     truncate: bool
     removed_pairs: TypePairs
     silent_pairs: TypePairs
-    extras: dict[str, Extra]
+    extras: dict[str, ExtraInput]
     dtype: torch.dtype
+
+    @property
+    def main_list(self) -> ListSpec:
+        """The list with the longest cutoff, which holds the edges of all others too."""
+        return next(iter(self.neighbor_lists.values()))
+
+    @property
+    def rcut(self) -> float:
+        """The longest cutoff in Å, up to which neighbours are searched."""
+        return self.main_list.rcut
+
+    @property
+    def lists(self) -> tuple[ListSpec, ...]:  # OLD
+        return tuple(self.neighbor_lists.values())

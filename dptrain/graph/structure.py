@@ -1,7 +1,8 @@
 """A set of atoms as a model sees it, and its cell, which may be periodic in some directions only."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,14 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Periodicity = tuple[bool, bool, bool]
+
+# The values that `charge_spin` may have.
+CHARGES = range(-100, 100)
+SPINS = range(100)
+
+# A cell is flat below this fraction of the volume of a right-angled cell with the same edges. The fraction
+# lies above the rounding of float32.
+_FLAT = 1e-6
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Structure:
         fparam: (numb_fparam,) frame parameters.
         aparam: (atoms, numb_aparam) atom parameters.
         charge_spin: (2,) total charge and spin.
+        origin: Where it came from, for error messages.
         pbc: Whether it repeats along each vector of `box`, if it has one.
     """
 
@@ -32,33 +42,51 @@ class Structure:
     aparam: Floats | None = None
     charge_spin: Floats | None = None
     origin: str = "the structure"
-    """Where it came from, for error messages."""
     pbc: Periodicity = (True, True, True)
 
 
-# As a fraction of the volume of a right-angled cell with the same edges; above float32 rounding.
-_FLAT = 1e-6
-
-
 def has_volume(box: Floats) -> bool:
+    """Tell whether three lattice vectors span a cell that is not flat."""
     # In plain Python, since this runs for every frame and NumPy's calls would take ten times as long.
-    (a, b, c), (d, e, f), (g, h, i) = rows = box.tolist()
+    rows = box.tolist()
+    (a, b, c), (d, e, f), (g, h, i) = rows
     volume = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
     return bool(abs(volume) > _FLAT * math.prod(math.hypot(*row) for row in rows))
 
 
 def completed(box: Floats, pbc: Periodicity) -> Floats:
     """Replace the vectors that are not periodic by unit vectors at right angles to the rest."""
-    periodic, box = np.array(pbc), box.copy()
-    box[~periodic] = np.linalg.svd(box * periodic[:, None])[2][periodic.sum() :]
+    periodic = np.array(pbc)
+    # The trailing right singular vectors are at right angles to all rows.
+    directions = np.linalg.svd(box * periodic[:, None]).Vh
+    box = box.copy()
+    box[~periodic] = directions[periodic.sum() :]
     return box
 
 
 def wrapped(coord: Floats, box: Floats, pbc: Periodicity) -> Floats:
-    """The images of (atoms, 3) that lie in the cell."""
+    """Return the images of (atoms, 3) positions that lie in the cell."""
     return coord - np.floor(coord @ np.linalg.inv(box)) * pbc @ box
 
 
 def shortened(offsets: Floats, box: Floats, pbc: Periodicity) -> Floats:
-    """The images of (atoms, 3) that lie within half a cell of the origin."""
+    """Return the images of (atoms, 3) vectors that lie within half a cell of the origin."""
     return offsets - np.round(offsets @ np.linalg.inv(box)) * pbc @ box
+
+
+def crop(structures: Sequence[Structure], n_atoms: int) -> list[Structure]:
+    """Return the leading structures, up to `n_atoms` in all. The last may be cut to a ball of atoms."""
+    kept = []
+    for structure in structures:
+        offsets = structure.coord - structure.coord[0]
+        if structure.box is not None:
+            offsets = shortened(offsets, structure.box, structure.pbc)
+        near = np.sort(np.argsort(np.linalg.norm(offsets, axis=1))[:n_atoms])
+        aparam = None if structure.aparam is None else structure.aparam[near]
+        kept.append(
+            replace(structure, coord=structure.coord[near], atype=structure.atype[near], aparam=aparam)
+        )
+        n_atoms -= len(near)
+        if n_atoms == 0:
+            break
+    return kept

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.model import FittingConfig
-from dptrain.graph.graph import Extra, Graph
+from dptrain.graph.graph import ExtraInput, Graph
 from dptrain.model.layers import Groups, Linear, Net, take
 
 
@@ -34,12 +34,12 @@ class Fitting(nn.Module):
         self.per_type = per_type
         self.fparam = Standardize(config.numb_fparam) if config.numb_fparam else None
         self.aparam = Standardize(config.numb_aparam) if config.numb_aparam else None
-        self.extras: dict[str, Extra] = {}
+        self.extras: dict[str, ExtraInput] = {}
         if config.numb_fparam:
             default = None if config.default_fparam is None else tuple(config.default_fparam)
-            self.extras["fparam"] = Extra(config.numb_fparam, default)
+            self.extras["fparam"] = ExtraInput(config.numb_fparam, default)
         if config.numb_aparam and not config.use_aparam_as_mask:
-            self.extras["aparam"] = Extra(config.numb_aparam)
+            self.extras["aparam"] = ExtraInput(config.numb_aparam)
         case = torch.zeros(config.dim_case_embd, dtype=torch.float64) if config.dim_case_embd else None
         self.register_buffer("case_embd", case)
 

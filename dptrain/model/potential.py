@@ -49,7 +49,7 @@ class Potential(nn.Module):
         self.register_buffer("counted", torch.tensor(counted), persistent=False)
         self.graph_spec = GraphSpec(
             n_types=n_types,
-            lists=self.descriptor.lists,
+            neighbor_lists=dict(zip(config.descriptor.neighbor_lists(), self.descriptor.lists, strict=True)),
             truncate=config.truncate_neighbors,
             removed_pairs=_pairs(config.pair_exclude_types),
             silent_pairs=_pairs(config.descriptor.exclude_types),

@@ -6,13 +6,14 @@ step, and iterates in bfloat16, which many CPUs only emulate.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dptrain.config.optimizer import OptimizerConfig
+from dptrain.model.layers import Linear
 
 # An iteration maps each singular value x to a x + b x³ + c x⁵. A round is one or more iterations that are
 # done on the Gram matrix, which is the small one, and then applied at once.
@@ -51,6 +52,12 @@ def orthogonalised(matrices: Tensor, *, gram: bool) -> Tensor:
     return x.mT if tall else x
 
 
+def muon_matrices(models: Iterable[nn.Module]) -> set[nn.Parameter]:
+    """Return the weights that Muon updates: the matrices that are more than one row or column."""
+    layers = (module for model in models for module in model.modules() if isinstance(module, Linear))
+    return {layer.w for layer in layers if min(layer.w.shape[-2:]) > 1}
+
+
 class Muon:
     """For weights of shape (m, n) or (matrices, m, n)."""
 
@@ -58,7 +65,15 @@ class Muon:
         self._weights, self._config = weights, config
         self.state: dict[str, dict[str, Tensor]] = {}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """Return the memory of each weight, by the weight's name."""
+        return self.state
+
+    def restore(self, state: Mapping[str, Any]) -> None:  # OLD
+        self.load_state_dict(state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up a saved memory. A weight that had another rule then, or none, starts afresh."""
         self.state = {
             name: {key: value.to(weight) for key, value in state[name].items()}
             for name, weight in self._weights.items()

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from dptrain.graph.graph import Extra, Grid, ListSpec
+from dptrain.graph.graph import ExtraInput, Grid, ListSpec
 
 
 class Descriptor(nn.Module):
@@ -27,7 +27,7 @@ class Descriptor(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.extras: dict[str, Extra] = {}
+        self.extras: dict[str, ExtraInput] = {}
 
     def series(self, grid: Grid) -> Tensor:
         """(tabulated_nets, points, channels): the coefficients that stand in for the nets on this grid."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dptrain.config.descriptors.dpa3 import DPA3Config, RepflowConfig
 from dptrain.config.sel import capacity
-from dptrain.graph.graph import Extra, Graph, ListSpec, Rows
+from dptrain.graph.graph import ExtraInput, Graph, ListSpec, Rows
 from dptrain.model.activations import activation
 from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.descriptors.messages import Merge, symmetrize
@@ -192,7 +192,7 @@ class DPA3(Descriptor):
         self.charge_spin = ChargeSpin(flow.n_dim) if config.add_chg_spin_ebd else None
         if config.add_chg_spin_ebd:
             default = config.default_chg_spin
-            self.extras["charge_spin"] = Extra(2, None if default is None else tuple(default))
+            self.extras["charge_spin"] = ExtraInput(2, None if default is None else tuple(default))
         self.edge_embd = Linear(1, flow.e_dim)
         self.angle_embd = Linear(1, flow.a_dim, bias=False)
         self.layers = nn.ModuleList(
