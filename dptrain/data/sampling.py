@@ -142,11 +142,11 @@ class Sampler:
             chosen = self._some_frames(number, min(self.batch_sizes[number], system.n_frames))
             yield system.frames(chosen), self.probabilities[number]
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return the position in the sequence as plain data."""
         return {"data": self._fingerprint, "seed": self._seed, "draws": self.draws}
 
-    def restore(self, state: dict[str, Any]) -> bool:
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
         """Continue from `state`, under its seed.
 
         Returns False, and starts from the beginning, if it was saved for other systems or batch sizes.
@@ -155,6 +155,9 @@ class Sampler:
         self._seed = state["seed"] if same else self._seed
         self.seek(state["draws"] if same else 0)
         return same
+
+    state = state_dict
+    restore = load_state_dict
 
     def _some_frames(self, number: int, count: int) -> list[int]:
         rng = generator(self._seed, STATISTICS, number)
@@ -221,12 +224,12 @@ class BatchGroups:
 
 def order_state(sampler: Sampler, position: Position) -> dict[str, Any]:
     """The plain data from which `resume_order` goes on."""
-    return sampler.state() | position._asdict()
+    return sampler.state_dict() | position._asdict()
 
 
 def resume_order(sampler: Sampler, state: dict[str, Any], size: int) -> tuple[BatchGroups, bool]:
     """Also return whether the order goes on. It starts afresh for other systems or batch sizes."""
-    same = sampler.restore(state)
+    same = sampler.load_state_dict(state)
     return BatchGroups(
         sampler, size, Position(*map(state.__getitem__, Position._fields)) if same else None
     ), same
