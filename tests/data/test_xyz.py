@@ -92,6 +92,26 @@ def test_every_spelling_gives_the_same_frames(spelling):
     assert_whole(read(SPELLINGS[spelling] + CLEAN + SPELLINGS[spelling]), 3)
 
 
+def soundness(text):
+    """Whether each frame can be read, when the file is opened as `model-devi` opens it."""
+    Path("a.xyz").write_text(text)
+    (source,) = find.open_sources(["a.xyz"], Needs(["O", "H"], labels=False), keep_unreadable=True)
+    return [bool(np.isfinite(record["coord"]).all()) for record in source.read(range(len(source.contents)))]
+
+
+@pytest.mark.parametrize("sound", [CLEAN, "2\n\nO 0 0 0\nH 1 0.5 0\n"])
+@pytest.mark.parametrize("junk", ["ERROR: Lost atoms\n", "ERROR: Lost atoms: 1\nLast command\n", "\0" * 99])
+def test_junk_after_the_last_frame_is_no_fault_of_that_frame(sound, junk):
+    assert soundness(sound + sound + junk) == [True, True, False]
+    with pytest.raises(UserError, match="line 9: frame 2 should begin with its number of atoms"):
+        read()
+
+
+@pytest.mark.parametrize("damaged", ["ERROR: Lost atoms\n" + CLEAN, "\0\0" + CLEAN, "1" + CLEAN[1:]])
+def test_frames_around_a_damaged_one_keep_their_numbers(damaged):
+    assert soundness(CLEAN + damaged + CLEAN) == [True, False, True]
+
+
 def test_three_numbers_are_the_diagonal_of_the_cell():
     (only,) = read(CLEAN.replace(LATTICE, "Lattice=[4, 5, 6]"))
     np.testing.assert_array_equal(only.structure.box, np.diag([4, 5, 6]))

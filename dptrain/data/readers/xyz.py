@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,7 @@ _STRUCTURE_KEY = re.compile("lattice|properties|pbc|fparam|charge|spin|charge_sp
 _LABEL_KEY = re.compile("energ|virial|stress|weight", re.IGNORECASE)
 # Files that were joined with `cat` may each have brought a byte-order mark.
 _COUNT = re.compile(r"\ufeff?\s*0*([1-9][0-9]{0,8})\s*")
+_NUMBER_START = re.compile(r"[-+]?(\.?\d|(nan|inf|infinity)$)", re.IGNORECASE)
 _PLAIN_COLUMNS = "species:S:1:pos:R:3"
 # ASE's own names for them work in its files too.
 _OWN_COLUMNS = {
@@ -55,8 +56,15 @@ _OWN_COLUMNS = {
     "numbers": "Z",
 }
 _FORTRAN_EXPONENTS = str.maketrans("dD", "ee")
+# The lines that are kept beyond a frame's end. They reach the first atom of a frame whose count is damaged.
+_EXTRA_LINES = 3
 
-Line = tuple[int, str]
+
+class Line(NamedTuple):
+    """A line of the file, with its number from 1."""
+
+    number: int
+    text: str
 
 
 def read_xyz(path: Path, *, labels: bool) -> Iterator[Entry | UserError]:
@@ -68,8 +76,8 @@ def read_xyz(path: Path, *, labels: bool) -> Iterator[Entry | UserError]:
     try:
         # Bytes that are not UTF-8 do no harm in a comment, and spoil only their own frame in a number.
         with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", errors="replace") as file:
-            for frame, block in enumerate(_blocks(file)):
-                place = f"{path}, line {block[0][0]}: frame {frame}"
+            for frame, block in enumerate(_frames(file)):
+                place = f"{path}, line {block[0].number}: frame {frame}"
                 try:
                     comment, rows = _divided(block, place)
                     info = _keys(comment, labels=labels) if "=" in comment else {}
@@ -82,8 +90,50 @@ def read_xyz(path: Path, *, labels: bool) -> Iterator[Entry | UserError]:
         yield UserError(f"{path} is cut short or cannot be read ({cause(error)}). Write or copy it again.")
 
 
+def _frames(file: Iterable[str]) -> Iterator[list[Line]]:
+    """Yield the lines of each frame.
+
+    Text after a complete frame, such as the message of a crashed job, is a fault of what follows. It takes a
+    frame number only if it has atoms or ends the file, so that later frames keep their numbers.
+    """
+    stray: list[Line] = []
+    for block in _blocks(file):
+        own, extra = _split_after_atoms(block)
+        yield stray + own
+        stray = extra
+        if any(_has_same_columns(line, own[-1]) for line in extra):  # a frame whose count is damaged
+            yield extra
+            stray = []
+    if stray:
+        yield stray
+
+
+def _split_after_atoms(block: list[Line]) -> tuple[list[Line], list[Line]]:
+    """Divide a block after the atoms that its count promises, unless yet another atom follows them."""
+    if count := _COUNT.fullmatch(block[0].text):
+        end = _header_length(block) + int(count[1])
+        if len(block) > end and not _has_same_columns(block[end], block[end - 1]):
+            return block[:end], block[end:]
+    return block, []
+
+
+def _has_same_columns(line: Line, atom: Line) -> bool:
+    """Return whether a line has as many words as an atom's, and numbers in the same places."""
+
+    def numeric(text: str) -> list[bool]:
+        return [_NUMBER_START.match(word) is not None for word in text.split()]
+
+    return numeric(line.text) == numeric(atom.text)
+
+
+def _header_length(block: list[Line]) -> int:
+    """Return the number of lines before the atoms. Blank lines may precede the keys, or take their place."""
+    has_comment = len(block) > 1 and (block[1].number == block[0].number + 1 or "=" in block[1].text)
+    return 2 if has_comment else 1
+
+
 def _blocks(file: Iterable[str]) -> Iterator[list[Line]]:
-    """The lines that are not blank, from one count of atoms to the next."""
+    """Yield the lines that are not blank, from one count of atoms to the next."""
     block: list[Line] = []
     room = 0
     try:
@@ -91,14 +141,14 @@ def _blocks(file: Iterable[str]) -> Iterator[list[Line]]:
             if line.isspace():
                 continue
             # The line right after a count is a comment, which may be a number too.
-            is_comment = len(block) == 1 and room and block[0][0] == number - 1
+            is_comment = len(block) == 1 and room and block[0].number == number - 1
             if not is_comment and (count := _COUNT.fullmatch(line)):
                 if block:
                     yield block
                 block = []
                 room = int(count[1]) + 2
-            if len(block) <= room:  # one line too many is enough to tell
-                block.append((number, line))
+            if len(block) < room + _EXTRA_LINES:
+                block.append(Line(number, line))
     except DECOMPRESSION_ERRORS:
         if block and len(block) == room:  # the damage begins after a whole frame
             yield block
@@ -108,14 +158,15 @@ def _blocks(file: Iterable[str]) -> Iterator[list[Line]]:
 
 
 def _divided(block: list[Line], place: str) -> tuple[str, list[Line]]:
-    """The line of keys, and those of the atoms."""
-    (number, first), *rows = block
+    """Return a frame's line of keys, and the lines of its atoms."""
+    number, first = block[0]
     if number == 1 and "\0" in first:
         raise UserError(f"{place} is not UTF-8 text. Save it as UTF-8, or unpack it if it is compressed.")
     if not (count := _COUNT.fullmatch(first)):
         raise UserError(f'{place} should begin with its number of atoms, and not with "{_shown(first)}".')
-    # Blank lines may come before the keys, or in their place.
-    comment = rows.pop(0)[1] if rows and (rows[0][0] == number + 1 or "=" in rows[0][1]) else ""
+    n_header = _header_length(block)
+    comment = block[1].text if n_header == 2 else ""
+    rows = block[n_header:]
     if len(rows) < (n_atoms := int(count[1])):
         raise UserError(f"{place} is cut short: it has {len(rows)} of its {n_atoms} atoms.")
     if len(rows) > n_atoms:
