@@ -20,6 +20,7 @@ import torch
 
 from dptrain.compile import internals
 from dptrain.compile.options import cpu_name
+from dptrain.config.marks import Untraced
 from dptrain.errors import message_of
 from dptrain.files import drop_abandoned, replacing, usual_cache_root
 from dptrain.model.potential import Potential
@@ -30,12 +31,6 @@ Loaded = TypeVar("Loaded")
 
 # The packages whose code can change a program.
 _SOURCES = ("compile", "model", "graph", "config")
-# Keys that reach a program only through the values of its inputs. The tasks of a run often differ in them.
-_UNTRACED = {
-    *("seed", "type_map", "preset_out_bias", "rcond", "data_stat_nbatch", "data_stat_protect"),
-    *("default_fparam", "default_chg_spin", "atom_exclude_types", "pair_exclude_types"),
-    "lone_atom_energies",
-}
 # The tables in which a section of the input describes keys that are not its fields.
 _DESCRIBED_KEYS = ("folded", "foreign")
 
@@ -44,7 +39,7 @@ def program_path(model: Potential, options: dict[str, Any], **form: bool) -> Pat
     """Return a path that changes with everything that the program depends on, which the weights are not."""
     device = model.device
     facts = {
-        "model": _traced_part(model.config.model_dump(mode="json")),
+        "model": model.config.dump_without(Untraced),
         "tensors": [(each.shape, each.requires_grad) for each in (*model.parameters(), *model.buffers())],
         "form": form,
         "options": options,
@@ -102,12 +97,6 @@ def _places(path: Path) -> Iterator[Path]:
     usual = usual_cache_root()
     if usual is not None and not path.is_relative_to(usual):
         yield usual.joinpath(*path.parts[-3:])
-
-
-def _traced_part(section: Any) -> Any:
-    if not isinstance(section, dict):
-        return section
-    return {key: _traced_part(value) for key, value in section.items() if key not in _UNTRACED}
 
 
 def _digest(text: str) -> str:
