@@ -1,4 +1,8 @@
-"""Making the models of a run from pretrained ones, for other elements and other data."""
+"""Making the models of a run from pretrained ones, for other elements and other data.
+
+`Pretrained` picks the branch from which each task starts. `tuned_config` and `with_new_slots` settle the
+task's options, `take_weights` copies the weights, and `adapt_bias` fits the bias to the new energies.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -7,14 +11,15 @@ from typing import NamedTuple
 
 from torch import nn
 
+from dptrain.config.input import SINGLE_TASK, task_prefix
+from dptrain.config.marks import FreeOnFinetune
 from dptrain.config.model import ModelConfig
 from dptrain.config.multi_task import NEW_FITTING
 from dptrain.config.retype import retyped, with_types_of
 from dptrain.config.sel import replaced, resolve_sel
 from dptrain.data.sampling import Sampler
 from dptrain.errors import UserError
-from dptrain.formats.any_model import check_head, locate_model, read_model
-from dptrain.formats.checkpoint import DeepmdCheckpointError, is_torch_data, read_checkpoint
+from dptrain.formats.any_model import identify
 from dptrain.model.potential import Potential
 from dptrain.model.retype import transplant
 from dptrain.model.statistics import refit_bias
@@ -22,13 +27,17 @@ from dptrain.train.setup.inherit import inherited_config
 
 log = logging.getLogger(__name__)
 
-_SINGLE = "Default"  # DeePMD-kit's name for the only branch of a model
+_DEFAULT_BRANCH = "Default"  # DeePMD-kit's name for the only branch of a model
+_MAX_LISTED_TYPES = 10
 
 
 class PretrainedBranch(NamedTuple):
-    """What a task inherits: the descriptor of `model` and, if `with_fitting`, the rest of it.
+    """The pretrained model from which one task starts.
 
-    A task that `goes_on` is that branch itself, with data like its own.
+    Attributes:
+        name: Names the model in messages.
+        with_fitting: Whether the task takes the fitting net and the bias, and not only the descriptor.
+        goes_on: Whether the task continues the branch of its own name, with data like that branch's.
     """
 
     model: Potential
@@ -38,131 +47,159 @@ class PretrainedBranch(NamedTuple):
 
 
 class Pretrained:
-    """Each branch is read once, since one of DeePMD-kit's takes two runs of `dp`."""
+    """The file that `--init-model` or `--finetune` names, from which each task picks a branch."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._branches = locate_model(path, first_suffix=".pt"), list[str]()
-        self._models: dict[str | None, Potential] = {}
-        if is_torch_data(self._path):
-            try:
-                self._models = {
-                    name or None: model for name, model in read_checkpoint(self._path).models.items()
-                }
-                self._branches = [name for name in self._models if name]
-            except DeepmdCheckpointError as found:
-                self._branches = found.branches
+        self._file = identify(path, first_suffix=".pt")
 
     def for_init_model(self, task: str, branch: str | None) -> PretrainedBranch:
-        if task and task not in self._branches:
-            raise UserError(f'{self._path} has no branch "{task}". --finetune can start a new task from it.')
-        return self._parent(task or branch, with_fitting=True)
+        """Return the branch that has the task's name. The single task takes `branch`."""
+        if task == SINGLE_TASK:
+            return self._read(branch, with_fitting=True)
+        if task not in self._file.branches:
+            raise UserError(
+                f'{self._file.path} has no branch "{task}". --finetune can start a new task from it.'
+            )
+        return self._read(task, with_fitting=True)
 
     def for_finetune(self, task: str, branch: str | None) -> PretrainedBranch:
-        """Without a `branch`, a task goes on from its namesake, or else gets a new fitting net."""
-        if branch is None and (task in self._branches or not (task or self._branches)):
-            return self._parent(task or None, with_fitting=True)._replace(goes_on=bool(task))
-        if branch not in (None, NEW_FITTING):
-            return self._parent(
-                None if branch == _SINGLE and not self._branches else branch, with_fitting=True
-            )
+        """Return the branch from which a task is fine-tuned.
+
+        If no `branch` is named, the task continues the branch of its own name, or else gets a new fitting
+        net.
+        """
+        branches = self._file.branches
         if branch is None:
-            key = f"model.model_dict.{task}.finetune_head" if task else "--model-branch"
-            choices = ", ".join(self._branches or [_SINGLE])
+            if task in branches:
+                return self._read(task, with_fitting=True)._replace(goes_on=True)
+            if task == SINGLE_TASK and not branches:
+                return self._read(None, with_fitting=True)
+            key = "--model-branch" if task == SINGLE_TASK else f"model.model_dict.{task}.finetune_head"
+            choices = ", ".join(branches or [_DEFAULT_BRANCH])
             log.info(f"No branch is named for the fitting net; {key} may be one of {choices}.")
-        return self._parent(next(iter(self._branches), None), with_fitting=False)
+        if branch in (None, NEW_FITTING):
+            return self._read(branches[0] if branches else None, with_fitting=False)
+        if branch == _DEFAULT_BRANCH and not branches:
+            return self._read(None, with_fitting=True)
+        return self._read(branch, with_fitting=True)
 
-    def _parent(self, head: str | None, *, with_fitting: bool) -> PretrainedBranch:
-        if head not in self._models:
-            if head is None:
-                check_head(self._path, head, self._branches)
-            self._models[head] = read_model(self._path, head).model
-        name = str(self._path) if head is None else f"the branch {head} of {self._path}"
-        return PretrainedBranch(self._models[head], name, with_fitting)
-
-
-# These go with the data, and are no part of the architecture.
-_TUNABLE = frozenset(
-    {
-        *("precision", "atom_exclude_types", "pair_exclude_types", "default_fparam", "default_chg_spin"),
-        *("seed", "data_stat_nbatch", "data_stat_protect", "rcond", "preset_out_bias", "lone_atom_energies"),
-    }
-)
+    def _read(self, branch: str | None, *, with_fitting: bool) -> PretrainedBranch:
+        path = self._file.path
+        name = str(path) if branch is None else f"the branch {branch} of {path}"
+        return PretrainedBranch(self._file.read(branch).model, name, with_fitting)
 
 
-def with_script_of(parent: PretrainedBranch, wanted: ModelConfig) -> ModelConfig:
-    """Take the options of the parts that are inherited, apart from `trainable`."""
-    stored = retyped(parent.model.config, wanted.type_map)
-    for part in ("descriptor", "fitting_net")[: 1 + parent.with_fitting]:
-        wanted = replaced(
-            wanted, part, replaced(getattr(stored, part), "trainable", getattr(wanted, part).trainable)
-        )
+def with_script_of(pretrained: PretrainedBranch, wanted: ModelConfig) -> ModelConfig:
+    """Return the input's section with the pretrained options of each inherited part, but for `trainable`."""
+    stored = retyped(pretrained.model.config, wanted.type_map)
+    inherited_parts = ["descriptor", "fitting_net"] if pretrained.with_fitting else ["descriptor"]
+    for part in inherited_parts:
+        options = replaced(getattr(stored, part), "trainable", getattr(wanted, part).trainable)
+        wanted = replaced(wanted, part, options)
     return wanted
 
 
-def tuned_config(wanted: ModelConfig, parent: PretrainedBranch) -> ModelConfig:
-    """Refuse another architecture. New types may still lack their slots; see `with_new_slots`."""
-    old = parent.model.config.type_map
-    if not set(wanted.type_map) & set(old):
-        raise UserError(
-            f"model.type_map has {', '.join(wanted.type_map[:10])}, and {parent.name} knows none of them: it "
-            f"has {', '.join(old[:10])}{', ...' * (len(old) > 10)}. Types are matched by name."
-        )
-    longer = with_types_of(wanted, parent.model.config)
-    if kept := longer.type_map[len(wanted.type_map) :]:
+def tuned_config(wanted: ModelConfig, pretrained: PretrainedBranch) -> ModelConfig:
+    """Return the options of the fine-tuned model, or refuse an input with another architecture.
+
+    New types may still lack their slots; see `with_new_slots`.
+    """
+    _check_common_types(wanted, pretrained)
+    old_types = pretrained.model.config.type_map
+    extended = with_types_of(wanted, pretrained.model.config)
+    if kept := extended.type_map[len(wanted.type_map) :]:
         log.info(f"model.type_map also keeps {', '.join(kept)}, whose slots are a part of this descriptor.")
-    stored = retyped(parent.model.config, longer.type_map)
-    given = longer.descriptor.neighbor_lists()
+
+    # The input is compared with the pretrained section, so that section first takes all that may be new.
+    stored = retyped(pretrained.model.config, extended.type_map)
+    wanted_lists = extended.descriptor.neighbor_lists()
     for key, request in stored.descriptor.neighbor_lists().items():
-        if key in given and isinstance(request.sel, list) and isinstance(asked := given[key].sel, list):
+        wanted_sel = wanted_lists[key].sel if key in wanted_lists else None
+        if isinstance(request.sel, list) and isinstance(wanted_sel, list):
             sel = [
-                has if name in old else new
-                for name, has, new in zip(stored.type_map, request.sel, asked, strict=True)
+                stored_slots if name in old_types else wanted_slots
+                for name, stored_slots, wanted_slots in zip(
+                    stored.type_map, request.sel, wanted_sel, strict=True
+                )
             ]
             stored = replaced(stored, f"descriptor.{key}", sel)
-    if not parent.with_fitting:
-        stored = replaced(stored, "fitting_net", longer.fitting_net)
-    return inherited_config(longer, stored, parent.name, "--use-pretrain-script takes its options.", _TUNABLE)
+    if not pretrained.with_fitting:
+        stored = replaced(stored, "fitting_net", extended.fitting_net)
+    remedy = "--use-pretrain-script takes its options."
+    return inherited_config(extended, stored, pretrained.name, remedy, free=FreeOnFinetune)
+
+
+def _check_common_types(wanted: ModelConfig, pretrained: PretrainedBranch) -> None:
+    """Refuse an input that has none of the pretrained types."""
+    old_types = pretrained.model.config.type_map
+    if set(wanted.type_map) & set(old_types):
+        return
+    wanted_names = ", ".join(wanted.type_map[:_MAX_LISTED_TYPES])
+    old_names = ", ".join(old_types[:_MAX_LISTED_TYPES])
+    if len(old_types) > _MAX_LISTED_TYPES:
+        old_names += ", ..."
+    raise UserError(
+        f"model.type_map has {wanted_names}, and {pretrained.name} knows none of them: it has {old_names}. "
+        "Types are matched by name."
+    )
 
 
 def with_new_slots(
-    config: ModelConfig, parent: PretrainedBranch, largest: dict[str, list[int]] | None
+    config: ModelConfig, pretrained: PretrainedBranch, largest: dict[str, list[int]] | None
 ) -> ModelConfig:
-    """Where each type has a capacity, fit those of new types to the `largest` neighbour counts."""
-    is_new = [name not in parent.model.config.type_map for name in config.type_map]
+    """Give new types enough slots, in each neighbour list that has a capacity for each type.
+
+    Args:
+        largest: The neighbour counts of the training data, as `resolve_sel` takes them.
+    """
+    old_types = pretrained.model.config.type_map
+    new_types = [index for index, name in enumerate(config.type_map) if name not in old_types]
+    if not new_types:
+        return config
     for key, request in config.descriptor.neighbor_lists().items():
-        if not isinstance(sel := request.sel, list) or not any(is_new):
+        if not isinstance(request.sel, list):
             continue
-        unset = any(new and not size for new, size in zip(is_new, sel, strict=True))
-        asked = replaced(config, f"descriptor.{key}", "auto") if unset else config
-        fitted = resolve_sel(asked, largest)[0].descriptor.neighbor_lists()[key].sel
+        sel = list(request.sel)
+        all_have_slots = all(sel[index] for index in new_types)
+        to_resolve = config if all_have_slots else replaced(config, f"descriptor.{key}", "auto")
+        resolved, _ = resolve_sel(to_resolve, largest)
+        fitted = resolved.descriptor.neighbor_lists()[key].sel
         assert isinstance(fitted, list)
-        sel = [max(size, fit) if new else size for new, size, fit in zip(is_new, sel, fitted, strict=True)]
+        for index in new_types:
+            sel[index] = max(sel[index], fitted[index])
         config = replaced(config, f"descriptor.{key}", sel)
         log.info(f"model.descriptor.{key} is {sel}, with the slots of the new types.")
     return config
 
 
-def take_weights(models: Mapping[str, Potential], parents: Mapping[str, PretrainedBranch]) -> None:
-    """Over fresh weights and statistics. A shared part comes from the first task that inherits it."""
+def take_weights(models: Mapping[str, Potential], branches: Mapping[str, PretrainedBranch]) -> None:
+    """Copy each task's pretrained weights and statistics over the fresh ones of its model.
+
+    A shared part comes from the first task that inherits it. Tasks that take a fitting net come first.
+    """
     filled: set[nn.Module] = set()
-    for task in sorted(models, key=lambda task: not parents[task].with_fitting):
-        model, parent = models[task], parents[task]
-        transplant(model, parent.model, filled, fitting=parent.with_fitting)
-        net = "is another task's" if model.fitting.net in filled else "starts afresh"
-        taken = "The weights come" if parent.with_fitting else "The descriptor comes"
-        new = [name for name in model.config.type_map if name not in parent.model.config.type_map]
-        fresh = f" It does not know {', '.join(new)}, which start from random weights." if new else ""
-        log.info(f"{f'{task}: ' * bool(task)}{taken} from {parent.name}.{fresh}")
-        if not parent.with_fitting:
-            log.info(f"{f'{task}: ' * bool(task)}The fitting net {net}.")
+    for task in sorted(models, key=lambda task: not branches[task].with_fitting):
+        model = models[task]
+        pretrained = branches[task]
+        transplant(model, pretrained.model, filled, fitting=pretrained.with_fitting)
+
+        taken = "The weights come" if pretrained.with_fitting else "The descriptor comes"
+        line = f"{task_prefix(task)}{taken} from {pretrained.name}."
+        old_types = pretrained.model.config.type_map
+        if new_types := [name for name in model.config.type_map if name not in old_types]:
+            line += f" It does not know {', '.join(new_types)}, which start from random weights."
+        log.info(line)
+        if not pretrained.with_fitting:
+            origin = "is another task's" if model.fitting.net in filled else "starts afresh"
+            log.info(f"{task_prefix(task)}The fitting net {origin}.")
 
 
 def adapt_bias(task: str, model: Potential, training: Sampler) -> None:
-    """Fit it to what the model misses of the new energies."""
-    before, where = model.bias.clone(), f"{task}: " * bool(task)
+    """Refit a model's bias to what the model misses of the task's energies, and log how far it moves."""
+    old_bias = model.bias.clone()
     if n_frames := refit_bias(model, training.statistics_sample(model.config.data_stat_nbatch)):
-        moves = zip(model.config.type_map, (model.bias - before).tolist(), strict=True)
+        moves = zip(model.config.type_map, (model.bias - old_bias).tolist(), strict=True)
         listed = ", ".join(f"{name} {move:+.6g}" for name, move in moves if move) or "nothing"
-        log.info(f"{where}Refitted on {n_frames} frames, the bias moves by {listed} eV.")
+        log.info(f"{task_prefix(task)}Refitted on {n_frames} frames, the bias moves by {listed} eV.")
     else:
-        log.info(f"{where}The bias stays, since the sample of the data has no energy.")
+        log.info(f"{task_prefix(task)}The bias stays, since the sample of the data has no energy.")

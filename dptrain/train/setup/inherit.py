@@ -1,14 +1,21 @@
-"""Starting from a stored model, under an input that must describe it."""
+"""Starting from a stored model, under an input that must describe it.
+
+In this module, `wanted` is the `model` section of the input and `stored` is that of the stored model. The
+marks in `config/marks.py` say in which keys the two may differ.
+"""
 
 import json
 import logging
 from collections.abc import Iterator, Mapping, Set
+from operator import attrgetter
 from typing import Any
 
 import torch
 
+from dptrain.config.differences import Difference, differences
 from dptrain.config.input import Plan
 from dptrain.config.load import parse_model
+from dptrain.config.marks import Changeable, FreeOnInitModel, InitOnly, Mark
 from dptrain.config.model import ModelConfig
 from dptrain.config.retype import has_slots_per_type, retyped, with_types_of
 from dptrain.config.sel import replaced
@@ -19,34 +26,32 @@ from dptrain.model.sharing import linked_models
 
 log = logging.getLogger(__name__)
 
-# These act only when a model is first made.
-_SPENT = {
-    *("seed", "data_stat_nbatch", "data_stat_protect", "rcond", "preset_out_bias", "set_davg_zero"),
-    *("fix_stat_std", "update_residual", "update_residual_init", "lone_atom_energies"),
-}
-# Of those, a new run takes these from its input, even if --init-model gives it the weights.
-OF_A_NEW_RUN = frozenset({"lone_atom_energies"})
-# These may change from run to run.
-_CHANGEABLE = {"trainable", "trainable_ln", "truncate_neighbors"}
-# Tables whose keys are the user's.
+OF_A_NEW_RUN = FreeOnInitModel
 _MAPPINGS = ("exclude_frames", "label_keys", "compile_options")
+_MAX_LISTED = 10
 # In eV. A smaller move of a bias may be the rounding of float32.
 _NOTABLE_MOVE = 1e-4
 
 
 def with_stored_nets(wanted: ModelConfig, stored: ModelConfig, own: Set[str]) -> ModelConfig:
-    """Take the options of `stored`, apart from `trainable` and the keys that are the input's `own`."""
+    """Return the section that `--use-pretrain-script` makes of an input and a stored model.
+
+    It has the stored options, apart from `trainable` and the keys of `model` that `own` names.
+    """
     type_map = wanted.type_map or stored.type_map
-    if type_map != stored.type_map[: len(type_map)] or not has_slots_per_type(stored):
-        stored = replaced(stored, "type_map", type_map)  # to be refused, if it is another
+    begins_stored_types = type_map == stored.type_map[: len(type_map)]
+    if not begins_stored_types or not has_slots_per_type(stored):
+        # `inherited_config` refuses this type_map later, if it is not the stored one.
+        stored = replaced(stored, "type_map", type_map)
     elif wanted.type_map:
         wanted = retyped(wanted, stored.type_map)
-    for part in ("descriptor", "fitting_net"):
-        stored = replaced(stored, f"{part}.trainable", getattr(wanted, part).trainable)
-    kept = {"finetune_head", *own} | (wanted.model_fields_set & {"truncate_neighbors"})
+
+    from_input = ["descriptor.trainable", "fitting_net.trainable", "finetune_head", *own]
+    if "truncate_neighbors" in wanted.model_fields_set:
+        from_input.append("truncate_neighbors")
     if wanted.lone_atom_energies is not None:
-        kept.add("lone_atom_energies")
-    return stored.model_copy(update={key: getattr(wanted, key) for key in kept})
+        from_input.append("lone_atom_energies")
+    return _with_keys_of(wanted, stored, from_input)
 
 
 def inherited_config(
@@ -54,50 +59,123 @@ def inherited_config(
     stored: ModelConfig,
     source: str,
     remedy: str = "`dptrain show` prints the input that does.",
-    free: Set[str] = frozenset(),
+    free: type[Mark] = Changeable,
 ) -> ModelConfig:
-    """That of `stored`, with the keys that may change, and those that are `free`, as they are wanted."""
-    (section, kept), before = _as_wanted(wanted, stored), _all_keys(stored)
-    for line in kept:
-        log.info(f"{line}, as in {source}.")
-    if differences := list(differing_keys(section, before, "model", _SPENT | _CHANGEABLE | free)):
-        listed = "".join(f"\n  {line}" for line in differences[:10])
+    """Return the stored section with the input's values for the keys that may change, and log the changes.
+
+    Args:
+        source: Names the stored model in messages.
+        remedy: Ends the error that is raised if the input describes another model.
+        free: Keys with this mark follow the input, as those marked `Changeable` always do.
+    """
+    for key, sel in _kept_capacities(with_types_of(wanted, stored), stored).items():
+        log.info(f"model.descriptor.{key} is {sel}, as in {source}.")
+    wanted = _completed(wanted, stored)
+    changes = differences(wanted, stored.model_dump(mode="json"))
+
+    if refused := [change for change in changes if not change.has_mark(InitOnly, Changeable, free)]:
+        listed = "".join(f"\n  {change}" for change in refused[:_MAX_LISTED])
         raise UserError(f"The input does not describe the model in {source}:{listed}\n{remedy}")
-    for line in differing_keys(section, before, "model", _SPENT):
-        log.info(f"{line}.")
-    for line in differing_keys(section, before, "model", _CHANGEABLE | free):
-        log.info(f"{line}. The new value has no effect, since it acts only on a fresh model.")
-    return parse_model(_with_changes(before, section, _CHANGEABLE | free), source)
+    for change in changes:
+        if not change.has_mark(InitOnly):
+            log.info(f"{change}.")
+    for change in changes:
+        if not change.has_mark(Changeable, free):
+            log.info(f"{change}. The new value has no effect, since it acts only on a fresh model.")
+
+    inherited = _with_keys_of(wanted, stored, wanted.marked_keys(Changeable, free))
+    return parse_model(inherited.model_dump(mode="json"), source)
 
 
 def inherited_models(
     plan: Plan, configs: Mapping[str, ModelConfig], stored: Mapping[str, Potential]
 ) -> dict[str, Potential]:
-    """Models with the weights, statistics and biases of those that are `stored`."""
+    """Build a model for each task, with the weights, statistics and biases of its stored one."""
     models = linked_models(configs, plan.links)
-    for name, model in models.items():
-        model.load_state_dict(stored[name].state_dict())
+    for task, model in models.items():
+        model.load_state_dict(stored[task].state_dict())
         _report_lone_atoms(model)
-    for name in {name for link in plan.links for name in link.levels}:
-        theirs = stored[name].state_dict()
-        for key, tensor in models[name].state_dict().items():
-            if not torch.equal(tensor, theirs[key]):
+
+    # A shared part now holds the values of the last task that loaded it, which must suit the others too.
+    sharing_tasks = {task for link in plan.links for task in link.levels}
+    for task in sharing_tasks:
+        stored_tensors = stored[task].state_dict()
+        for name, tensor in models[task].state_dict().items():
+            if not torch.equal(tensor, stored_tensors[name]):
                 raise UserError(
-                    f"The input has {name} share {key} with a task whose stored one differs. Share only "
+                    f"The input has {task} share {name} with a task whose stored one differs. Share only "
                     "what the stored branches share, or start from them with --finetune."
                 )
     return models
 
 
 def model_changes(wanted: ModelConfig, stored: ModelConfig, *, inherited: bool) -> list[str]:
-    """A line for each key that would have given a run another model. An `inherited` one had fewer."""
-    section = _as_wanted(wanted, stored)[0]
-    ignored = _SPENT - OF_A_NEW_RUN if inherited else set()
+    """Return a line for each key with which the input would have given a run another model than it has.
+
+    Args:
+        inherited: Whether the run began from a stored model. Keys that act only on a fresh model then had no
+            effect on it.
+    """
+    wanted = _completed(wanted, stored)
     # A run that began while the numbers in atom_ener had no effect goes on without them.
-    same_numbers = stored.fitting_net.atom_ener == section["lone_atom_energies"]
+    same_numbers = stored.fitting_net.atom_ener == wanted.lone_atom_energies
     if stored.lone_atom_energies is None and (inherited or same_numbers):
-        ignored.add("lone_atom_energies")
-    return list(differing_keys(section, _all_keys(stored), "model", ignored))
+        wanted = replaced(wanted, "lone_atom_energies", None)
+
+    def had_no_effect(change: Difference) -> bool:
+        return inherited and change.has_mark(InitOnly) and not change.has_mark(FreeOnInitModel)
+
+    changes = differences(wanted, stored.model_dump(mode="json"))
+    return [str(change) for change in changes if not had_no_effect(change)]
+
+
+def _with_keys_of(source: ModelConfig, model: ModelConfig, paths: list[str]) -> ModelConfig:
+    """Return a copy of `model` that has the values of `source` at these dotted paths."""
+    for path in paths:
+        model = replaced(model, path, attrgetter(path)(source))
+    return model
+
+
+def _completed(wanted: ModelConfig, stored: ModelConfig) -> ModelConfig:
+    """Return the input's section, with all that it leaves open taken from the stored one."""
+    wanted = with_types_of(wanted, stored)
+    left_open = [f"descriptor.{key}" for key in _kept_capacities(wanted, stored)]
+    if wanted.lone_atom_energies is not None:
+        # Whether the net subtracts its output for a zero descriptor is then for the stored one to say.
+        left_open.append("fitting_net.atom_ener")
+    if not wanted.type_map:
+        left_open.append("type_map")
+    if "truncate_neighbors" not in wanted.model_fields_set:
+        left_open.append("truncate_neighbors")
+    return _with_keys_of(stored, wanted, left_open)
+
+
+def _kept_capacities(wanted: ModelConfig, stored: ModelConfig) -> dict[str, int | list[int] | str]:
+    """Return the stored capacities that take the place of the input's, by their keys in the descriptor.
+
+    A capacity divides the sums, so it cannot change. But the first run may have chosen or raised it, so the
+    input may say "auto" or give less.
+    """
+    if wanted.descriptor.type != stored.descriptor.type:
+        return {}
+    stored_lists = stored.descriptor.neighbor_lists()
+    kept = {}
+    for key, request in wanted.descriptor.neighbor_lists().items():
+        if key not in stored_lists:
+            continue
+        stored_sel = stored_lists[key].sel
+        if request.sel != stored_sel and _fits_within(request.sel, stored_sel):
+            kept[key] = stored_sel
+    return kept
+
+
+def _fits_within(sel: int | list[int] | str, stored_sel: int | list[int] | str) -> bool:
+    """Return whether `sel` is automatic, or asks for no more slots than `stored_sel` has."""
+    if isinstance(sel, list) and isinstance(stored_sel, list):
+        return all(asked <= given for asked, given in zip(sel, stored_sel, strict=False))
+    if isinstance(sel, int) and isinstance(stored_sel, int):
+        return sel <= stored_sel
+    return isinstance(sel, str)
 
 
 def _report_lone_atoms(model: Potential) -> None:
@@ -110,34 +188,6 @@ def _report_lone_atoms(model: Potential) -> None:
         )
 
 
-def _all_keys(model: ModelConfig) -> dict[str, Any]:
-    """Return the section as plain data, with the key that a dump leaves out when it is null."""
-    return model.model_dump(mode="json") | {"lone_atom_energies": model.lone_atom_energies}
-
-
-def _as_wanted(wanted: ModelConfig, stored: ModelConfig) -> tuple[dict[str, Any], list[str]]:
-    """The input's section, with what it leaves open taken from the stored one, and notes on that."""
-    wanted = with_types_of(wanted, stored)
-    section = _all_keys(wanted)
-    if wanted.lone_atom_energies is not None:
-        # Whether the net subtracts its output for a zero descriptor is then for the stored one to say.
-        section["fitting_net"]["atom_ener"] = stored.fitting_net.atom_ener
-    section["type_map"] = wanted.type_map or stored.type_map
-    if "truncate_neighbors" not in wanted.model_fields_set:
-        section["truncate_neighbors"] = stored.truncate_neighbors
-    same_kind = wanted.descriptor.type == stored.descriptor.type
-    return section, list(_keep_capacities(section, wanted, stored)) if same_kind else []
-
-
-def _with_changes(before: Any, wanted: Any, changeable: Set[str]) -> Any:
-    if not isinstance(before, dict) or not isinstance(wanted, dict):
-        return before
-    return {
-        key: wanted[key] if key in changeable else _with_changes(before[key], wanted[key], changeable)
-        for key in before
-    }
-
-
 def differing_keys(ours: Any, theirs: Any, path: str, ignored: Set[str]) -> Iterator[str]:
     """A line for each key in which an input differs from a stored one."""
     if isinstance(ours, dict) and isinstance(theirs, dict) and not path.endswith(_MAPPINGS):
@@ -146,19 +196,3 @@ def differing_keys(ours: Any, theirs: Any, path: str, ignored: Set[str]) -> Iter
                 yield from differing_keys(ours[key], theirs.get(key), f"{path}.{key}", ignored)
     elif ours != theirs:
         yield f"{path} is {json.dumps(ours)}, but was {json.dumps(theirs)}"
-
-
-def _keep_capacities(section: dict[str, Any], wanted: ModelConfig, stored: ModelConfig) -> Iterator[str]:
-    """A capacity divides the sums, so it cannot change. The first run may have chosen or raised it."""
-    kept = stored.descriptor.neighbor_lists()
-    for key, request in wanted.descriptor.neighbor_lists().items():
-        if key not in kept or request.sel == kept[key].sel:
-            continue
-        asked, has = (each if isinstance(each, list) else [each] for each in (request.sel, kept[key].sel))
-        if isinstance(request.sel, str) or all(a <= b for a, b in zip(asked, has, strict=False)):  # type: ignore[operator]
-            *parents, name = key.split(".")
-            owner = section["descriptor"]
-            for parent in parents:
-                owner = owner[parent]
-            owner[name] = kept[key].sel
-            yield f"model.descriptor.{key} is {kept[key].sel}"
