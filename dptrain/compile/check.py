@@ -70,7 +70,7 @@ def check_package(package: Package, model: Potential, graph: Graph) -> float:
     forms = [graph]
     if package.table is not None:
         # An example may have closer pairs than the model's data, and a table means nothing beyond its reach.
-        shortest = float(graph.lists[0].vector.norm(dim=1).min())
+        shortest = float(graph.main_list.vector.norm(dim=1).min())
         forms.append(graph.with_table(package.table.points, min(package.table.reach, shortest)))
     pairs = ((differentiate_weighted(model, each, weights), package.run(each, weights)) for each in forms)
     return max(

@@ -170,7 +170,7 @@ class CompiledForceField:
         with failures_explained("check"), full_precision():
             error = check_against_eager(_Bound(program, self.model, self.training), graph)
         # Lone atoms give no forces, so they would pass a program whose force gradients are wrong.
-        if all(rows.live.any() for rows in graph.lists):
+        if all(rows.live.any() for rows in graph.neighbor_lists.values()):
             self._unproven.discard(program)
         else:
             self._unproven.add(program)

@@ -71,7 +71,7 @@ def _trace(
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
         rest = iter(tensors)
         state = {name: next(rest) for name in state_names}
-        graph = Graph.unflatten({name: next(rest) for name in graph_names})
+        graph = example.with_tensors({name: next(rest) for name in graph_names})
         return tuple(function(lambda g: torch.func.functional_call(model, state, (g,)), graph, *rest))
 
     inputs = [*graph_inputs(model, example), *per_atom]
@@ -99,7 +99,7 @@ def example_graph(model: Potential, cells: int = 4, seed: int = 0) -> Graph:
 def example_structure(model: Potential, cells: int, seed: int) -> Structure:
     """It has cells² (cells + 1) atoms."""
     spec, rng = model.graph_spec, np.random.default_rng(seed)
-    spacing = spec.lists[0].rcut / 2
+    spacing = spec.rcut / 2
     sites = np.indices((cells, cells, cells + 1)).reshape(3, -1).T
     extras = {name: np.zeros(extra.width) for name, extra in spec.extras.items()}
     return Structure(

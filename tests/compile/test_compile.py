@@ -90,8 +90,8 @@ def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
         batches = [
             each._replace(graph=each.graph.with_table(16 + 8 * n, 0.8)) for n, each in enumerate(batches)
         ]
-    for index in range(len(compiled.model.graph_spec.lists)):
-        lists = [each.graph.lists[index] for each in batches]
+    for name in compiled.model.graph_spec.neighbor_lists:
+        lists = [each.graph.neighbor_lists[name] for each in batches]
         rows, widths = zip(
             *(
                 (len(each.live), each.live.shape[1] if each.first is None else len(each.first))
@@ -241,7 +241,7 @@ def test_the_check_fails_when_the_second_derivative_is_cut(monkeypatch, tmp_path
 def test_the_trace_does_not_depend_on_the_examples_sizes():
     model = random_model("dpa1_plain")
     graphs = example_graph(model), build_batch(awkward_batches()[1], model.graph_spec).graph
-    assert all(a != b for a, b in zip(*(graph.lists[0].live.shape for graph in graphs), strict=True))
+    assert all(a != b for a, b in zip(*(graph.main_list.live.shape for graph in graphs), strict=True))
     first, second = (trace.trace(model, graph, training=True).code for graph in graphs)
     assert first == second
 
