@@ -1,4 +1,7 @@
-"""Compiling a model ahead of time into a package, and running a package's programs.
+"""Compiling a model ahead of time into a `.pt2` package, and running a package's programs.
+
+A package has one program for the exact model, and may have a second in which a table replaces the embedding
+nets. `formats/pt2.py` has the layout of the archive.
 
 A program takes the weights as inputs, so the cache can keep it for every model of the same form, and can
 never hand back old weights.
@@ -20,7 +23,14 @@ from dptrain.compile.errors import failures_explained, require_compiler
 from dptrain.compile.native.operators import load_library, start_building
 from dptrain.compile.native.rewrite import use_native_kernels
 from dptrain.compile.options import PACKAGE_OPTIONS, with_defaults
-from dptrain.compile.trace import example_graph, graph_inputs, model_state, trace_weighted, varying_inputs
+from dptrain.compile.trace import (
+    PER_ATOM,
+    example_graph,
+    graph_inputs,
+    model_state,
+    trace_weighted,
+    varying_inputs,
+)
 from dptrain.errors import UserError
 from dptrain.formats.pt2 import read_kernels, read_manifest, write_package
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
@@ -32,11 +42,19 @@ from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
 
+# The names of the programs in a package.
+EXACT = "model"
+TABULATED = "table"
+# The name under which a cache entry holds a program's guard, beside its files.
+_GUARD = "guard"
+
 
 class Machine(NamedTuple):
     """The software and hardware of a process.
 
     Attributes:
+        program: dptrain's name and version.
+        torch: torch's version.
         system: The operating system and the architecture.
         instructions: The CPU's extensions. The compiler may have used any of them.
         device: "cpu", or "cuda" and the compute capability.
@@ -53,7 +71,7 @@ class Machine(NamedTuple):
         return self.device.split()[0]
 
     def misfit(self, here: "Machine") -> str | None:
-        """Why code that was built on this machine cannot run `here`, if there is a reason."""
+        """Return why code that was built on this machine cannot run `here`, or None if it can."""
         for built, found in (
             (self.system, here.system),
             (self.program, here.program),
@@ -68,6 +86,7 @@ class Machine(NamedTuple):
 
 
 def this_machine(device: torch.device) -> Machine:
+    """Describe the present process, as it would run a model on `device`."""
     kind = device.type
     if kind == "cuda":
         kind += " {}.{}".format(*torch.cuda.get_device_capability(device))
@@ -76,107 +95,138 @@ def this_machine(device: torch.device) -> Machine:
     return Machine(THIS_PROGRAM, str(torch.__version__), system, instructions, kind)
 
 
-EXACT, TABULATED = "model", "table"  # the names of the programs
-
-
 class TableSize(NamedTuple):
-    """`reach` is the shortest distance that the table covers, in Å."""
+    """The size of an embedding table: its number of points, and the shortest distance it covers, in Å."""
 
     points: int
     reach: float
 
 
+class ProgramResults(NamedTuple):
+    """What a package's program returns. Its gradients are those of a weighted sum of the atomic energies.
+
+    Attributes:
+        descriptor: (atoms, channels).
+        edge_gradients: For each neighbour list, the gradient with respect to its edge vectors.
+    """
+
+    terms: AtomTerms
+    descriptor: Tensor
+    edge_gradients: list[Tensor]
+
+    @classmethod
+    def from_flat(cls, outputs: Sequence[Tensor]) -> "ProgramResults":
+        """Name the outputs of `differentiate_weighted`, which a trace needs as a flat sequence."""
+        energy, force, virial, descriptor, *edge_gradients = outputs
+        return cls(AtomTerms(energy, force, virial), descriptor, edge_gradients)
+
+
 def signature(model: Potential, graph: Graph) -> list[str]:
-    """The name, type and fixed sizes of each of `graph_inputs`."""
+    """Describe each of `graph_inputs` by its name, its type and those of its sizes that are fixed."""
     names = [*model_state(model), *graph.flatten()]
-    return [
-        f"{name} {tensor.dtype} {[None if axis in axes else size for axis, size in enumerate(tensor.shape)]}"
-        for name, tensor, axes in zip(
-            names, graph_inputs(model, graph), varying_inputs(model, graph), strict=True
-        )
-    ]
+    tensors = graph_inputs(model, graph)
+    descriptions = []
+    for name, tensor, varying_axes in zip(names, tensors, varying_inputs(model, graph), strict=True):
+        sizes = [None if axis in varying_axes else size for axis, size in enumerate(tensor.shape)]
+        descriptions.append(f"{name} {tensor.dtype} {sizes}")
+    return descriptions
 
 
 class Package:
-    """The compiled form of `model`, which was read from the same file and is moved to its device.
+    """The loaded programs of a package, with the model whose weights they read.
 
     Attributes:
         table: If there is one, it serves every batch within its reach, and the exact form all others.
         eager_calls: How many graphs had sizes that no program takes. More than 0 is a fault worth reporting.
     """
 
-    def __init__(self, path: Path, model: Potential, device: str | None = None) -> None:
+    def __init__(
+        self, path: Path, model: Potential, device: str | None = None, *, name: Path | None = None
+    ) -> None:
+        """Load the programs in `path`, or raise `UserError` if they cannot run here.
+
+        Args:
+            model: The model in the same file. It is moved to the device.
+            device: By default, the kind of device that the package was built for.
+            name: What messages call the package, if `path` is a temporary file.
+        """
+        self._path = path
+        self._name = name or path
         manifest = read_manifest(path)
-        self._path, built = path, Machine(**manifest["machine"])
-        fitting = built.device_type if built.device_type == "cpu" or torch.cuda.is_available() else None
-        chosen = choose_device(device or fitting)
-        if misfit := built.misfit(this_machine(chosen)):
+        builder = Machine(**manifest["machine"])
+        if not device and (builder.device_type == "cpu" or torch.cuda.is_available()):
+            device = builder.device_type
+        chosen_device = choose_device(device or None)
+        if misfit := builder.misfit(this_machine(chosen_device)):
             raise self.refusal(misfit)
-        self.model = model.to(chosen).requires_grad_(False)
+        self.model = model.to(chosen_device).requires_grad_(False)
         self.table = None if manifest["table"] is None else TableSize(**manifest["table"])
         self.eager_calls = 0
         self._state = [tensor.detach().contiguous() for tensor in model_state(model).values()]
         try:
-            if chosen.type == "cpu":
+            if chosen_device.type == "cpu":
                 load_library(read_kernels(path))
-            self._programs = {name: self._load(name, **facts) for name, facts in manifest["programs"].items()}
+            self._programs = {form: self._load(form, **facts) for form, facts in manifest["programs"].items()}
         except (OSError, RuntimeError) as error:  # such as a C library that is older than the builder's
             raise self.refusal(f"cannot be loaded here ({str(error).strip().splitlines()[0]})") from error
 
     def refusal(self, reason: str) -> UserError:
-        name = shlex.quote(str(self._path))
+        """Return the error for a package whose code cannot be used. `reason` follows the file's name."""
+        quoted = shlex.quote(str(self._name))
         return UserError(
-            f"{self._path} {reason}. Its model is intact: `dptrain convert {name} new.pt2` builds a package "
-            "for this machine, and `new.dp` in place of `new.pt2` gives a file that runs anywhere."
+            f"{self._name} {reason}. Its model is intact: `dptrain convert {quoted} new.pt2` builds a "
+            "package for this machine, and `new.dp` in place of `new.pt2` gives a file that runs anywhere."
         )
 
     def evaluate(self, batch: Batch, positions: Tensor | None) -> tuple[AtomTerms, Tensor, Tensor | None]:
-        """As `differentiate_in_detail`."""
+        """Return the atoms' terms, their descriptors and, given `positions`, their virials.
+
+        This is the compiled form of `differentiate_in_detail`.
+        """
         graph = batch.graph
         if self.table is not None and batch.shortest >= self.table.reach:
             graph = graph.with_table(*self.table)
-        energy, force, virial, descriptor, *grads = self.run(
-            graph, self.model.bias.new_ones(len(graph.atype))
-        )
-        virials = None
-        if positions is not None:
-            axes = positions.T if self.model.descriptor.passes_messages else ()
-            virials = atom_virials(graph, positions, grads, [self.run(graph, axis)[4:] for axis in axes])
-        return AtomTerms(energy, force, virial), descriptor, virials
+        results = self.run(graph, self.model.bias.new_ones(len(graph.atype)))
+        if positions is None:
+            return results.terms, results.descriptor, None
+        moments = []
+        if self.model.descriptor.passes_messages:
+            moments = [self.run(graph, axis).edge_gradients for axis in positions.T]
+        virials = atom_virials(graph, positions, results.edge_gradients, moments)
+        return results.terms, results.descriptor, virials
 
-    def run(self, graph: Graph, weights: Tensor) -> Sequence[Tensor]:
-        """As `differentiate_weighted`."""
+    def run(self, graph: Graph, atom_weights: Tensor) -> ProgramResults:
+        """Run the program that suits `graph`. This is the compiled form of `differentiate_weighted`."""
         program = self._programs[EXACT if graph.grid is None else TABULATED]
-        inputs = self._state + [tensor.contiguous() for tensor in (*graph.flatten().values(), weights)]
+        inputs = self._state + [tensor.contiguous() for tensor in (*graph.flatten().values(), atom_weights)]
         if program.accepts(inputs):
-            return program(inputs)
+            return ProgramResults.from_flat(program(inputs))
         if not self.eager_calls:
-            log.warning(f"{self._path} has no code for a batch of {len(weights)} atoms; it runs uncompiled.")
+            n_atoms = len(atom_weights)
+            log.warning(f"{self._name} has no code for a batch of {n_atoms} atoms; it runs uncompiled.")
         self.eager_calls += 1
-        return differentiate_weighted(self.model, graph, weights)
+        return ProgramResults.from_flat(differentiate_weighted(self.model, graph, atom_weights))
 
-    def _load(self, name: str, inputs: list[str], guard: str) -> internals.LoadedProgram:
+    def _load(self, form: str, inputs: list[str], guard: str) -> internals.LoadedProgram:
+        """Load the program `form`, whose `signature` was `inputs` when it was built."""
         graph = example_graph(self.model, cells=1)
-        if name == TABULATED and self.table is not None:
+        if form == TABULATED and self.table is not None:
             graph = graph.with_table(*self.table)
         if inputs != signature(self.model, graph):
             raise self.refusal("was built by a dptrain that lays out its models in another way")
-        varying = [*varying_inputs(self.model, graph), (0,)]
-        return internals.LoadedProgram(self._path, name, varying, guard, self.model.device)
-
-
-_GUARD = "guard"
+        varying = [*varying_inputs(self.model, graph), PER_ATOM]
+        return internals.LoadedProgram(self._path, form, varying, guard, self.model.device)
 
 
 def build_package(path: Path, stored: StoredModel, table: TableSize | None) -> None:
-    """Build for the device that the model is on. With a table, there is a second program."""
+    """Write a package for the device that the model is on. With a table, it has a second program."""
     model = stored.model
     examples = {EXACT: example_graph(model)}
     if table is not None:
         examples[TABULATED] = examples[EXACT].with_table(*table)
     with failures_explained():
         kernels = start_building()() if model.device.type == "cpu" else None
-    programs = {name: _program(model, example) for name, example in examples.items()}
+    programs = {name: _cached_program(model, example) for name, example in examples.items()}
     manifest = {
         "machine": this_machine(model.device)._asdict(),
         "table": None if table is None else table._asdict(),
@@ -189,8 +239,8 @@ def build_package(path: Path, stored: StoredModel, table: TableSize | None) -> N
         write_package(path, stored, manifest, programs, kernels)
 
 
-def _program(model: Potential, example: Graph) -> dict[str, bytes]:
-    """The files of a program, and its guard."""
+def _cached_program(model: Potential, example: Graph) -> dict[str, bytes]:
+    """Return the files of a program and its guard, from the cache or else newly compiled."""
     options = with_defaults(PACKAGE_OPTIONS, model.device)
     path = program_path(model, options, ahead=True, tabulated=example.grid is not None)
     if (stored := load_entry(path, lambda files: files)) is not None:
@@ -205,10 +255,10 @@ def _program(model: Potential, example: Graph) -> dict[str, bytes]:
 
 
 def _compile(model: Potential, example: Graph, options: dict[str, Any]) -> dict[str, bytes]:
-    weights = model.bias.new_ones(len(example.atype))
-    traced = trace_weighted(model, example, weights)
-    inputs = [tensor.detach() for tensor in (*graph_inputs(model, example), weights)]
-    varying = [*varying_inputs(model, example), (0,)]
+    atom_weights = model.bias.new_ones(len(example.atype))
+    traced = trace_weighted(model, example, atom_weights)
+    inputs = [tensor.detach() for tensor in (*graph_inputs(model, example), atom_weights)]
+    varying = [*varying_inputs(model, example), PER_ATOM]
     decompositions = dict(activations.DECOMPOSITIONS)
     if model.device.type == "cpu":
         options = options | {"post_grad_custom_pre_pass": internals.GraphPass(use_native_kernels)}

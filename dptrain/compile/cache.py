@@ -36,11 +36,15 @@ _DESCRIBED_KEYS = ("folded", "foreign")
 
 
 def program_path(model: Potential, options: dict[str, Any], **form: bool) -> Path:
-    """Return a path that changes with everything that the program depends on, which the weights are not."""
+    """Return the path of a model's program. It changes with everything that the program depends on.
+
+    The values of the weights are not among that, since they are the program's inputs.
+    """
     device = model.device
+    tensors = [*model.parameters(), *model.buffers()]
     facts = {
         "model": model.config.dump_without(Untraced),
-        "tensors": [(each.shape, each.requires_grad) for each in (*model.parameters(), *model.buffers())],
+        "tensors": [(tensor.shape, tensor.requires_grad) for tensor in tensors],
         "form": form,
         "options": options,
         "device": [str(device), torch.cuda.get_device_name(device) if device.type == "cuda" else None],
@@ -82,6 +86,7 @@ def load_entry(path: Path, load: Callable[[dict[str, bytes]], Loaded]) -> Loaded
 
 
 def save_entry(path: Path, files: Mapping[str, bytes]) -> None:
+    """Store files as one entry. A failure is only logged, since the run can go on without the cache."""
     try:
         drop_abandoned(path.parent)
         with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
@@ -96,7 +101,8 @@ def _places(path: Path) -> Iterator[Path]:
     yield path
     usual = usual_cache_root()
     if usual is not None and not path.is_relative_to(usual):
-        yield usual.joinpath(*path.parts[-3:])
+        *_, machine_folder, programs_folder, name = path.parts
+        yield usual / machine_folder / programs_folder / name
 
 
 def _digest(text: str) -> str:
@@ -122,6 +128,7 @@ def _without_prose(path: Path) -> str:
 
 
 def _is_prose(statement: ast.stmt) -> bool:
+    """Return whether a statement is a docstring or a table of descriptions."""
     if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
         return statement.target.id in _DESCRIBED_KEYS
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

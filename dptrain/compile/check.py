@@ -1,23 +1,40 @@
-"""Comparing a compiled model with eager mode before it is trusted."""
+"""Comparing a compiled model with eager mode before it is trusted.
 
-from collections.abc import Iterator, Sequence
+Inductor's faults can give wrong numbers without an error. So every program for training, and every package,
+is run once beside the eager model.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from dptrain.compile.aot import Package
+from dptrain.compile.aot import Package, ProgramResults
 from dptrain.compile.errors import CompileError
 from dptrain.graph.graph import Graph
 from dptrain.model.forces import AtomTerms, ForceField, differentiate_weighted, eager
 from dptrain.model.potential import Potential
 
-# Allowed error, relative to a tensor's own norm and to the largest norm of its kind. The second part is
-# for gradients that cancel to zero, where nothing but rounding is left to compare.
-_TOLERANCE = {"float64": (1e-9, 1e-12), "float32": (2e-3, 1e-5)}
 
-_Results = dict[str, dict[str, Tensor]]
+class _Tolerance(NamedTuple):
+    """The error that a tensor may have: the sum of two shares.
+
+    Attributes:
+        of_own_norm: The share of the tensor's norm.
+        of_largest_norm: The share of the largest norm in its group. It is for gradients that cancel to zero,
+            where nothing but rounding is left to compare.
+    """
+
+    of_own_norm: float
+    of_largest_norm: float
+
+
+_TOLERANCES = {"float64": _Tolerance(1e-9, 1e-12), "float32": _Tolerance(2e-3, 1e-5)}
+
+# Groups of tensors that share a scale. A tensor's key is what a message calls it.
+_Results = list[dict[str, Tensor]]
 
 
 class Compiled(Protocol):
@@ -43,9 +60,10 @@ def full_precision() -> Iterator[None]:
 def check_against_eager(compiled: Compiled, graph: Graph) -> float:
     """Raise `CompileError` unless outputs, and in training the parameter gradients, agree.
 
-    Returns the largest error of any kind of result, relative to its size. No weight's `grad` is touched.
+    It returns the largest error of any kind of result, relative to its size. No weight's `grad` is touched.
     """
-    model, training = compiled.model, compiled.training
+    model = compiled.model
+    training = compiled.training
     with torch.enable_grad():
         expected = _results(eager(model, training=training), model, graph, training)
         actual = _results(compiled, model, graph, training)
@@ -53,61 +71,80 @@ def check_against_eager(compiled: Compiled, graph: Graph) -> float:
 
 
 def check_package(package: Package, model: Potential, graph: Graph) -> float:
-    """The same for each program of a package, and all its outputs. `model` is the one it should hold."""
-    weights = torch.rand(len(graph.atype), generator=torch.Generator().manual_seed(0)).to(model.bias)
+    """Raise `CompileError` unless every output of each program of a package agrees with `model`.
 
-    def results(outputs: Sequence[Tensor]) -> _Results:
-        energy, force, virial, descriptor, *grads = outputs
-        # The bias would hide a fault, and without it a lone atom's energy can be all rounding.
-        energy = energy - model.bias[graph.atype] * model.counted[graph.atype] + 1
-        gradients = {f"gradients of list {index}": grad for index, grad in enumerate(grads)}
-        return {
-            "the ": {"forces": force, "virials": virial, **gradients},
-            "the atomic ": {"energies": energy},
-            "its ": {"descriptors": descriptor},
-        }
-
+    It returns the largest error of any kind of result, relative to its size.
+    """
+    generator = torch.Generator().manual_seed(0)
+    atom_weights = torch.rand(len(graph.atype), generator=generator).to(model.bias)
     forms = [graph]
     if package.table is not None:
         # An example may have closer pairs than the model's data, and a table means nothing beyond its reach.
         shortest = float(graph.main_list.vector.norm(dim=1).min())
         forms.append(graph.with_table(package.table.points, min(package.table.reach, shortest)))
-    pairs = ((differentiate_weighted(model, each, weights), package.run(each, weights)) for each in forms)
-    return max(
-        _compare(results(expected), results(actual), model.config.precision) for expected, actual in pairs
-    )
+    errors = []
+    for form in forms:
+        eager_outputs = ProgramResults.from_flat(differentiate_weighted(model, form, atom_weights))
+        expected = _package_results(eager_outputs, model, form)
+        actual = _package_results(package.run(form, atom_weights), model, form)
+        errors.append(_compare(expected, actual, model.config.precision))
+    return max(errors)
 
 
-def _compare(expected: _Results, actual: _Results, precision: str) -> float:
-    (relative, floor), worst = _TOLERANCE[precision], 0.0
-    for kind, tensors in expected.items():
-        scale = max(float(tensor.norm()) for tensor in tensors.values())
-        for name, tensor in tensors.items():
-            error, size = float((actual[kind][name] - tensor).norm()), float(tensor.norm())
-            if not error <= relative * size + floor * scale:  # written so that NaN fails
-                raise CompileError(
-                    f"it disagrees with eager mode in {kind}{name}: off by {error:.1e} in {size:.1e}"
-                )
-            worst = max(worst, error / scale if scale else 0.0)
-    return worst
+def _package_results(outputs: ProgramResults, model: Potential, graph: Graph) -> _Results:
+    terms = outputs.terms
+    derivatives = {"the forces": terms.force, "the virials": terms.virial}
+    for index, gradient in enumerate(outputs.edge_gradients):
+        derivatives[f"the gradients of list {index}"] = gradient
+    # The 1 gives a scale to a lone atom's energy, which can be all rounding without the bias.
+    energy = _without_bias(terms.energy, model, graph) + 1
+    return [derivatives, {"the atomic energies": energy}, {"its descriptors": outputs.descriptor}]
 
 
-def _results(run: ForceField, model: Potential, graph: Graph, training: bool) -> _Results:
-    energy, force, virial = run(graph)
-    energy = energy - model.bias[graph.atype] * model.counted[graph.atype]
+def _results(force_field: ForceField, model: Potential, graph: Graph, training: bool) -> _Results:
+    """Run a force field, and in training also find the gradient of a loss for each weight."""
+    energy, force, virial = force_field(graph)
+    energy = _without_bias(energy, model, graph)
     # In a perfect crystal the forces cancel, so the virials have to give them a scale.
-    results = {
-        "the ": {"forces": force.detach(), "virials": virial.detach()},
-        "the atomic ": {"energies": energy.detach()},
-    }
+    results = [
+        {"the forces": force.detach(), "the virials": virial.detach()},
+        {"the atomic energies": energy.detach()},
+    ]
     if not training:
         return results
 
     # A loss with random labels. Each part has the same size, so that none can hide a fault in another.
-    generator, parts = torch.Generator().manual_seed(0), []
-    for value, like in ((energy, energy), (force, virial), (virial, virial)):
+    generator = torch.Generator().manual_seed(0)
+    parts = []
+    for value, scaled_like in ((energy, energy), (force, virial), (virial, virial)):
         label = torch.randn(value.shape, generator=generator).to(value)
-        parts.append((value / like.detach().abs().max().clamp(min=1e-10) - label).square().mean().double())
+        scale = scaled_like.detach().abs().max().clamp(min=1e-10)
+        parts.append((value / scale - label).square().mean().double())
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     grads = torch.autograd.grad(torch.stack(parts).sum(), list(weights.values()), materialize_grads=True)
-    return results | {"the gradient of ": dict(zip(weights, grads, strict=True))}
+    results.append({f"the gradient of {name}": grad for name, grad in zip(weights, grads, strict=True)})
+    return results
+
+
+def _without_bias(energy: Tensor, model: Potential, graph: Graph) -> Tensor:
+    """Subtract the bias from atomic energies. It is so large that it would hide a fault."""
+    return energy - model.bias[graph.atype] * model.counted[graph.atype]
+
+
+def _compare(expected: _Results, actual: _Results, precision: str) -> float:
+    """Raise `CompileError` for a tensor beyond the tolerance, or else return the largest relative error."""
+    tolerance = _TOLERANCES[precision]
+    worst = 0.0
+    for expected_group, actual_group in zip(expected, actual, strict=True):
+        largest_norm = max(float(tensor.norm()) for tensor in expected_group.values())
+        for name, tensor in expected_group.items():
+            error = float((actual_group[name] - tensor).norm())
+            norm = float(tensor.norm())
+            allowed = tolerance.of_own_norm * norm + tolerance.of_largest_norm * largest_norm
+            if not error <= allowed:  # written so that NaN fails
+                raise CompileError(
+                    f"it disagrees with eager mode in {name}: off by {error:.1e} in {norm:.1e}"
+                )
+            if largest_norm:
+                worst = max(worst, error / largest_norm)
+    return worst

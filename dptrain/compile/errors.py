@@ -1,4 +1,7 @@
-"""Why a model has no compiled form, in words that complete a sentence about it."""
+"""`CompileError`, and the translation of torch's failures into it.
+
+Its message says why a model has no compiled form, in words that complete a sentence about that model.
+"""
 
 import tempfile
 from collections.abc import Iterator

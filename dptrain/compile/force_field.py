@@ -1,4 +1,7 @@
-"""A model's energy, forces and virials as one Inductor graph for batches of every size."""
+"""A model's energy, forces and virials as one compiled program, for training on batches of every size.
+
+This module also checks the Inductor options that a user gives.
+"""
 
 import difflib
 import logging
@@ -35,9 +38,13 @@ from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
 
+# The table on which a tabulated model is traced. The program takes tables of any size and reach.
+_EXAMPLE_POINTS = 48
+_EXAMPLE_REACH = 0.1
+
 
 def check_options(options: Mapping[str, Any]) -> None:
-    """Refuse what Inductor would not know or accept."""
+    """Raise `UserError` for an option that Inductor does not have, or for a value of the wrong type."""
     known = internals.inductor_options()
     for name, value in options.items():
         if name not in known:
@@ -53,7 +60,7 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 @dataclass
-class _Bound:
+class _BoundProgram:
     """One program with the model whose weights it reads, as `check_against_eager` takes it."""
 
     program: internals.Program
@@ -66,7 +73,9 @@ class _Bound:
 
 
 class CompiledForceField:
-    """Compiles when it is made, the backward pass too if `training`.
+    """A model's force field, compiled or loaded from the cache when it is made.
+
+    If `training`, the backward pass is compiled too.
 
     If `tabulated`, it takes graphs that ask for a table, of any size; otherwise graphs that do not.
 
@@ -92,38 +101,34 @@ class CompiledForceField:
         while_compiling: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._while_compiling = while_compiling
-        self.model, self.training, self.tabulated = model, training, tabulated
+        self.model = model
+        self.training = training
+        self.tabulated = tabulated
         self._options = with_defaults(options or {}, model.device)
-        self._path = path = program_path(model, self._options, training=training, tabulated=tabulated)
+        self._path = program_path(model, self._options, training=training, tabulated=tabulated)
         if model.device.type == "cpu":
             self._options["post_grad_custom_pre_pass"] = internals.GraphPass(use_native_kernels)
-        twin = next((each for each in others if each._path == path), None)
-        self.is_borrowed = self.was_cached = twin is not None
-        self._programs: list[internals.Program] = [] if twin is None else twin._programs
+        self._programs: list[internals.Program] = []
         # Those among the further programs that have not yet been checked on a batch with neighbours.
-        self._unproven: set[internals.Program] = set() if twin is None else twin._unproven
-        if twin is not None:
-            return
-        with failures_explained():
-            load_kernels = start_building() if model.device.type == "cpu" else None
-            program = self._load(path)
-            self.was_cached = program is not None
-            if program is None:
-                example = example_graph(model)
-                program = self._compile(example.with_table(points=48, reach=0.1) if tabulated else example)
-                save_entry(path, program.to_files())
-            if load_kernels is not None:
-                load_kernels()
-        self._programs.append(program)
+        self._unproven: set[internals.Program] = set()
+        twin = next((other for other in others if other._path == self._path), None)
+        self.is_borrowed = twin is not None
+        self.was_cached = True
+        if twin is None:
+            with failures_explained():
+                self._programs.append(self._first_program())
+        else:
+            self._programs = twin._programs
+            self._unproven = twin._unproven
 
     @property
     def compilations(self) -> int:
-        """How many programs it has needed. More than 1 is a fault worth reporting."""
+        """The number of programs that it has needed. More than 1 is a fault worth reporting."""
         return len(self._programs)
 
     def __call__(self, graph: Graph) -> AtomTerms:
         inputs = graph_inputs(self.model, graph)
-        program = next((each for each in self._programs if each.accepts(inputs)), None)
+        program = next((program for program in self._programs if program.accepts(inputs)), None)
         if program is None:
             with self._while_compiling():
                 program = self._add_program(graph)
@@ -133,13 +138,28 @@ class CompiledForceField:
         with torch.set_grad_enabled(self.training):
             return AtomTerms(*program(inputs))
 
+    def _first_program(self) -> internals.Program:
+        """Load or compile the program for all usual batches. Meanwhile, the native operators are built."""
+        wait_for_operators = start_building() if self.model.device.type == "cpu" else None
+        program = self._load(self._path)
+        if program is None:
+            self.was_cached = False
+            example = example_graph(self.model)
+            if self.tabulated:
+                example = example.with_table(points=_EXAMPLE_POINTS, reach=_EXAMPLE_REACH)
+            program = self._compile(example)
+            save_entry(self._path, program.to_files())
+        if wait_for_operators is not None:
+            wait_for_operators()
+        return program
+
     def _add_program(self, graph: Graph) -> internals.Program:
         """Load or compile a program for a batch that no other takes, and check it on that batch."""
         log.warning(
             f"A batch of {len(graph.atype)} atoms fails a guard of the compiled model, and needs another "
             "program. Unless the cache has one, compiling it can take minutes."
         )
-        log.debug(f"The guards are {[each.guard for each in self._programs]}.")
+        log.debug(f"The guards are {[program.guard for program in self._programs]}.")
         start = time.perf_counter()
         program = self._stored_variant(graph)
         is_new = program is None
@@ -158,6 +178,7 @@ class CompiledForceField:
         return program
 
     def _stored_variant(self, graph: Graph) -> internals.Program | None:
+        """Return a further program from the cache that takes this batch, if there is one."""
         inputs = graph_inputs(self.model, graph)
         for path in variant_paths(self._path):
             program = self._load(path)
@@ -168,7 +189,7 @@ class CompiledForceField:
     def _check(self, program: internals.Program, graph: Graph) -> float:
         """Compare a program with eager mode on the whole batch, since a part might not pass its guard."""
         with failures_explained("check"), full_precision():
-            error = check_against_eager(_Bound(program, self.model, self.training), graph)
+            error = check_against_eager(_BoundProgram(program, self.model, self.training), graph)
         # Lone atoms give no forces, so they would pass a program whose force gradients are wrong.
         if all(rows.live.any() for rows in graph.neighbor_lists.values()):
             self._unproven.discard(program)
@@ -182,7 +203,8 @@ class CompiledForceField:
     def _compile(self, example: Graph) -> internals.Program:
         require_compiler()
         traced = trace(self.model, example, training=self.training)
-        inputs, varying = graph_inputs(self.model, example), varying_inputs(self.model, example)
+        inputs = graph_inputs(self.model, example)
+        varying = varying_inputs(self.model, example)
         on_cpu = self.model.device.type == "cpu"  # which has kernels for the series
         decompositions = activations.DECOMPOSITIONS | ({} if on_cpu else table.DECOMPOSITIONS)
         # torch's own caches know our operators by name only, and would outlive a change to their code.

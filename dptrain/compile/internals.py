@@ -1,7 +1,12 @@
-"""Every private part of torch that dptrain uses. Check this file against each new torch release."""
+"""Every private part of torch that dptrain uses. Check this file against each new torch release.
+
+It has three parts: tracing with symbolic sizes; compiling a trace, for training (`Program`) or ahead of time
+(`compile_ahead` and `LoadedProgram`); and making Inductor build its C++ in a scratch folder.
+"""
 
 import hashlib
 import math
+import os
 import pickle
 import subprocess
 import warnings
@@ -33,17 +38,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._sympy.printers import PythonPrinter
 
-from dptrain.compile.scratch import plain_aliases, scratch_folder
+from dptrain.compile.scratch import folder_for_code, plain_aliases, scratch_folder
 
 Decompositions = dict[Any, Callable[..., Any]]
+# For each input of a graph, the axes whose sizes vary.
 Varying = Sequence[tuple[int, ...]]
 
+# The file of a stored `Program` that holds all but its C++ libraries.
 _GRAPHS = "graphs.pickle"
 
 
-def _symbolic(inputs: Sequence[Tensor], varying: Varying) -> tuple[FakeTensorMode, list[Any]]:
-    """Stand-ins for `inputs`, in which the axes `varying[k]` of input k are symbols and all others fixed."""
-    mode, fakes = FakeTensorMode(shape_env=ShapeEnv()), []
+def _fake_inputs(inputs: Sequence[Tensor], varying: Varying) -> tuple[FakeTensorMode, list[Any]]:
+    """Return fake tensors for `inputs`, and their mode. Their varying sizes are symbols."""
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    fakes = []
     for index, (tensor, axes) in enumerate(zip(inputs, varying, strict=True)):
         sizes = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(tensor.dim())]
         context: Any = StatelessSymbolicContext(dynamic_sizes=sizes)
@@ -66,34 +74,44 @@ def trace_symbolically(
 ) -> fx.GraphModule:
     """Record `function`; the axes `varying[k]` of input k are symbolic, and all others fixed."""
     with _separate_sizes():
-        mode, fakes = _symbolic([each.detach() for each in inputs], varying)
+        mode, fakes = _fake_inputs([tensor.detach() for tensor in inputs], varying)
         traced = make_fx(function, decompositions, tracing_mode="symbolic")(*fakes)
 
     # The trace keeps no guards, so a size that it took for granted would go unnoticed from here on.
     assert mode.shape_env is not None
-    if any(
-        not mode.shape_env.replace(size.node.expr).free_symbols for size in _varying_sizes(fakes, varying)
-    ):
-        raise RuntimeError("tracing fixed a size that varies")
+    for size in _varying_sizes(fakes, varying):
+        if not mode.shape_env.replace(size.node.expr).free_symbols:
+            raise RuntimeError("tracing fixed a size that varies")
     return traced
 
 
-class Program:
+class _Guarded:
+    """Compiled code that is right only for some sizes of its inputs.
+
+    Attributes:
+        guard: The source of a function of the varying sizes, which tells whether the code takes them.
+    """
+
+    def __init__(self, varying: Varying, guard: str) -> None:
+        self.guard = guard
+        self._varying = varying
+        self._passes_guard = eval(guard, dict(SYMPY_INTERP))
+
+    def accepts(self, inputs: Sequence[Tensor]) -> bool:
+        return bool(self._passes_guard(*_varying_sizes(inputs, self._varying)))
+
+
+class Program(_Guarded):
     """A graph and its backward pass, compiled for all sizes that pass a guard.
 
     It comes from the stages behind `torch.compile(dynamic=True)`, without Dynamo, which would only record the
     flat graph a second time. Unlike the result of `torch.compile`, it can be stored whole.
-
-    Attributes:
-        guard: The source of a function of the varying sizes, which tells whether it takes them.
     """
 
     def __init__(self, artifact: Any, varying: Varying, guard: str, libraries: Mapping[str, bytes]) -> None:
-        self.guard = guard
+        super().__init__(varying, guard)
         self._artifact = artifact
-        self._varying = varying
         self._libraries = libraries
-        self._passes = eval(guard, dict(SYMPY_INTERP))
 
     @classmethod
     def compile(
@@ -104,7 +122,7 @@ class Program:
         options: dict[str, Any],
         decompositions: Decompositions,
     ) -> "Program":
-        """`decompositions` apply once the backward pass has been derived."""
+        """Compile a trace. `decompositions` apply once the backward pass has been derived."""
         for node in graph.graph.nodes:
             node.meta.clear()  # with `cpp_wrapper`, the trace's own stand-ins would be used in place of ours
         # As from Dynamo, the sizes are inputs too. The backward pass may be given only their products.
@@ -113,7 +131,7 @@ class Program:
                 graph.graph.placeholder(f"size{index}")
         graph.recompile()
         with _separate_sizes(), _sums_without_guards(), torch._inductor.config.patch(options):
-            mode, fakes = _symbolic(inputs, varying)
+            mode, fakes = _fake_inputs(inputs, varying)
             sizes = _varying_sizes(fakes, varying)
             names = ", ".join(map(str, sizes))
             with (
@@ -140,9 +158,6 @@ class Program:
         with torch._inductor.config.patch(options), _supplying_libraries(libraries):
             return cls(AOTCompiledArtifact.deserialize(artifact), varying, guard, libraries)
 
-    def accepts(self, inputs: Sequence[Tensor]) -> bool:
-        return bool(self._passes(*_varying_sizes(inputs, self._varying)))
-
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._artifact(*_varying_sizes(inputs, self._varying), *inputs)
 
@@ -159,7 +174,7 @@ def compile_ahead(
     `torch.export` would only record the flat graph a second time.
     """
     with _separate_sizes(), _sums_without_guards(), torch._inductor.config.patch(options):
-        mode, fakes = _symbolic(inputs, varying)
+        mode, fakes = _fake_inputs(inputs, varying)
         names = ", ".join(map(str, _varying_sizes(fakes, varying)))
         for node in graph.graph.nodes:
             node.meta.clear()
@@ -179,24 +194,23 @@ def compile_ahead(
     return files, _guard(mode, names)
 
 
-class LoadedProgram:
+class LoadedProgram(_Guarded):
     """A program of `compile_ahead`, from a `.pt2` archive. It trusts its inputs' types and strides."""
 
     def __init__(self, path: Path, name: str, varying: Varying, guard: str, device: torch.device) -> None:
-        # `aoti_load_package` would first run the C++ compiler, to ask it about the CPU.
-        index = -1 if device.index is None else device.index
-        self._loader = torch._C._aoti.AOTIModelPackageLoader(str(path), name, False, 1, index)
-        self._varying, self._passes = varying, eval(guard, dict(SYMPY_INTERP))
-
-    def accepts(self, inputs: Sequence[Tensor]) -> bool:
-        return bool(self._passes(*_varying_sizes(inputs, self._varying)))
+        super().__init__(varying, guard)
+        device_index = -1 if device.index is None else device.index
+        # The loader unpacks the program into TMPDIR, which may be mounted noexec.
+        with mock.patch.dict(os.environ, TMPDIR=str(folder_for_code())):
+            # `aoti_load_package` would first run the C++ compiler, to ask it about the CPU.
+            self._loader = torch._C._aoti.AOTIModelPackageLoader(str(path), name, False, 1, device_index)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._loader.run(list(inputs))
 
 
 def _guard(mode: FakeTensorMode, names: str) -> str:
-    """The source of a function of the varying sizes: whether all that the compiler assumed of them holds."""
+    """Return the source of a function of the sizes `names`: whether all that the compiler assumed holds."""
     assert mode.shape_env is not None
     conditions = (f"({PythonPrinter().doprint(guard.expr)})" for guard in mode.shape_env.guards)
     return f"lambda {names}: {' and '.join(conditions) or True}"
@@ -208,6 +222,7 @@ def _separate_sizes() -> AbstractContextManager[None]:
 
 
 def _backward_settings() -> AbstractContextManager[None]:
+    """Set when the backward pass is compiled, and what the forward pass keeps for it."""
     return torch._functorch.config.patch(
         # torch 2.11 would compile the backward pass when it first runs, too late to be stored.
         force_non_lazy_backward_lowering=True,
@@ -239,7 +254,10 @@ def _sums_without_guards() -> Iterator[None]:
 
 
 def build_library(source: str, flags: Sequence[str]) -> Callable[[], bytes]:
-    """Start to build C++ against torch, as Inductor does. The result waits, loads it and returns the file."""
+    """Start to build C++ against torch in the background, as Inductor does.
+
+    The function that is returned waits for the library, loads it and returns the content of its file.
+    """
     scratch = scratch_folder()
     pool = ThreadPoolExecutor(1)
     with _working_in(scratch.name):
@@ -365,11 +383,12 @@ def _content_of(library: Any) -> bytes:
 
 
 def cache_folder() -> Path:
+    """Return the folder of the compile cache; see `options.use_lasting_cache`."""
     return Path(cache_dir())
 
 
 def inductor_options() -> dict[str, Any]:
-    """Inductor's options by their dotted names, with their present values."""
+    """Return Inductor's options by their dotted names, with their present values."""
     return torch._inductor.config.get_config_copy()
 
 
@@ -382,6 +401,7 @@ def has_cpp_compiler() -> bool:
 
 
 def describe_cpp_compiler() -> str | None:
+    """Return the name and version of the compiler that Inductor uses, or None if there is none."""
     if not has_cpp_compiler():
         return None
     return subprocess.check_output([get_cpp_compiler(), "--version"], text=True).partition("\n")[0]

@@ -1,4 +1,7 @@
-"""Inductor's options, and where it keeps its work."""
+"""Inductor's options, and the folder of the compile cache.
+
+This module does not import Dynamo, because the folder has to be chosen before that is imported.
+"""
 
 import hashlib
 import logging
@@ -14,7 +17,7 @@ from dptrain.files import cache_root
 
 log = logging.getLogger(__name__)
 
-_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 DEFAULT_OPTIONS: Mapping[str, Any] = {
     "shape_padding": True,
@@ -55,21 +58,26 @@ def use_lasting_cache() -> Path:
     Call this before importing Dynamo, which fills the variable in with its own default. Kernels are built
     for one CPU and thread count, and cluster nodes of several kinds share a home folder.
     """
-    if placed := os.environ.get(_VARIABLE):
+    if placed := os.environ.get(_CACHE_VARIABLE):
         try:
             Path(placed).mkdir(parents=True, exist_ok=True)
             return Path(placed)
         except OSError as error:
-            log.warning(f"{_VARIABLE} is passed over, since {placed} cannot be made ({error.strerror}).")
+            log.warning(
+                f"{_CACHE_VARIABLE} is passed over, since {placed} cannot be made ({error.strerror})."
+            )
     folder = cache_root() / f"torch-{torch.__version__}-{cpu_name()}-{torch.get_num_threads()}-threads"
-    os.environ[_VARIABLE] = str(folder)
+    os.environ[_CACHE_VARIABLE] = str(folder)
     return folder
 
 
 def cpu_name() -> str:
+    """Return a short name that differs between CPUs with different features."""
     features = sorted(torch.cpu.get_capabilities().items())
     return f"{platform.machine()}-{hashlib.sha256(repr(features).encode()).hexdigest()[:8]}"
 
 
 def with_defaults(options: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    return {**DEFAULT_OPTIONS, **(CPU_OPTIONS if device.type == "cpu" else {}), **options}
+    """Return dptrain's options for a device, with `options` in place of those that it names."""
+    device_options = CPU_OPTIONS if device.type == "cpu" else {}
+    return {**DEFAULT_OPTIONS, **device_options, **options}

@@ -18,7 +18,7 @@ _PREFIX = "dptrain-build-"
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Make an empty folder that only this user can enter, with a path that needs no quoting."""
-    parent = _parent_folder()
+    parent = folder_for_code()
     drop_abandoned(parent, f"{_PREFIX}*")
     # NFS refuses to remove a folder while a library in it is loaded.
     return tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True)
@@ -37,7 +37,8 @@ def plain_aliases(folders: Iterable[str], scratch: Path) -> list[str]:
     return aliases
 
 
-def _parent_folder() -> Path:
+def folder_for_code() -> Path:
+    """Return the first temporary folder in which code can be built and from which it can be loaded."""
     for folder in Path(tempfile.gettempdir()), Path("/tmp"), Path("/var/tmp"):
         if _is_suitable(folder):
             return folder

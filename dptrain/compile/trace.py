@@ -1,7 +1,8 @@
 """Recording energy, forces and virials as one flat graph with symbolic sizes.
 
 A force loss differentiates the energy twice, and `torch.compile` supports one backward pass. Once the
-first is recorded as ordinary operations, one is all that is left.
+first is recorded as ordinary operations, one is all that is left. This module also makes the example on
+which a model is traced.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ aten = torch.ops.aten
 # Autograd hands saved results, such as a sigmoid's, to the backward pass behind `detach`. Left in the
 # trace, that cuts the second derivative: forces stay right and their gradients are silently wrong.
 KEEP_SECOND_DERIVATIVE: dict[Any, Callable[..., Any]] = {aten.detach.default: aten.alias.default}
+# The varying axes of an input that has one number for each atom.
+PER_ATOM = (0,)
 
 
 def _thin_product(a: Tensor, b: Tensor) -> Any:
@@ -40,16 +43,17 @@ def _thin_product(a: Tensor, b: Tensor) -> Any:
 
 
 def model_state(model: Potential) -> dict[str, Tensor]:
+    """Return the model's parameters and then its buffers, by name."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def graph_inputs(model: Potential, graph: Graph) -> list[Tensor]:
-    """The arguments of a trace: the model's own tensors, not copies, and then the graph's."""
+    """Return the arguments of a trace: the model's own tensors, not copies, and then the graph's."""
     return [*model.parameters(), *model.buffers(), *graph.flatten().values()]
 
 
 def varying_inputs(model: Potential, graph: Graph) -> list[tuple[int, ...]]:
-    """For each of `graph_inputs`, the axes that change size."""
+    """Return, for each of `graph_inputs`, the axes that change size from batch to batch."""
     return [()] * len(model_state(model)) + graph.varying_axes()
 
 
@@ -66,16 +70,19 @@ def trace_weighted(model: Potential, example: Graph, weights: Tensor) -> fx.Grap
 def _trace(
     function: Callable[..., Sequence[Tensor]], model: Potential, example: Graph, *per_atom: Tensor
 ) -> fx.GraphModule:
-    state_names, graph_names = list(model_state(model)), list(example.flatten())
+    """Trace `function(model, graph, *per_atom)`, with every tensor that it reads as an input."""
+    state_names = list(model_state(model))
+    graph_names = list(example.flatten())
 
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
         rest = iter(tensors)
         state = {name: next(rest) for name in state_names}
         graph = example.with_tensors({name: next(rest) for name in graph_names})
-        return tuple(function(lambda g: torch.func.functional_call(model, state, (g,)), graph, *rest))
+        model_with_state = partial(torch.func.functional_call, model, state)
+        return tuple(function(lambda graph: model_with_state((graph,)), graph, *rest))
 
     inputs = [*graph_inputs(model, example), *per_atom]
-    varying = varying_inputs(model, example) + [(0,)] * len(per_atom)
+    varying = varying_inputs(model, example) + [PER_ATOM] * len(per_atom)
     decompositions = KEEP_SECOND_DERIVATIVE | {aten.mm.default: _thin_product}
     traced = trace_symbolically(run, inputs, varying, decompositions)
     for node in traced.graph.nodes:
@@ -88,7 +95,7 @@ def _trace(
 
 
 def example_graph(model: Potential, cells: int = 4, seed: int = 0) -> Graph:
-    """A rattled lattice in which each atom has about 30 neighbours within the longest cutoff.
+    """Return the graph of `example_structure`, on which every model is traced and compiled.
 
     Inductor decides from the example's sizes which loops get threads, and its cache does not record them.
     Compiled on a user's small molecule, a model would run on one core ever after.
@@ -97,8 +104,12 @@ def example_graph(model: Potential, cells: int = 4, seed: int = 0) -> Graph:
 
 
 def example_structure(model: Potential, cells: int, seed: int) -> Structure:
-    """It has cells² (cells + 1) atoms."""
-    spec, rng = model.graph_spec, np.random.default_rng(seed)
+    """Return a rattled lattice of cells² (cells + 1) atoms of random types.
+
+    Each atom has about 30 neighbours within the model's longest cutoff.
+    """
+    spec = model.graph_spec
+    rng = np.random.default_rng(seed)
     spacing = spec.rcut / 2
     sites = np.indices((cells, cells, cells + 1)).reshape(3, -1).T
     extras = {name: np.zeros(extra.width) for name, extra in spec.extras.items()}

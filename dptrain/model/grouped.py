@@ -13,6 +13,7 @@ from torch import Tensor
 
 
 def _runs(sizes: Tensor, n_groups: int) -> Iterator[tuple[int, slice]]:
+    """Yield each group that has rows, with the slice of its rows."""
     start = 0
     for group, size in enumerate(sizes.view(n_groups, -1).sum(1).tolist()):
         if size:
@@ -36,9 +37,11 @@ def grouped_matmul(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Ten
 
 @torch.library.custom_op("dptrain::grouped_outer", mutates_args=())
 def _grouped_outer(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor:
-    """Sum the outer products of the rows of `x` and `y` over each run."""
+    """Sum the outer products of the rows of `x` and `y` over each run, to (groups, in, out)."""
     runs = dict(_runs(sizes, n_groups))
-    out = (x.new_empty if len(runs) == n_groups else x.new_zeros)(n_groups, x.shape[-1], y.shape[-1])
+    shape = (n_groups, x.shape[-1], y.shape[-1])
+    every_group_has_rows = len(runs) == n_groups
+    out = x.new_empty(shape) if every_group_has_rows else x.new_zeros(shape)
     for group, run in runs.items():
         torch.mm(x[run].flatten(0, -2).T, y[run].flatten(0, -2), out=out[group])
     return out
@@ -54,23 +57,31 @@ def _(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor:
     return x.new_empty(n_groups, x.shape[-1], y.shape[-1])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.last = inputs[3]
+def _save_for_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, w, sizes, transposed = inputs
+    ctx.save_for_backward(x, w, sizes)
+    ctx.transposed = transposed
+
+
+def _save_for_outer(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, y, sizes, _ = inputs
+    ctx.save_for_backward(x, y, sizes)
 
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, w, sizes = ctx.saved_tensors
-    left, right = (grad, x) if ctx.last else (x, grad)
-    grad_x = grouped_matmul(grad, w, sizes, not ctx.last) if ctx.needs_input_grad[0] else None
+    left, right = (grad, x) if ctx.transposed else (x, grad)
+    grad_x = grouped_matmul(grad, w, sizes, not ctx.transposed) if ctx.needs_input_grad[0] else None
     grad_w = _grouped_outer(left, right, sizes, w.shape[0]) if ctx.needs_input_grad[1] else None
     return grad_x, grad_w, None, None
 
 
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, y, sizes = ctx.saved_tensors
-    return grouped_matmul(y, grad, sizes, True), grouped_matmul(x, grad, sizes, False), None, None
+    grad_x = grouped_matmul(y, grad, sizes, transposed=True)
+    grad_y = grouped_matmul(x, grad, sizes, transposed=False)
+    return grad_x, grad_y, None, None
 
 
-grouped_matmul.register_autograd(_matmul_backward, setup_context=_save)
-_grouped_outer.register_autograd(_outer_backward, setup_context=_save)
+grouped_matmul.register_autograd(_matmul_backward, setup_context=_save_for_matmul)
+_grouped_outer.register_autograd(_outer_backward, setup_context=_save_for_outer)

@@ -7,7 +7,11 @@ Given the types, the net is a smooth function N of one number. With its series N
 The coefficients come from the net's values at a few dozen points. They are computed afresh, with gradients,
 in every pass: the weights stay those of the ordinary model.
 
-The two operations are each other's derivatives with respect to their first argument. `u` is a constant.
+The polynomials are products of Chebyshev's, φ_(8i+j) = T_8i T_j, of `u`, which is `s` mapped to [−1, 1]. So
+a sum over them is a small matrix product. `orders` holds the numbers 8i.
+
+`project` and `evaluate` are each other's derivatives with respect to their first argument, with `u` taken as
+a constant. As operators of their own, they keep no polynomials for the backward pass.
 """
 
 from collections.abc import Callable
@@ -19,13 +23,17 @@ from torch import Tensor
 from dptrain.graph.graph import BLOCK, Grid
 from dptrain.model.environment import Environment
 
+# Ordinary bonds have `s` up to about this. Of 0.5 to 100, it gave trained water models the least error.
+_KNEE = 8.0
+
 
 def _factors(u: Tensor, orders: Tensor) -> tuple[Tensor, Tensor]:
-    """T_j, (rows, 8, width), and T_8i, (rows, 1, points / 8, width)."""
+    """Return the two factors of the φ_k: T_j, (rows, 8, width), and T_8i, (rows, 1, points / 8, width)."""
     low = [torch.ones_like(u), u]
     while len(low) < BLOCK:
         low.append(2 * u * low[-1] - low[-2])
-    return torch.stack(low, 1), torch.cos(torch.acos(u.clamp(-1, 1))[:, None, None] * orders[:, None])
+    high = torch.cos(torch.acos(u.clamp(-1, 1))[:, None, None] * orders[:, None])
+    return torch.stack(low, 1), high
 
 
 def _project(edges: Tensor, u: Tensor, orders: Tensor) -> Tensor:
@@ -44,6 +52,7 @@ def _evaluate(series: Tensor, u: Tensor, orders: Tensor) -> Tensor:
 project = torch.library.custom_op("dptrain::project", _project, mutates_args=())
 evaluate = torch.library.custom_op("dptrain::evaluate", _evaluate, mutates_args=())
 
+# What the compiler puts in place of the operators, once it has taken their derivatives.
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
     torch.ops.dptrain.project.default: _project,
     torch.ops.dptrain.evaluate.default: _evaluate,
@@ -61,7 +70,8 @@ def _(series: Tensor, u: Tensor, orders: Tensor) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:])
+    _, u, orders = inputs
+    ctx.save_for_backward(u, orders)
 
 
 project.register_autograd(
@@ -72,45 +82,43 @@ evaluate.register_autograd(
 )
 
 
-# Ordinary bonds have `s` up to about this. Of 0.5 to 100, it gave trained water models the least error.
-_KNEE = 8.0
-
-
 class Table:
-    """Series in asinh(s / 8), over all `s` that an environment gives down to the grid's reach.
+    """The range of the series: asinh(s / 8), over all `s` that an environment gives down to the grid's reach.
 
     On this scale a close contact, whose `s` is very large, takes only a few more points.
     """
 
     def __init__(self, environment: Environment, grid: Grid) -> None:
-        self._grid, self._dtype = grid, environment.mean.dtype
-        mean, std = environment.mean.double(), environment.std[:, 0].double()
-        low = (-mean / std).amin().clamp(max=0)  # dead slots have s = 0
-        high = ((1 / (grid.reach + environment.protection) - mean) / std).amax().clamp(min=0.1)
-        low, high = torch.asinh(low / _KNEE), torch.asinh(high / _KNEE)
-        self._middle, self._half = (high + low) / 2, (high - low) / 2
+        self._grid = grid
+        self._dtype = environment.mean.dtype
+        mean = environment.mean.double()
+        std = environment.std[:, 0].double()
+        least_s = (-mean / std).amin().clamp(max=0)  # dead slots have s = 0
+        greatest_s = ((1 / (grid.reach + environment.protection) - mean) / std).amax().clamp(min=0.1)
+        low = torch.asinh(least_s / _KNEE)
+        high = torch.asinh(greatest_s / _KNEE)
+        self._middle = (high + low) / 2
+        self._half_width = (high - low) / 2
 
     def points(self) -> Tensor:
-        """(points,) the values of `s` at which the net is needed.
+        """Return the values of `s`, (points,), at which the net is needed.
 
         They are float64 in any model, since the series' slope would magnify the rounding of its values.
         """
-        return _KNEE * torch.sinh(self._middle + self._half * self._grid.nodes)
+        return _KNEE * torch.sinh(self._middle + self._half_width * self._grid.nodes)
 
     def coefficients(self, values: Tensor) -> Tensor:
-        """From the net's values, (..., points, channels), to its series, of the same shape."""
+        """Turn the net's values, (..., points, channels), into its series, of the same shape."""
         return (self._grid.fit @ values).to(self._dtype)
 
     def project(self, basis: Tensor, s: Tensor) -> Tensor:
         """Sum `basis` (rows, components, width) times each φ_k(s) to (rows, components, points)."""
-        middle, half, orders, slope = (
-            each.to(s.dtype) for each in (self._middle, self._half, self._grid.orders, self._grid.slope)
-        )
-        return _Project.apply(basis, (torch.asinh(s / _KNEE) - middle) / half, orders, slope)
+        u = (torch.asinh(s / _KNEE) - self._middle.to(s.dtype)) / self._half_width.to(s.dtype)
+        return _Project.apply(basis, u, self._grid.orders.to(s.dtype), self._grid.slope.to(s.dtype))
 
 
 class _Project(torch.autograd.Function):
-    """The slopes of the polynomials come from differentiating the series.
+    """The operator `project`, with a gradient for `u` too, which comes from differentiating the series.
 
     The backward pass takes `u` as a constant. Differentiated again, it is right with respect to the weights,
     which is what a force loss needs, and wrong with respect to the positions.
