@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from dptrain.formats.stored import StoredModel
-from dptrain.model.widen import NotExactError, widened
+from dptrain.model.descriptors.widening import NotExactError
+from dptrain.model.widen import widened
 
 
 class CannotWidenError(Exception):
@@ -12,7 +13,8 @@ class CannotWidenError(Exception):
 
 def with_room(stored: StoredModel) -> StoredModel:
     """Return the same model with capacities that cut no training frame, or `stored` itself if none does."""
-    if not (overflow := describe_overflow(stored)):
+    overflow = describe_overflow(stored)
+    if not overflow:
         return stored
     try:
         return replace(stored, model=widened(stored.model, stored.survey.largest))

@@ -1,1 +1,1 @@
-"""Packed graph in, energy per atom out."""
+"""The models, which map a packed graph to an energy for each atom."""

@@ -3,8 +3,8 @@
 They are written from elementary operations, for two reasons. The fused `silu_backward` has no derivative,
 which a force loss needs. And on a CPU `torch.tanh` costs about three times `torch.sigmoid`.
 
-Its two derivatives are written out. Autograd's, which go through both branches twice, take several times
-the operations.
+SiLUT, which is SiLU continued by a tanh above a threshold, is an operator whose two derivatives are written
+out. Autograd's, which go through both branches twice, take several times the operations.
 """
 
 import math
@@ -15,9 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Activation = Callable[[Tensor], Tensor]
+
+_DEFAULT_SILUT_THRESHOLD = 3.0
+
 
 def _silut(x: Tensor, threshold: float, order: int) -> Tensor:
-    """The function, or its derivative of `order` 1 or 2."""
+    """Return SiLUT of `x`, or its derivative of `order` 1 or 2."""
+    # The tanh is written as a sigmoid, and meets SiLU at the threshold with the same value and slope.
     gate = (1 + math.tanh(threshold / 2)) / 2
     rate = 2 * gate * (1 + threshold * (1 - gate))
     above = x >= threshold
@@ -34,6 +39,7 @@ def _silut(x: Tensor, threshold: float, order: int) -> Tensor:
 
 silut = torch.library.custom_op("dptrain::silut", _silut, mutates_args=())
 
+# What a compiler puts in the place of the operator.
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {torch.ops.dptrain.silut.default: _silut}
 
 
@@ -54,14 +60,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 silut.register_autograd(_backward, setup_context=_save)
 
 
-Activation = Callable[[Tensor], Tensor]
-
-
 def _tanh(x: Tensor) -> Tensor:
     return 2 * torch.sigmoid(2 * x) - 1
 
 
 def _gelu(x: Tensor) -> Tensor:
+    """Return the tanh approximation of GELU."""
     return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
 
 
@@ -95,5 +99,5 @@ def activation(name: str) -> Activation:
     """Return the function that a checked `activation_function` names."""
     kind, _, threshold = name.partition(":")
     if kind in ("silut", "custom_silu"):
-        return partial(silut, threshold=float(threshold or 3.0), order=0)
+        return partial(silut, threshold=float(threshold or _DEFAULT_SILUT_THRESHOLD), order=0)
     return _PLAIN[kind]

@@ -10,12 +10,27 @@ import torch
 
 from dptrain.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# The numbers of two options of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+# On a CPU torch raises a plain `RuntimeError`, and compiled code says only which call failed.
+_OUT_OF_MEMORY_SIGNS = (
+    "can't allocate memory",
+    "std::bad_alloc",
+    "aoti_torch_empty_strided",
+    "out of memory",
+)
+_SMALLER_BATCHES = (
+    "Ask for more, or lower training_data.batch_size and raise training.accumulate_batches to match; "
+    "a run that has begun then continues with --restart."
+)
 
 
 def choose_device(name: str | None = None) -> torch.device:
-    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    available += ["cuda"] * (len(available) > 1)
+    """Return the device of this name or, without a name, the GPU if there is one."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    available = ["cpu", *gpus, "cuda"] if gpus else ["cpu"]
     if name is not None and name not in available:
         raise UserError(f'There is no device "{name}" here, only {", ".join(available)}.')
     device = torch.device(name or available[-1])
@@ -29,7 +44,10 @@ def choose_device(name: str | None = None) -> torch.device:
 
 
 def limit_threads(cores: int) -> None:
-    """torch counts the node's cores, of which a job may have few. `OMP_NUM_THREADS` overrides both."""
+    """Use no more threads than the job has cores, unless `OMP_NUM_THREADS` gives their number.
+
+    torch counts the node's cores, of which a job may have few.
+    """
     if not os.environ.get("OMP_NUM_THREADS"):
         torch.set_num_threads(min(torch.get_num_threads(), cores))
 
@@ -43,27 +61,22 @@ def keep_freed_memory() -> None:
 
 
 def describe_device(device: torch.device) -> str:
+    """Name a device for the log."""
     if device.type == "cuda":
         return f"CUDA, {torch.cuda.get_device_name(device)}"
     threads = torch.get_num_threads()
-    return f"CPU, {threads} thread{'s' * (threads > 1)}"
-
-
-_SMALLER_BATCHES = (
-    "Ask for more, or lower training_data.batch_size and raise training.accumulate_batches to match; "
-    "a run that has begun then continues with --restart."
-)
+    return "CPU, 1 thread" if threads == 1 else f"CPU, {threads} threads"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU torch raises a plain `RuntimeError`, and compiled code says only which call failed."""
-    signs = ("can't allocate memory", "std::bad_alloc", "aoti_torch_empty_strided", "out of memory")
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
+    """Tell whether an error means that the host or the device has run out of memory."""
+    if isinstance(error, RuntimeError):
+        return any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
+    return isinstance(error, MemoryError)
 
 
 def memory_advice(when: str, advice: str = _SMALLER_BATCHES) -> str:
+    """Return the message that the memory ran out `when`, such as "in step 7"."""
     return f"The memory ran out {when}. {advice}"
 
 
@@ -71,6 +84,7 @@ def memory_advice(when: str, advice: str = _SMALLER_BATCHES) -> str:
 def memory_errors_explained(
     when: str = "before the first step", advice: str = _SMALLER_BATCHES
 ) -> Iterator[None]:
+    """Turn a lack of memory within the block into a `UserError` with advice."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -1,11 +1,12 @@
-"""The fitting net: from an atom's descriptor to its energy."""
+"""The fitting net, which maps an atom's descriptor to its energy."""
 
 import torch
 from torch import Tensor, nn
 
 from dptrain.config.model import FittingConfig
 from dptrain.graph.graph import ExtraInput, Graph
-from dptrain.model.layers import Groups, Linear, Net, take
+from dptrain.model.declarations import TypeAxis
+from dptrain.model.layers import Linear, Net, RowGroups, take
 
 
 class Standardize(nn.Module):
@@ -24,7 +25,16 @@ class Standardize(nn.Module):
 
 
 class Fitting(nn.Module):
-    """One net for all types or, if `per_type`, one for each."""
+    """The fitting net: one for all types or, if `per_type`, one for each.
+
+    Its input is the descriptor, then the extra inputs, then the case embedding.
+
+    Attributes:
+        extras: Those of `fparam` and `aparam` that it reads.
+        case_embd: (dim_case_embd,) tells apart the tasks that share this net.
+        zeroed: (types,) true for the types whose energy is measured from that of a zero descriptor. It is
+            None unless `atom_ener` gives a number.
+    """
 
     case_embd: Tensor | None
     zeroed: Tensor | None
@@ -43,32 +53,37 @@ class Fitting(nn.Module):
         case = torch.zeros(config.dim_case_embd, dtype=torch.float64) if config.dim_case_embd else None
         self.register_buffer("case_embd", case)
 
-        # The types whose energy is measured from that of a zero descriptor.
         given = [value is not None for value in config.atom_ener]
-        zeroed = [not per_type or t >= len(given) or given[t] for t in range(n_types)]
+        zeroed = [not per_type or index >= len(given) or given[index] for index in range(n_types)]
         self.register_buffer("zeroed", torch.tensor(zeroed) if any(given) else None, persistent=False)
 
         n_in = channels + sum(extra.width for extra in self.extras.values()) + config.dim_case_embd
-        stack = n_types if per_type else None
+        stack = TypeAxis(n_types) if per_type else None
         self.net = Net(
             n_in, config.neuron, config.activation_function, resnet_dt=config.resnet_dt, stack=stack
         )
         self.head = Linear(self.net.widths[-1], 1, stack=stack)
-        layers = [*self.net.layers, self.head]
+        layers = self.linear_layers()
         flags = [config.trainable] * len(layers) if isinstance(config.trainable, bool) else config.trainable
         for layer, trainable in zip(layers, flags, strict=True):
             layer.requires_grad_(trainable)
 
+    def linear_layers(self) -> list[Linear]:
+        """Return all layers, from the one that reads the descriptor to the one that gives the energy."""
+        return [*self.net.typed_layers(), self.head]
+
     def forward(self, descriptor: Tensor, graph: Graph) -> Tensor:
         """Return (atoms,) energies in eV, without the bias of each type."""
         descriptor = descriptor.to(self.head.w.dtype)
-        rest = [getattr(self, name)(getattr(graph, name)) for name in self.extras]
+        other_inputs = [getattr(self, name)(getattr(graph, name)) for name in self.extras]
         if self.case_embd is not None:
-            rest.append(self.case_embd.expand(descriptor.shape[0], -1))
-        groups = Groups(graph.atype, graph.group_sizes) if self.per_type else None
+            other_inputs.append(self.case_embd.expand(descriptor.shape[0], -1))
+        groups = RowGroups(graph.atype, graph.group_sizes) if self.per_type else None
 
         def energy(x: Tensor) -> Tensor:
-            return self.head(self.net(torch.cat([x, *rest], -1) if rest else x, groups), groups).squeeze(-1)
+            if other_inputs:
+                x = torch.cat([x, *other_inputs], -1)
+            return self.head(self.net(x, groups), groups).squeeze(-1)
 
         if self.zeroed is None:
             return energy(descriptor)

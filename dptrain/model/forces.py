@@ -13,7 +13,7 @@ from dptrain.model.potential import Potential
 
 
 class AtomTerms(NamedTuple):
-    """Results in the order of the graph's atoms.
+    """A model's results for each atom, in the order of the graph's atoms.
 
     Attributes:
         energy: (atoms,) in eV.
@@ -26,11 +26,14 @@ class AtomTerms(NamedTuple):
     virial: Tensor
 
 
+# A model together with its gradient, eager or compiled.
 ForceField = Callable[[Graph], AtomTerms]
+# A `Potential`, or a function that stands for one: it returns the atomic energies and the descriptors.
+EnergyFunction = Callable[[Graph], tuple[Tensor, Tensor]]
 
 
 class Prediction(NamedTuple):
-    """Results in float64, in the order of the structures and their atoms.
+    """A model's results in float64, in the order of the structures and their atoms.
 
     Attributes:
         energy: (frames,) in eV.
@@ -45,9 +48,7 @@ class Prediction(NamedTuple):
     virial: Tensor
 
 
-def differentiate(
-    model: Callable[[Graph], tuple[Tensor, Tensor]], graph: Graph, *, training: bool
-) -> AtomTerms:
+def differentiate(model: EnergyFunction, graph: Graph, *, training: bool) -> AtomTerms:
     """Run a model and its gradient. With `training`, the results can be differentiated again."""
     with torch.enable_grad():
         graph = _with_leaves(graph)
@@ -58,11 +59,12 @@ def differentiate(
 
 
 def eager(model: Potential, *, training: bool) -> ForceField:
+    """Return the force field that runs a model without compiling it."""
     return lambda graph: differentiate(model, graph, training=training)
 
 
 def collect(terms: AtomTerms, batch: Batch) -> Prediction:
-    """Return to the structures' order, and sum over each frame."""
+    """Put the atoms' results back into the structures' order, and sum them over each frame."""
     energy, force, virial = (take(term, batch.position).double() for term in terms)
     return Prediction(sum_frames(energy, batch), energy, force, sum_frames(virial, batch))
 
@@ -94,10 +96,8 @@ def differentiate_in_detail(
         return terms, descriptor.detach(), virials
 
 
-def differentiate_weighted(
-    model: Callable[[Graph], tuple[Tensor, Tensor]], graph: Graph, weights: Tensor
-) -> tuple[Tensor, ...]:
-    """The fields of `AtomTerms`, the descriptors, and each list's edge gradients.
+def differentiate_weighted(model: EnergyFunction, graph: Graph, weights: Tensor) -> tuple[Tensor, ...]:
+    """Return the fields of `AtomTerms`, the descriptors, and each list's edge gradients.
 
     All gradients are those of the atomic energies summed with `weights` (atoms,). So this one function
     gives everything that `atom_virials` needs.
@@ -113,13 +113,20 @@ def differentiate_weighted(
 def atom_virials(
     graph: Graph, positions: Tensor, grads: Sequence[Tensor], moments: Sequence[Sequence[Tensor]]
 ) -> Tensor:
-    """`moments` are the edge gradients with each column of `positions` as weights, if messages are passed."""
+    """Return the atomic virials that `differentiate_in_detail` describes, (atoms, 3, 3) in eV.
+
+    Args:
+        grads: The edge gradients of each list.
+        moments: For x, y and z, the edge gradients with that column of `positions` as the atoms' weights.
+            It is empty unless the model passes messages.
+    """
     virial = positions.new_zeros(len(positions), 3, 3)
-    for index, (rows, grad) in enumerate(zip(graph.lists, grads, strict=True)):
+    for index, (rows, grad) in enumerate(zip(graph.neighbor_lists.values(), grads, strict=True)):
         share = (grad.mT[..., None] * rows.vector.mT[..., None, :]).double()
         if moments:
             at_center = at_centers(rows, positions)[:, None, None]
-            extra = grad.mT[..., None] * at_center - torch.stack([each[index].mT for each in moments], -1)
+            weighted = torch.stack([along_axis[index].mT for along_axis in moments], -1)
+            extra = grad.mT[..., None] * at_center - weighted
             virial += sum_rows(extra.sum(1), rows, len(positions))
             share += extra
         virial -= _sum_at_neighbors(share, rows, len(positions))
@@ -127,22 +134,25 @@ def atom_virials(
 
 
 def _with_leaves(graph: Graph) -> Graph:
-    return graph.with_vectors([rows.vector.detach().requires_grad_() for rows in graph.lists])
+    """Return the graph with edge vectors that are leaves of autograd."""
+    return graph.with_vectors([vector.detach().requires_grad_() for vector in graph.vectors()])
 
 
 def _edge_gradients(
     total: Tensor, graph: Graph, *, create_graph: bool = False, retain_graph: bool | None = None
 ) -> Sequence[Tensor]:
-    vectors = [rows.vector for rows in graph.lists]
+    """Return the gradient of a scalar with respect to the edge vectors of each list."""
     return torch.autograd.grad(
-        total, vectors, create_graph=create_graph, retain_graph=retain_graph, materialize_grads=True
+        total, graph.vectors(), create_graph=create_graph, retain_graph=retain_graph, materialize_grads=True
     )
 
 
 def _atom_terms(energy: Tensor, grads: Sequence[Tensor], graph: Graph) -> AtomTerms:
+    """Sum the edge gradients of all lists to forces and virials."""
     n_atoms = graph.atype.shape[0]
-    forces, virials = [], []
-    for rows, grad in zip(graph.lists, grads, strict=True):
+    forces = []
+    virials = []
+    for rows, grad in zip(graph.neighbor_lists.values(), grads, strict=True):
         forces.append(sum_rows(grad.sum(2), rows, n_atoms) - _sum_at_neighbors(grad.mT, rows, n_atoms))
         virials.append(-sum_rows(grad @ rows.vector.mT, rows, n_atoms))
     return AtomTerms(energy, sum(forces[1:], forces[0]), sum(virials[1:], virials[0]))

@@ -16,7 +16,7 @@ from dptrain.model.forces import AtomTerms
 from dptrain.model.layers import take
 from dptrain.model.potential import Potential
 
-_NEUTRAL_SINGLET = (0.0, 1.0)
+_NEUTRAL_SINGLET = (0.0, 1.0)  # charge and spin
 
 
 class LoneAtoms:
@@ -38,13 +38,13 @@ class LoneAtoms:
         self._batch = build_batch(structures, model.graph_spec, model.device) if given else None
 
     def bias(self) -> Tensor:
-        """Return the bias, (types,) in eV, that gives the lone atoms their energies with today's weights."""
+        """Return the bias, (types,) in eV, that now gives the lone atoms their energies."""
         model = self._model
         if self._batch is None:
             return model.bias
         graph = self._batch.graph
-        of_nets = take(model.fitting(model.descriptor(graph), graph), self._batch.position).double()
-        return model.bias.index_copy(0, self.types, self.energies - of_nets)
+        from_nets = take(model.fitting(model.descriptor(graph), graph), self._batch.position).double()
+        return model.bias.index_copy(0, self.types, self.energies - from_nets)
 
     def hold(self, terms: AtomTerms, graph: Graph) -> AtomTerms:
         """Correct the model's results on `graph` to those with the bias that `bias` returns.

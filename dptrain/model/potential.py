@@ -1,25 +1,27 @@
-"""A descriptor, a fitting net and an energy for each type: the whole model."""
+"""The whole model: a descriptor, a fitting net and an energy bias for each type."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dptrain.config.model import ModelConfig
 from dptrain.graph.graph import Graph, GraphSpec, TypePairs
+from dptrain.model.declarations import DeclaringModule, TypeAxis
 from dptrain.model.descriptors import DESCRIPTORS
 from dptrain.model.fitting import Fitting
 from dptrain.model.layers import take
 
 
-class Potential(nn.Module):
+class Potential(DeclaringModule):
     """The model that `config` describes, with fresh weights and neutral statistics.
 
     Attributes:
         bias: (types,) in eV, always in float64: it can be a million times the errors that matter.
         counted: (types,) false for the types whose atoms have no energy.
+        graph_spec: What the graphs that it takes must be built with.
     """
 
     bias: Tensor
@@ -45,11 +47,12 @@ class Potential(nn.Module):
             self.descriptor.requires_grad_(False)
 
         self.register_buffer("bias", torch.zeros(n_types, dtype=torch.float64))
-        counted = [t not in config.atom_exclude_types for t in range(n_types)]
+        self.type_axes = {"bias": TypeAxis(n_types)}
+        counted = [index not in config.atom_exclude_types for index in range(n_types)]
         self.register_buffer("counted", torch.tensor(counted), persistent=False)
         self.graph_spec = GraphSpec(
             n_types=n_types,
-            neighbor_lists=dict(zip(config.descriptor.neighbor_lists(), self.descriptor.lists, strict=True)),
+            neighbor_lists=self.descriptor.neighbor_lists,
             truncate=config.truncate_neighbors,
             removed_pairs=_pairs(config.pair_exclude_types),
             silent_pairs=_pairs(config.descriptor.exclude_types),

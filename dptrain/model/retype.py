@@ -1,4 +1,7 @@
-"""Carrying a model's weights over to another `type_map`."""
+"""Carrying a model's weights over to another `type_map`, as copies for fine-tuning or as a view.
+
+Both go by what the modules declare about their types; see `declarations.py`.
+"""
 
 from collections.abc import Sequence
 
@@ -6,92 +9,98 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.retype import retyped
-from dptrain.model.environment import Environment
-from dptrain.model.layers import Layer, Linear, TypeEmbedding
+from dptrain.model.declarations import TypeConverter, TypeMatch, type_axes_of
 from dptrain.model.potential import Potential
-
-# The empty slots of a new type pass through its embedding net. At full size, that would spoil the
-# descriptor of every structure, also of those without the type.
-_NEW_NET_SCALE = 0.01
 
 
 @torch.no_grad()
 def transplant(model: Potential, source: Potential, filled: set[nn.Module], *, fitting: bool) -> None:
-    """Copy the descriptor, and if asked the fitting net and the bias, matching types by name.
+    """Copy the descriptor of `source`, and with `fitting` its fitting net and bias, matching types by name.
 
-    Types that `source` lacks keep what they have. The modules in `filled`, which another task shares and has
-    set, are passed over, and the rest are added to it.
+    Types that `source` lacks keep their fresh weights and statistics.
+
+    Args:
+        filled: The modules that another task shares and has set. They are passed over, and those that are
+            set here are added.
     """
-    names, old = model.config.type_map, source.config.type_map
-    here = torch.tensor([index for index, name in enumerate(names) if name in old], dtype=torch.int64)
-    there = torch.tensor([old.index(name) for name in names if name in old], dtype=torch.int64)
-
-    def copy(ours: Tensor, theirs: Tensor) -> None:
-        """Along a first axis of types, or of pairs of them."""
-        to, of = here, there
-        if len(ours) != len(names):
-            to, of = (
-                (here[:, None] * len(names) + here).flatten(),
-                (there[:, None] * len(old) + there).flatten(),
-            )
-        ours[to] = theirs[of].to(ours)
-
-    for path, module in model.named_modules():
-        if module in filled or not (fitting or path.startswith("descriptor")):
-            continue
-        filled.add(module)
-        other = source.get_submodule(path)
-        if path == "descriptor.types" and names != old:
-            assert isinstance(module, TypeEmbedding)
-            filled.update(module.modules())
-            _copy_rows(module, other, here, other()[there])
-            continue
-        stacked = isinstance(module, Linear) and bool(module.stack)
-        for name in (name for name in module.state_dict() if "." not in name):
-            ours, theirs = getattr(module, name), getattr(other, name)
-            if stacked and path.startswith("descriptor"):
-                ours *= _NEW_NET_SCALE
-            if stacked or module is model or isinstance(module, Environment):
-                copy(ours, theirs)
-            else:
-                ours.copy_(theirs)
-        if module is [*model.fitting.net.layers, model.fitting.head][0]:
-            _undo_new_slots(module, model, source)
+    match = _match_types(model.config.type_map, source.config.type_map)
+    if not fitting:
+        _copy_module(model.descriptor, source.descriptor, match, filled)
+        return
+    first_layer = model.fitting.linear_layers()[0]
+    sets_first_layer = first_layer not in filled
+    _copy_module(model, source, match, filled)
+    if sets_first_layer:
+        # New types may add to the capacity, which divides the descriptor that this layer reads.
+        ratio = model.graph_spec.main_list.capacity / source.graph_spec.main_list.capacity
+        first_layer.w[..., : model.descriptor.channels, :] *= ratio**model.descriptor.capacity_power
 
 
-def _copy_rows(embedding: TypeEmbedding, other: nn.Module, rows: Tensor, vectors: Tensor) -> None:
-    """By value and not by weight: with as many types as channels, or half, the net has a skip connection."""
-    (layer,), (theirs,) = embedding.net.layers, other.get_submodule("net.layers").children()
-    assert isinstance(layer, Layer) and isinstance(theirs, Layer)
-    if layer.b is not None and theirs.b is not None:
-        layer.b.copy_(theirs.b)
-    layer.w[rows] = 0
-    layer.w[rows] = vectors.to(layer.w) - embedding()[rows]
+def _match_types(type_map: list[str], source_type_map: list[str]) -> TypeMatch:
+    common = [name for name in type_map if name in source_type_map]
+    return TypeMatch(
+        in_model=torch.tensor([type_map.index(name) for name in common], dtype=torch.int64),
+        in_source=torch.tensor([source_type_map.index(name) for name in common], dtype=torch.int64),
+        same_type_map=type_map == source_type_map,
+    )
 
 
-def _undo_new_slots(first: nn.Module, model: Potential, source: Potential) -> None:
-    """New types may add to the capacity, which divides the descriptor that this layer reads."""
-    assert isinstance(first, Linear)
-    ratio = model.graph_spec.lists[0].capacity / source.graph_spec.lists[0].capacity
-    first.w[..., : model.descriptor.channels, :] *= ratio**model.descriptor.capacity_power
+def _copy_module(module: nn.Module, source: nn.Module, match: TypeMatch, filled: set[nn.Module]) -> None:
+    """Copy the stored tensors of a module and of its submodules, unless they are `filled` already."""
+    if module in filled:
+        return
+    if isinstance(module, TypeConverter) and isinstance(source, TypeConverter):
+        module.copy_types(source, match)
+        filled.update(module.modules())
+        return
+    filled.add(module)
+    for name in _own_stored_names(module):
+        _copy_tensor(module, source, name, match)
+    for name, child in module.named_children():
+        _copy_module(child, source.get_submodule(name), match, filled)
+
+
+def _copy_tensor(module: nn.Module, source: nn.Module, name: str, match: TypeMatch) -> None:
+    """Copy one tensor: as a whole or, if it runs over the types, the entries of the common types."""
+    tensor = getattr(module, name)
+    source_tensor = getattr(source, name)
+    axis = type_axes_of(module).get(name)
+    if axis is None:
+        tensor.copy_(source_tensor)
+        return
+    source_entries = type_axes_of(source)[name].entries(match.in_source)
+    tensor *= axis.new_scale
+    tensor[axis.entries(match.in_model)] = source_tensor[source_entries].to(tensor)
 
 
 def narrowed(model: Potential, types: Sequence[int]) -> Potential:
-    """A view that knows only these types, numbered from 0, and computes with the model's own weights.
+    """Return a view that knows only these types, numbered from 0, and computes with the model's own weights.
 
     The work for each pair of types, which is most of a step with 118, is then done for these alone.
-    The descriptor must have a type embedding.
+    The descriptor must have a type embedding, since some entries of a parameter cannot be shared.
     """
-    config = retyped(model.config, [model.config.type_map[each] for each in types])
-    view, index = Potential(config).to(model.device), torch.tensor(types, device=model.device)
-    view.fitting, view.bias = model.fitting, model.bias[index]
-    for path, module in list(view.descriptor.named_modules()):
-        whole = model.descriptor.get_submodule(path)
-        if path == "types":
-            module.net, module.chosen = whole.net, index
-        elif isinstance(module, Environment) and isinstance(whole, Environment):
-            module.mean, module.std = whole.mean[index], whole.std[index]
-        else:
-            for name, weight in whole.named_parameters(recurse=False):
-                setattr(module, name, weight)
+    config = retyped(model.config, [model.config.type_map[index] for index in types])
+    view = Potential(config).to(model.device)
+    chosen = torch.tensor(types, device=model.device)
+    _view_module(view.descriptor, model.descriptor, chosen)
+    view.fitting = model.fitting
+    view.bias = model.bias[chosen]
     return view
+
+
+def _view_module(view: nn.Module, whole: nn.Module, types: Tensor) -> None:
+    """Give `view` the stored tensors of `whole`, or copies of the entries of `types` if they go by type."""
+    if isinstance(view, TypeConverter) and isinstance(whole, TypeConverter):
+        view.view_types(whole, types)
+        return
+    for name in _own_stored_names(whole):
+        tensor = getattr(whole, name)
+        axis = type_axes_of(whole).get(name)
+        setattr(view, name, tensor if axis is None else tensor[axis.entries(types)])
+    for name, child in view.named_children():
+        _view_module(child, whole.get_submodule(name), types)
+
+
+def _own_stored_names(module: nn.Module) -> list[str]:
+    """Name the parameters and persistent buffers of a module, without those of its submodules."""
+    return [name for name in module.state_dict() if "." not in name]

@@ -8,28 +8,44 @@ from dptrain.config.input import Link
 from dptrain.config.model import ModelConfig
 from dptrain.model.potential import Potential
 
-# Not the case embedding, which is what tells the tasks of one net apart.
-_OF_A_FITTING = ("fitting.net", "fitting.head", "fitting.fparam", "fitting.aparam")
+# What tasks share of a fitting net. The case embedding is left out, since it tells them apart.
+_FITTING_PATHS = ("fitting.net", "fitting.head", "fitting.fparam", "fitting.aparam")
 
 
 def linked_models(configs: Mapping[str, ModelConfig], links: Sequence[Link]) -> dict[str, Potential]:
-    """Fresh models. A shared part is one module, so memory grows only with what a task has of its own."""
+    """Build a fresh model for each task.
+
+    A shared part is one module, so memory grows only with what a task has of its own.
+    """
     models: dict[str, Potential] = {}
-    parts: dict[tuple[str, str], nn.Module] = {}
+    shared: dict[tuple[str, str], nn.Module] = {}  # by the link's name and the module's path
     for task, config in configs.items():
-        models[task] = model = Potential(config)
-        for link in (link for link in links if task in link.levels):
-            paths: Sequence[str] = _OF_A_FITTING
-            if link.part == "descriptor":
-                paths = ["descriptor.types"] * model.descriptor.knows_types
-                paths += ["descriptor"] * (link.levels[task] == 0)
-            for path in (path for path in paths if path in dict(model.named_modules())):
-                model.set_submodule(path, parts.setdefault((link.name, path), model.get_submodule(path)))
+        model = Potential(config)
+        for link in links:
+            if task not in link.levels:
+                continue
+            for path in _shared_paths(model, link, task):
+                model.set_submodule(path, shared.setdefault((link.name, path), model.get_submodule(path)))
+        models[task] = model
     return models
 
 
+def _shared_paths(model: Potential, link: Link, task: str) -> list[str]:
+    """Name the modules of a task's model that a link shares."""
+    if link.part != "descriptor":
+        present = dict(model.named_modules())
+        return [path for path in _FITTING_PATHS if path in present]
+    paths = []
+    if model.descriptor.knows_types:
+        paths.append("descriptor.types")
+    shares_whole_descriptor = link.levels[task] == 0
+    if shares_whole_descriptor:
+        paths.append("descriptor")
+    return paths
+
+
 def trained_weights(models: Mapping[str, Potential]) -> dict[str, nn.Parameter]:
-    """Each weight once, under its name in the first task, in sorted order, that has it."""
+    """Return each trainable weight once, under its name in the first task, in sorted order, that has it."""
     named: dict[nn.Parameter, str] = {}
     for task in sorted(models):
         for name, weight in models[task].named_parameters():
@@ -44,12 +60,16 @@ def mark_cases(models: Mapping[str, Potential]) -> None:
     A task that has brought one from a pretrained model keeps it, unless another of its net has the same.
     """
     cases = {task: case for task in sorted(models) if (case := models[task].fitting.case_embd) is not None}
-    kept: dict[tuple[nn.Module, tuple[float, ...]], str] = {}
+    owners: dict[tuple[nn.Module, tuple[float, ...]], str] = {}  # the first task with each net and embedding
     for task, case in cases.items():
         if case.any():
-            kept.setdefault((models[task].fitting.net, tuple(case.tolist())), task)
-    taken = {int(cases[task].argmax()) for task in kept.values()}
-    for place, (task, case) in enumerate(cases.items()):
-        if task not in kept.values():
-            taken.add(free := next(each for each in (place, *range(len(case))) if each not in taken))
-            case.zero_()[free] = 1
+            owners.setdefault((models[task].fitting.net, tuple(case.tolist())), task)
+    keeping = set(owners.values())
+    taken = {int(cases[task].argmax()) for task in keeping}
+    for own_place, (task, case) in enumerate(cases.items()):
+        if task in keeping:
+            continue
+        free_place = next(place for place in (own_place, *range(len(case))) if place not in taken)
+        taken.add(free_place)
+        case.zero_()
+        case[free_place] = 1

@@ -9,45 +9,58 @@ import torch
 from dptrain.data.system import Frame
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
-from dptrain.graph.graph import Batch
+from dptrain.graph.graph import Batch, ExtraInput, GraphSpec
 from dptrain.graph.structure import Floats
 from dptrain.model.environment import Environment, at_centers
 from dptrain.model.fitting import Standardize
 from dptrain.model.lone_atoms import bias_to_store
 from dptrain.model.potential import Potential
 
+# The smallest scale of an environment matrix, and the scale for a type that the sample lacks.
+_SMALLEST_STD = 0.01
+_ABSENT_STD = 0.1
+# The fit of the bias compresses its rows when it has about this many.
+_ROWS_KEPT = 1000
+
 
 class BiasFit:
-    """Least squares on the frames' total energies or, with `residual`, on what the model misses of them."""
+    """Fits the bias by least squares to the energies or, with `residual`, to what the model misses."""
 
     def __init__(self, model: Potential, *, residual: bool) -> None:
-        self._model, self._residual = model, residual
-        # The normal equations would square the condition number, so the rows are kept as R of their QR.
+        self._model = model
+        self._residual = residual
+        # A row holds a frame's count of each type, and then its energy. The normal equations would square
+        # the condition number, so many rows are compressed to the R of their QR instead.
         self._rows = np.zeros((0, len(model.bias) + 1))
         self.n_frames = 0
 
     def add(self, frames: Sequence[Frame]) -> None:
-        model, frames = self._model, [each for each in frames if each.labels.keys() & {"energy", "atom_ener"}]
+        """Include those of the frames that have an energy."""
+        model = self._model
+        n_types = len(model.bias)
+        frames = [frame for frame in frames if frame.labels.keys() & {"energy", "atom_ener"}]
         if not frames:
             return
-        counts = np.array([np.bincount(each.structure.atype, minlength=len(model.bias)) for each in frames])
+        counts = np.array([np.bincount(frame.structure.atype, minlength=n_types) for frame in frames])
         counts = counts * model.counted.cpu().numpy()
-        energies = np.array([_total_energy(each) for each in frames])
+        energies = np.array([_total_energy(frame) for frame in frames])
         if self._residual:
-            energies -= _predicted(model, frames) - counts @ model.bias.cpu().numpy()
+            energies -= _predicted_energies(model, frames) - counts @ model.bias.cpu().numpy()
         self._rows = np.vstack([self._rows, np.column_stack([counts, energies])])
-        if len(self._rows) > 1000 + 2 * len(model.bias):
+        if len(self._rows) > _ROWS_KEPT + 2 * n_types:
             self._rows = np.asarray(np.linalg.qr(self._rows, mode="r"))
         self.n_frames += len(frames)
 
     def apply(self) -> None:
-        """Of all best fits, take the smallest, or with `residual` the smallest change.
+        """Set the bias to the smallest of all best fits or, with `residual`, to the one that changes least.
 
         A type that no frame has stays as it is. Those in `preset_out_bias` or `lone_atom_energies` are not
         fitted.
         """
-        config, bias = self._model.config, self._model.bias.cpu().numpy().copy()
-        counts, energies = self._rows[:, :-1], self._rows[:, -1]
+        config = self._model.config
+        bias = self._model.bias.cpu().numpy().copy()
+        counts = self._rows[:, :-1]
+        energies = self._rows[:, -1]
         held = config.held_energies()
         fixed = config.preset_energies() | held
         bias[list(fixed)] = list(fixed.values())
@@ -66,7 +79,7 @@ class BiasFit:
 
 
 def refit_bias(model: Potential, batches: Iterable[Sequence[Frame]], *, residual: bool = True) -> int:
-    """Return the number of frames that had an energy."""
+    """Fit the bias of a model as `BiasFit` does, and return the number of frames that had an energy."""
     fit = BiasFit(model, residual=residual)
     for frames in batches:
         fit.add(frames)
@@ -79,9 +92,10 @@ def _total_energy(frame: Frame) -> float:
 
 
 @torch.no_grad()
-def _predicted(model: Potential, frames: Sequence[Frame]) -> np.ndarray:
+def _predicted_energies(model: Potential, frames: Sequence[Frame]) -> np.ndarray:
     batch = build_batch([frame.structure for frame in frames], model.graph_spec, model.device)
-    per_atom = model(batch.graph)[0][batch.position].cpu().numpy()
+    atom_energy, _ = model(batch.graph)
+    per_atom = atom_energy[batch.position].cpu().numpy()
     energies = np.bincount(batch.frame.cpu().numpy(), per_atom)
     for frame, energy in zip(frames, energies, strict=True):
         if not np.isfinite(energy):
@@ -92,59 +106,65 @@ def _predicted(model: Potential, frames: Sequence[Frame]) -> np.ndarray:
     return energies
 
 
-_SMALLEST_STD, _ABSENT_STD = 0.01, 0.1
-
-
 def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]]) -> None:
-    """Pool each model's batches with no weights, and for a part that models share, those of them all.
+    """Set the normalisations and the bias of each model, which must be on the CPU, from its batches.
 
-    The models must be on the CPU.
+    The batches are pooled without weights. A part that models share pools the batches of them all.
     """
-    environments: dict[Environment, _EnvironmentSums] = {}
-    parameters: dict[Standardize, tuple[float, list[Floats]]] = {}
-    for model, sample in samples:
+    environment_sums: dict[Environment, _EnvironmentSums] = {}
+    extra_samples: dict[Standardize, _ExtraInputSample] = {}
+    for model, batches in samples:
         model.config.check_lone_atoms()
-        spec, bias = replace(model.graph_spec, dtype=torch.float64), BiasFit(model, residual=False)
-        own = [each for each in model.modules() if isinstance(each, Environment)]
-        sums = [environments.setdefault(each, _EnvironmentSums(each, model)) for each in own]
-        for frames in sample:
+        spec = replace(model.graph_spec, dtype=torch.float64)
+        bias_fit = BiasFit(model, residual=False)
+        own_sums = [
+            environment_sums.setdefault(module, _EnvironmentSums(module, spec))
+            for module in model.modules()
+            if isinstance(module, Environment)
+        ]
+        for frames in batches:
             batch = build_batch([frame.structure for frame in frames], spec)
-            for each in sums:
-                each.add(batch)
-            bias.add(frames)
-            for name in model.fitting.extras:
-                _, rows = parameters.setdefault(
-                    getattr(model.fitting, name), (model.config.data_stat_protect, [])
-                )
-                values = (getattr(frame.structure, name) for frame in frames)
-                rows += [
-                    np.array(spec.extras[name].default if each is None else each, ndmin=2) for each in values
-                ]
-        bias.apply()
-    for each in environments.values():
-        each.apply()
-    for module, (floor, rows) in parameters.items():
-        _standardize(module, np.concatenate(rows), floor)
+            for sums in own_sums:
+                sums.add(batch)
+            bias_fit.add(frames)
+            for name, extra in model.fitting.extras.items():
+                module = getattr(model.fitting, name)
+                if module not in extra_samples:
+                    extra_samples[module] = _ExtraInputSample(module, model.config.data_stat_protect)
+                extra_samples[module].add(frames, name, extra)
+        bias_fit.apply()
+    for sums in environment_sums.values():
+        sums.apply()
+    for sample in extra_samples.values():
+        sample.apply()
 
 
 class _EnvironmentSums:
-    """Per centre type, sums over all slots of the raw rows and their squares. Empty slots count as zeros."""
+    """Sums the raw environment matrix and its square over all slots. Empty slots count as zeros.
 
-    def __init__(self, environment: Environment, model: Potential) -> None:
+    Attributes:
+        atoms: (types,) the number of centres.
+        sums: (types, 2, 2) by centre type, by first or second power, and by radial or angular part.
+    """
+
+    def __init__(self, environment: Environment, spec: GraphSpec) -> None:
         self.environment = environment
-        self.capacity = model.graph_spec.lists[environment.list_index].capacity
-        self.atoms = torch.zeros(len(environment.mean), dtype=torch.int64)
-        self.sums = torch.zeros(len(environment.mean), 2, 2, dtype=torch.float64)  # power, radial or angular
+        self.capacity = spec.neighbor_lists[environment.list_name].capacity
+        self.atoms = torch.zeros(spec.n_types, dtype=torch.int64)
+        self.sums = torch.zeros(spec.n_types, 2, 2, dtype=torch.float64)
 
     def add(self, batch: Batch) -> None:
-        rows, atype = batch.graph.lists[self.environment.list_index], batch.graph.atype
+        rows = batch.graph.neighbor_lists[self.environment.list_name]
+        atype = batch.graph.atype
         raw = self.environment.raw(rows)
-        powers = [torch.stack([(raw.s**n).sum(1), (raw.h**n).mean(1).sum(1)], 1) for n in (1, 2)]
+        powers = [torch.stack([(raw.s**power).sum(1), (raw.h**power).mean(1).sum(1)], 1) for power in (1, 2)]
         self.sums.index_add_(0, at_centers(rows, atype), torch.stack(powers, 1))
         self.atoms += torch.bincount(atype[batch.position], minlength=len(self.atoms))
 
     def apply(self) -> None:
-        mean, square = (self.sums / (self.capacity * self.atoms.clamp(min=1))[:, None, None]).unbind(1)
+        """Set the environment's mean and standard deviation."""
+        n_slots = self.capacity * self.atoms.clamp(min=1)
+        mean, square = (self.sums / n_slots[:, None, None]).unbind(1)
         std = (square - mean**2).clamp(min=_SMALLEST_STD**2).sqrt()
         std[self.atoms == 0] = _ABSENT_STD
         if self.environment.fixed_std:
@@ -154,6 +174,21 @@ class _EnvironmentSums:
             self.environment.mean.copy_(mean[:, 0])
 
 
-def _standardize(module: Standardize, values: Floats, floor: float) -> None:
-    module.mean.copy_(torch.from_numpy(values.mean(0)))
-    module.inv_std.copy_(torch.from_numpy(1 / np.maximum(values.std(0), floor)))
+class _ExtraInputSample:
+    """Collects the values of `fparam`, one row a frame, or of `aparam`, one row an atom."""
+
+    def __init__(self, module: Standardize, smallest_std: float) -> None:
+        self._module = module
+        self._smallest_std = smallest_std
+        self._rows: list[Floats] = []
+
+    def add(self, frames: Sequence[Frame], name: str, extra: ExtraInput) -> None:
+        for frame in frames:
+            value = getattr(frame.structure, name)
+            self._rows.append(np.array(extra.default if value is None else value, ndmin=2))
+
+    def apply(self) -> None:
+        """Set the module's mean and scale."""
+        values = np.concatenate(self._rows)
+        self._module.mean.copy_(torch.from_numpy(values.mean(0)))
+        self._module.inv_std.copy_(torch.from_numpy(1 / np.maximum(values.std(0), self._smallest_std)))

@@ -67,7 +67,8 @@ def test_a_crowd_is_refused_wherever_the_vacuum_hides_it(box):
 def test_rows_hold_every_edge_once(name):
     structures = awkward_batches()[1]
     batch = build_batch(structures, random_model(name).graph_spec)
-    (rows,), original = batch.graph.lists, batch.position.argsort().numpy()
+    rows = batch.graph.main_list
+    original = batch.position.argsort().numpy()
     row, slot = rows.live.numpy().nonzero()
     center = row if rows.center is None else rows.center.numpy()[row]
     actual = np.column_stack(

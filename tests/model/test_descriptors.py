@@ -97,14 +97,15 @@ def jump_at(model, host, radius):
 
 
 def test_nothing_jumps_at_a_cutoff(model):
-    for each in model.model.graph_spec.lists:
-        assert jump_at(model, random_structure(8, periodic=False, spacing=1.5), each.rcut) < 1e-6
+    for spec in model.model.graph_spec.neighbor_lists.values():
+        assert jump_at(model, random_structure(8, periodic=False, spacing=1.5), spec.rcut) < 1e-6
 
 
 def test_nothing_jumps_beyond_sel_unless_lists_are_cut(name):
     crowd = random_structure(216, periodic=False, spacing=1.05)
     model = Predictor(random_model(name))
-    edges, capacity = find_edges(crowd, RCUT), model.model.graph_spec.lists[0].capacity
+    edges = find_edges(crowd, RCUT)
+    capacity = model.model.graph_spec.main_list.capacity
     corner = crowd.coord[:, 0].argmax()
     assert np.sum(edges.center == corner) > capacity
     assert jump_at(model, crowd, RCUT) < 1e-6
@@ -114,8 +115,8 @@ def test_nothing_jumps_beyond_sel_unless_lists_are_cut(name):
 
 def test_batched_equals_separate(model):
     structures = awkward_batches()[1]
-    sync_errors = model.evaluate(structures, atom_virial=True, descriptor=True)
-    for structure, out in zip(structures, sync_errors, strict=True):
+    together = model.evaluate(structures, atom_virial=True, descriptor=True)
+    for structure, out in zip(structures, together, strict=True):
         alone = run(model, structure, atom_virial=True, descriptor=True)
         for field in FIELDS:
             np.testing.assert_allclose(getattr(out, field), getattr(alone, field), rtol=0, atol=1e-11)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dptrain.model.environment import attend
+from dptrain.model.descriptors.messages import attend
 
 LIVE = torch.tensor([True, True, False])
 

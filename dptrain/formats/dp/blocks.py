@@ -1,4 +1,7 @@
-"""The building blocks of a `.dp` file: layers, nets, type embeddings and statistics."""
+"""The objects of a `.dp` file that all models use: layers, nets, embeddings, statistics and the fitting net.
+
+A function that is named after such an object returns its tree for a module of ours.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,23 +15,30 @@ from torch import Tensor, nn
 from dptrain.config.findings import shown
 from dptrain.config.model import FittingConfig
 from dptrain.formats.dp.container import FormatError, Tree, Variable, tagged, variables
+from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.environment import Environment
-from dptrain.model.layers import Layer, LayerNorm, Linear, Net, TypeEmbedding
+from dptrain.model.layers import Layer, LayerNorm, Linear, Net, OneHotEmbedding
 from dptrain.model.potential import Potential
+
+_FITTING_OPTIONS = (
+    "neuron resnet_dt activation_function precision numb_fparam numb_aparam dim_case_embd default_fparam "
+    "use_aparam_as_mask atom_ener rcond"
+)
 
 
 def options(config: BaseModel, names: str) -> Tree:
-    """The options with these names, given with spaces between them."""
+    """Return the options of a section that have these names, which are given with spaces between them."""
     dumped = config.model_dump(mode="json")
     return {name: dumped[name] for name in names.split()}
 
 
 def known_options(node: Tree, config: type[BaseModel]) -> Tree:
-    """Those keys of a file's object that are options of the input too."""
+    """Return those keys of a file's object that are options of the input too."""
     return {name: value for name, value in node.items() if name in config.model_fields}
 
 
 def require_version(node: Tree, versions: Collection[int]) -> None:
+    """Refuse a descriptor whose object has none of these versions."""
     if node["@version"] not in versions:
         raise FormatError(
             f"its descriptor has version {shown(node['@version'])}; the newest we read is {max(versions)}"
@@ -36,11 +46,12 @@ def require_version(node: Tree, versions: Collection[int]) -> None:
 
 
 def precision(tensor: Tensor) -> str:
+    """Name the dtype of a tensor as the option `precision` does."""
     return str(tensor.dtype).removeprefix("torch.")
 
 
 def layer(module: Linear, act: str = "none", index: int | None = None) -> Tree:
-    """A layer; with `index`, that one of a stack."""
+    """Describe a layer or, with `index`, that layer of a stack."""
     tensors: dict[str, Tensor | None] = {"w": module.w, "b": module.b, "idt": getattr(module, "idt", None)}
     if index is not None:
         tensors = {name: None if tensor is None else tensor[index] for name, tensor in tensors.items()}
@@ -58,7 +69,7 @@ def layer(module: Linear, act: str = "none", index: int | None = None) -> Tree:
 
 
 def layers(owner: nn.Module, names: str) -> Tree:
-    """Those of a module's plain layers, named with spaces between them, that it has."""
+    """Describe the linear layers that `owner` has under these names, given with spaces between them."""
     return {name: layer(module) for name in names.split() if (module := getattr(owner, name)) is not None}
 
 
@@ -67,29 +78,40 @@ def layer_norm(module: LayerNorm) -> Tree:
     return tagged("LayerNorm", 1, **keys, **variables(w=module.w, b=module.b))
 
 
-def net_keys(net: Net, dtype: str, index: int | None) -> Tree:
-    """What embedding and fitting networks have in common."""
+def _net_keys(net: Net, dtype: str, index: int | None) -> Tree:
+    """Return the keys that embedding and fitting networks have in common."""
     return {
         "in_dim": net.widths[0],
         "neuron": list(net.widths[1:]),
         "activation_function": net.act_name,
         "resnet_dt": net.resnet_dt,
         "precision": dtype,
-        "layers": [layer(each, net.act_name, index) for each in net.layers if isinstance(each, Layer)],
+        "layers": [layer(module, net.act_name, index) for module in net.typed_layers()],
     }
 
 
-def embedding_network(net: Net, index: int | None = None) -> Tree:
-    keys = net_keys(net, precision(next(net.parameters())), index)
+def _embedding_network(net: Net, index: int | None = None) -> Tree:
+    keys = _net_keys(net, precision(next(net.parameters())), index)
     return tagged("EmbeddingNetwork", 2, bias=keys["layers"][0]["bias"], **keys)
 
 
-def collection(kind: str, n_types: int, ndim: int, networks: list[Tree]) -> Tree:
-    return tagged("NetworkCollection", 1, ndim=ndim, ntypes=n_types, network_type=kind, networks=networks)
+def embedding_collection(net: Net, n_types: int, n_type_axes: int) -> Tree:
+    """Describe one embedding net (no type axis), or a stack with one for each type (1) or pair (2)."""
+    if n_type_axes == 0:
+        networks = [_embedding_network(net)]
+    else:
+        networks = [_embedding_network(net, index) for index in range(n_types**n_type_axes)]
+    return _collection("embedding_network", n_types, n_type_axes, networks)
 
 
-def type_embedding(module: TypeEmbedding, type_map: list[str] | None) -> Tree:
-    network = embedding_network(module.net)
+def _collection(kind: str, n_types: int, n_type_axes: int, networks: list[Tree]) -> Tree:
+    return tagged(
+        "NetworkCollection", 1, ndim=n_type_axes, ntypes=n_types, network_type=kind, networks=networks
+    )
+
+
+def type_embedding(module: OneHotEmbedding, type_map: list[str] | None) -> Tree:
+    network = _embedding_network(module.net)
     return tagged(
         "TypeEmbedNet",
         2,
@@ -109,7 +131,13 @@ def type_embedding(module: TypeEmbedding, type_map: list[str] | None) -> Tree:
 
 @dataclass
 class _PerSlot(Variable):
-    """Statistics (types, 1 or 2), which the file repeats for every slot, and at `width` 4 for each axis."""
+    """Statistics, (types, 1 or 2), which the file repeats for every slot: (types, capacity, width).
+
+    Attributes:
+        width: 1 for the radial part alone, or 4 with the angular part, which is repeated for x, y and z.
+            Where we have no angular column, as for the mean, the file has zeros.
+        divides: Whether the model divides by these numbers.
+    """
 
     capacity: int
     width: int
@@ -128,11 +156,15 @@ class _PerSlot(Variable):
         super().set(array[:, 0, : self.tensor.shape[1]], place)
         if self.divides and not self.tensor.all():
             raise FormatError(f"{place} holds a zero, by which the model would divide")
-        if not np.allclose(self.get(), array, rtol=1e-12 if self.get().itemsize == 8 else 1e-6, atol=0):
+        repeated = self.get()
+        tolerance = 1e-12 if repeated.dtype == np.float64 else 1e-6
+        if not np.allclose(repeated, array, rtol=tolerance, atol=0):
             raise FormatError(f"{place} differs between slots or directions, which dptrain cannot reproduce")
 
 
-def environment(module: Environment, capacity: int) -> Tree:
+def environment(descriptor: Descriptor, module: Environment) -> Tree:
+    """Describe the options and the statistics of one of a descriptor's environments."""
+    capacity = descriptor.capacity(module.list_name)
     width = 1 if module.std.shape[1] == 1 else 4
     return {
         "env_mat": {
@@ -148,28 +180,28 @@ def environment(module: Environment, capacity: int) -> Tree:
     }
 
 
-_OPTIONS = (
-    "neuron resnet_dt activation_function precision numb_fparam numb_aparam dim_case_embd default_fparam "
-    "use_aparam_as_mask atom_ener rcond"
-)
-
-
 def read_fitting_options(node: Tree) -> Tree:
+    """Turn the file's fitting net into the input's `fitting_net` section."""
     if node["type"] != "ener":
         raise FormatError(
             f"its fitting net is of type {shown(node['type'])}; dptrain reads energy models only"
         )
-    options = known_options(node, FittingConfig)
-    if isinstance(flags := options.get("trainable"), list) and len(set(flags)) == 1:
-        options["trainable"] = flags[0]
-    return {key: value for key, value in options.items() if value is not None}
+    section = known_options(node, FittingConfig)
+    flags = section.get("trainable")
+    if isinstance(flags, list) and len(set(flags)) == 1:
+        section["trainable"] = flags[0]
+    return {key: value for key, value in section.items() if value is not None}
 
 
 def describe_fitting(model: Potential) -> Tree:
-    config, fitting, n = model.config.fitting_net, model.fitting, len(model.config.type_map)
+    """Describe the fitting net. Its own bias is zero, since the file keeps ours with the model."""
+    config = model.config.fitting_net
+    fitting = model.fitting
+    n_types = len(model.config.type_map)
+    indices = range(n_types) if fitting.per_type else [None]
     networks = []
-    for index in range(n) if fitting.per_type else [None]:
-        keys = net_keys(fitting.net, config.precision, index)
+    for index in indices:
+        keys = _net_keys(fitting.net, config.precision, index)
         keys["layers"].append(layer(fitting.head, index=index))
         networks.append(tagged("FittingNetwork", 1, out_dim=1, bias_out=True, **keys))
     statistics = {}
@@ -182,16 +214,16 @@ def describe_fitting(model: Potential) -> Tree:
         type="ener",
         var_name="energy",
         dim_out=1,
-        ntypes=n,
+        ntypes=n_types,
         type_map=model.config.type_map,
         dim_descrpt=model.descriptor.channels,
-        **options(config, _OPTIONS),
+        **options(config, _FITTING_OPTIONS),
         mixed_types=not fitting.per_type,
         exclude_types=model.config.atom_exclude_types,
-        trainable=[each["trainable"] for each in networks[0]["layers"]],
+        trainable=[node["trainable"] for node in networks[0]["layers"]],
         tot_ener_zero=False,
         layer_name=None,
         spin=None,
-        nets=collection("fitting_network", n, int(fitting.per_type), networks),
-        **variables(bias_atom_e=model.bias.new_zeros(n, 1), case_embd=fitting.case_embd, **statistics),
+        nets=_collection("fitting_network", n_types, int(fitting.per_type), networks),
+        **variables(bias_atom_e=model.bias.new_zeros(n_types, 1), case_embd=fitting.case_embd, **statistics),
     )

@@ -33,6 +33,9 @@ _REPEATED = {
 # Older files lack some options, which then take their defaults. No file lacks these, and no array shows them.
 _ALWAYS_GIVEN = re.compile(r"([ae]_)?rcut(_smth)?")
 
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_CHUNK_BYTES = 2**28
+
 
 class FormatError(Exception):
     """The file holds something that we cannot reproduce. The text completes "FILE: ..."."""
@@ -49,40 +52,37 @@ class Variable:
         return tuple(self.tensor.shape)
 
     def get(self) -> NDArray[Any]:
+        """Return the array as the file holds it."""
         return self.tensor.detach().cpu().numpy()
 
     def set(self, array: NDArray[Any], place: str) -> None:
+        """Copy the file's array into the tensor. `place` is its path in the tree, for messages."""
         self.tensor.detach().copy_(torch.from_numpy(array))
         if not self.tensor.isfinite().all():
             raise FormatError(f"{place} holds values that are too large for its precision")
 
 
 def variables(**tensors: Tensor | list[Tensor] | None) -> Tree:
+    """Return the key under which an object holds its arrays, with these tensors as its variables."""
+
     def leaf(value: Any) -> Any:
         if isinstance(value, list):
-            return [leaf(each) for each in value]
+            return [leaf(item) for item in value]
         return None if value is None else Variable(value)
 
     return {"@variables": {name: leaf(value) for name, value in tensors.items()}}
 
 
 def tagged(name: str, version: int, **keys: Any) -> Tree:
+    """Return an object of the file that names its class in DeePMD-kit and the version of its layout."""
     return {"@class": name, "@version": version, **keys}
 
 
 def fill(ours: Any, theirs: Any, place: str) -> None:
     """Copy the arrays of a file's tree into the variables of a model's, checking that they match."""
     if isinstance(ours, Variable):
-        if getattr(theirs, "shape", None) != ours.shape:
-            found = f"has shape {theirs.shape}" if hasattr(theirs, "shape") else "is missing"
-            raise FormatError(f"{place} {found}, but the model's options call for shape {ours.shape}")
-        if theirs.dtype.kind not in "fiu":
-            raise FormatError(f"{place} does not hold real numbers")
-        array = as_floats(theirs[()])
-        if not np.isfinite(array).all():
-            raise FormatError(f"{place} holds NaN or infinite values")
-        ours.set(array, place)
-    elif isinstance(ours, list) and any(isinstance(each, dict | Variable) for each in ours):
+        _fill_variable(ours, theirs, place)
+    elif isinstance(ours, list) and any(isinstance(item, dict | Variable) for item in ours):
         if not isinstance(theirs, list) or len(theirs) != len(ours):
             raise FormatError(f"{place} should be a list of {len(ours)} items")
         for index, pair in enumerate(zip(ours, theirs, strict=True)):
@@ -95,6 +95,18 @@ def fill(ours: Any, theirs: Any, place: str) -> None:
         raise FormatError(f"{place} is present, but the model's options have no use for it")
 
 
+def _fill_variable(ours: Variable, theirs: Any, place: str) -> None:
+    if getattr(theirs, "shape", None) != ours.shape:
+        found = f"has shape {theirs.shape}" if hasattr(theirs, "shape") else "is missing"
+        raise FormatError(f"{place} {found}, but the model's options call for shape {ours.shape}")
+    if theirs.dtype.kind not in "fiu":
+        raise FormatError(f"{place} does not hold real numbers")
+    array = as_floats(theirs[()])
+    if not np.isfinite(array).all():
+        raise FormatError(f"{place} holds NaN or infinite values")
+    ours.set(array, place)
+
+
 def _fill_object(ours: Tree, theirs: Tree, place: str) -> None:
     # Descriptors have versions that we read but never write; their readers check those.
     if ours.get("@class") not in (None, "Descriptor") and theirs.get("@version", 1) > ours["@version"]:
@@ -104,7 +116,7 @@ def _fill_object(ours: Tree, theirs: Tree, place: str) -> None:
     for key, value in ours.items():
         if key not in theirs and _ALWAYS_GIVEN.fullmatch(key):
             raise FormatError(f"{place}.{key} is missing")
-        if key in _REPEATED and key in theirs and _plain(theirs[key]) != _plain(value):
+        if key in _REPEATED and key in theirs and _canonical(theirs[key]) != _canonical(value):
             raise FormatError(
                 f"{place}.{key} is {shown(theirs[key])}, but the model's options call for {shown(value)}"
             )
@@ -114,27 +126,27 @@ def _fill_object(ours: Tree, theirs: Tree, place: str) -> None:
             fill(value, theirs.get(key), f"{place}.{key}")
 
 
-def _plain(value: Any) -> Any:
+def _canonical(value: Any) -> Any:
+    """Give an option one spelling. Case does not matter, and no activation has three names."""
     value = value.lower() if isinstance(value, str) else value
     return None if value in ("none", "linear") else value
 
 
-_CHUNK_BYTES = 2**28
-
-
 def is_hdf5(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(8) == b"\x89HDF\r\n\x1a\n"
+        return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
 
 
 def write_tree(path: Path, tree: Tree) -> None:
+    """Write a tree as JSON, in which each variable is the name of a dataset that holds its array."""
     # In memory first: on a full disk, h5py raises from its destructors and then crashes the interpreter.
     content = io.BytesIO()
     with h5py.File(content, "w", libver=CHECKED_LAYOUT) as file:
         numbers = count()
 
         def store(variable: Variable) -> str:
-            array, name = variable.get(), f"/variable_{next(numbers):04d}"
+            array = variable.get()
+            name = f"/variable_{next(numbers):04d}"
             if array.ndim and array.size:  # only chunks can have a checksum
                 rows = max(1, min(len(array), _CHUNK_BYTES // array[0].nbytes))
                 file.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True)
@@ -147,10 +159,11 @@ def write_tree(path: Path, tree: Tree) -> None:
 
 
 @contextmanager
-def read_tree(path: Path, shown: Path) -> Iterator[Tree]:
-    """Yield the tree. Its arrays are open datasets, so their shapes can be checked before they are read.
+def read_tree(path: Path, shown_path: Path) -> Iterator[Tree]:
+    """Open a file and yield its tree.
 
-    Errors speak of `shown`.
+    Its arrays are open datasets, so their shapes can be checked before they are read.
+    Errors speak of `shown_path`.
     """
     # Many cluster file systems have no locks, and a model file is replaced whole.
     with h5py.File(path, "r", locking=False, rdcc_nbytes=0) as file:
@@ -160,14 +173,15 @@ def read_tree(path: Path, shown: Path) -> Iterator[Tree]:
 
         def dataset(name: Any) -> Any:
             if isinstance(name, list):
-                return [dataset(each) for each in name]
+                return [dataset(item) for item in name]
             if isinstance(name, dict):
-                return {key: dataset(each) for key, each in name.items()}
+                return {key: dataset(item) for key, item in name.items()}
             if name is None:
                 return None
-            if "/" in (key := name.removeprefix("/")) or not file.id.links.exists(key.encode()):
+            key = name.removeprefix("/")
+            if "/" in key or not file.id.links.exists(key.encode()):
                 raise FormatError(f"the array {listed([name])} is not stored in the file")
-            return h5py.Dataset(member(file.id, key, f"{shown}#/{key}", length), readonly=True)
+            return h5py.Dataset(member(file.id, key, f"{shown_path}#/{key}", length), readonly=True)
 
         def resolve(node: Tree) -> Tree:
             return node | {"@variables": dataset(node["@variables"])} if "@variables" in node else node

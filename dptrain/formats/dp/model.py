@@ -31,12 +31,16 @@ FORMAT = 1
 
 
 def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -> None:
-    """With `for_tensorflow`, the bias goes into the fitting net: only there does it survive in a `.pb`."""
+    """Write a model as a `.dp` file.
+
+    With `for_tensorflow`, the bias goes into the fitting net: only there does it survive in a `.pb`.
+    """
     node = _describe(stored.model)
     if for_tensorflow:
         node["fitting"]["@variables"]["bias_atom_e"] = Variable(stored.model.bias[:, None])
         node["@variables"]["out_bias"] = Variable(torch.zeros_like(stored.model.bias)[None, :, None])
-    config, shortest = stored.model.config, stored.survey.shortest
+    config = stored.model.config
+    shortest = stored.survey.shortest
     distance = {} if shortest is None else {"min_nbor_dist": torch.tensor(shortest, dtype=torch.float64)}
     tree = {
         "software": "deepmd-kit",
@@ -60,7 +64,7 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
 
 
 def read_dp(path: Path, *, name: Path | None = None) -> StoredModel:
-    """Errors speak of `name`, if the file is only a conversion of that one."""
+    """Read a `.dp` file. If it is only a conversion of another file, errors speak of that one, `name`."""
     name = name or path
     try:
         with read_tree(path, name) as tree:
@@ -75,12 +79,12 @@ def read_dp(path: Path, *, name: Path | None = None) -> StoredModel:
 
 
 def deepmd_objection(model: Potential) -> str | None:
-    """Why DeePMD-kit could not run this model, if there is a reason. Its file then makes DeePMD-kit stop."""
-    objection = getattr(MAPPINGS[model.config.descriptor.type], "objection", None)
-    return None if objection is None else objection(model.descriptor)
+    """Say why DeePMD-kit could not run this model, if there is a reason. It then refuses the model's file."""
+    return MAPPINGS[model.config.descriptor.type].objection(model.descriptor)
 
 
 def _describe(model: Potential) -> Tree:
+    """Return the file's object for a model, whose variables are the model's own tensors."""
     config = model.config
     bias = model.bias[None, :, None]
     return tagged(
@@ -97,7 +101,9 @@ def _describe(model: Potential) -> Tree:
 
 
 def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
-    node, ours = tree["model"], tree.get("dptrain", {})
+    """Build a fresh model from the options in a file of `n_bytes`, and fill it with the file's arrays."""
+    node = tree["model"]
+    ours = tree.get("dptrain", {})
     if ours.get("format", FORMAT) > FORMAT:
         raise FormatError(f"it has format {ours['format']}, from a newer dptrain; upgrade to read it")
     # A model from DeePMD-kit has only ever seen lists that were cut at `sel`.
@@ -114,16 +120,23 @@ def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
     # Files that began in TensorFlow keep the bias in the fitting net.
     model.bias += template["fitting"]["@variables"]["bias_atom_e"].tensor[:, 0]
 
-    shortest = tree.get("@variables", {}).get("min_nbor_dist")
-    if shortest is not None and not (shortest.size == 1 and 0 <= (shortest := shortest[()].item()) < np.inf):
-        raise FormatError("its min_nbor_dist is not a distance")
-    survey = {"largest": ours.get("largest_neighbor_counts", {}), "shortest": shortest}
+    survey = {"largest": ours.get("largest_neighbor_counts", {}), "shortest": _read_shortest(tree)}
     maker = ours.get("maker") or f"DeePMD-kit {tree.get('version', '')}".strip()
     return stored_model(model, survey, maker, ours.get("steps"))
 
 
+def _read_shortest(tree: Tree) -> float | None:
+    """Return the shortest distance in the training data, in Å, if the file has it."""
+    dataset = tree.get("@variables", {}).get("min_nbor_dist")
+    if dataset is None:
+        return None
+    if dataset.size != 1 or not 0 <= dataset[()].item() < np.inf:
+        raise FormatError("its min_nbor_dist is not a distance")
+    return dataset[()].item()
+
+
 def _read_options(node: Tree) -> Tree:
-    """The `model` section of an input that builds this model."""
+    """Return the `model` section of an input that builds this model."""
     if node.get("type", "standard") != "standard":
         raise FormatError(
             f'it holds a model of type {shown(node["type"])}; dptrain reads "standard" ones only'

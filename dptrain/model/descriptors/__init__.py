@@ -1,4 +1,4 @@
-"""The descriptors, one module or folder each."""
+"""The descriptors, which map the graph to a vector for each atom."""
 
 from collections.abc import Callable
 from typing import Any

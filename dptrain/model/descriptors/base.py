@@ -1,24 +1,35 @@
-"""What every descriptor offers."""
+"""The base class of the descriptors, and the operations on moments that several of them use.
+
+An atom's *moment*, (components, channels), is the sum over its edges of the environment matrix times the
+embedding. Its first component is the radial one.
+"""
+
+from typing import Self
 
 from torch import Tensor, nn
 
 from dptrain.graph.graph import ExtraInput, Grid, ListSpec
+from dptrain.model.descriptors.widening import NotExactError, OutputCorrection
+
+# The name of the list in a descriptor that has only one.
+ONLY_LIST = "sel"
 
 
 class Descriptor(nn.Module):
     """Maps a `Graph` to (atoms, channels). It is built in float64 and converted afterwards.
 
     Attributes:
-        lists: The neighbour lists that it reads, the main one first.
+        neighbor_lists: The lists that it reads, with the names and in the order of its config's.
         extras: The inputs that it reads beside the geometry.
         channels: Width of the output.
-        knows_types: Whether the output tells the centre's type, so that one fitting net serves all.
+        knows_types: Whether the output tells the centre's type, so that one fitting net serves all. Such a
+            descriptor has a `TypeEmbedding` named `types`, which tasks can share.
         passes_messages: Whether an atom's output depends on edges of other atoms.
         tabulated_nets: How many functions a graph's table would stand in for; 0 if it would be ignored.
         capacity_power: With a capacity for each type, the power of their sum that divides the output.
     """
 
-    lists: tuple[ListSpec, ...]
+    neighbor_lists: dict[str, ListSpec]
     channels: int
     knows_types = True
     passes_messages = False
@@ -29,9 +40,28 @@ class Descriptor(nn.Module):
         super().__init__()
         self.extras: dict[str, ExtraInput] = {}
 
+    def capacity(self, list_name: str) -> int:
+        """Return the number of slots that DeePMD-kit gives an atom in one of the lists."""
+        return self.neighbor_lists[list_name].capacity
+
     def series(self, grid: Grid) -> Tensor:
-        """(tabulated_nets, points, channels): the coefficients that stand in for the nets on this grid."""
+        """Return the coefficients, (tabulated_nets, points, channels), that stand in for the nets."""
         raise NotImplementedError
+
+    def compensate_widening(self, narrow: Self) -> OutputCorrection | None:
+        """Change the weights, which are those of `narrow`, so that the larger capacities change no result.
+
+        Returns:
+            The correction that the output still needs, if any.
+
+        Raises:
+            NotExactError: If no weights can make up for the capacities.
+        """
+        raise NotExactError("dptrain has no rule for this descriptor")
+
+    def capacity_ratio(self, narrow: Self, list_name: str) -> float:
+        """Return how many times the slots of `narrow` this descriptor has in one of the lists."""
+        return self.capacity(list_name) / narrow.capacity(list_name)
 
 
 def invariants(moment: Tensor, axis_neuron: int) -> Tensor:

@@ -1,7 +1,7 @@
 """DPA1: a type embedding in place of a net per type, and attention among each atom's neighbours."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,16 @@ from torch import Tensor, nn
 from dptrain.config.descriptors.dpa1 import DPA1Config
 from dptrain.config.sel import capacity
 from dptrain.graph.graph import Graph, Grid, ListSpec, Rows
-from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
+from dptrain.model.descriptors.base import ONLY_LIST, Descriptor, add_to_radial, invariants
 from dptrain.model.descriptors.embedding import TypedEmbedding, solid_harmonics
-from dptrain.model.environment import Environment, Geometry, at_centers, attend
+from dptrain.model.descriptors.messages import attend, outer
+from dptrain.model.descriptors.widening import (
+    SMOOTH_ATTENTION,
+    NotExactError,
+    OutputCorrection,
+    compensate_moment,
+)
+from dptrain.model.environment import Environment, Geometry, at_centers
 from dptrain.model.layers import LayerNorm, Linear, TypeEmbedding, normal, take
 from dptrain.model.table import Table
 
@@ -19,7 +26,7 @@ _TINY = 1e-12  # vectors shorter than this are scaled by its inverse instead of 
 
 
 class _QuadraticForm(torch.autograd.Function):
-    """x G xᵀ for a symmetric G. Given the `product` x G, its slope needs no second matrix product."""
+    """Computes x G xᵀ for a symmetric G. Given the `product` x G, its slope needs no second one."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gram: Tensor, product: Tensor) -> Tensor:
@@ -29,14 +36,14 @@ class _QuadraticForm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, product = ctx.saved_tensors
-        of_gram = None
+        grad_gram = None
         if ctx.needs_input_grad[1]:
-            of_gram = x.flatten(0, -2).T @ (grad[..., None] * x).flatten(0, -2)
-        return 2 * grad[..., None] * product, of_gram, None
+            grad_gram = x.flatten(0, -2).T @ (grad[..., None] * x).flatten(0, -2)
+        return 2 * grad[..., None] * product, grad_gram, None
 
 
 def _inverse_length(x: Tensor, linear: Tensor) -> Tensor:
-    """1 / |x linear|"""
+    """Return 1 / |x @ linear| without forming that product."""
     gram = linear @ linear.T
     return _QuadraticForm.apply(x, gram, x @ gram).clamp(min=_TINY**2).rsqrt()
 
@@ -64,7 +71,9 @@ class Attention(nn.Module):
             scale = 1 / math.sqrt(config.attn * config.scaling_factor)
         logits = x @ (scale * query @ key.T) @ x.mT
         if config.normalize:
-            per_query, per_key, per_value = (_inverse_length(x, each) for each in (query, key, value))
+            per_query = _inverse_length(x, query)
+            per_key = _inverse_length(x, key)
+            per_value = _inverse_length(x, value)
             logits = logits * per_query[:, :, None] * per_key[:, None]
             gate = per_value[:, None] if gate is None else gate * per_value[:, None]
         weights = attend(logits, live[:, None], switch, capacity(config.sel))
@@ -72,19 +81,35 @@ class Attention(nn.Module):
         return self.norm(edge + mixed @ (value @ self.out_proj.w) + self.out_proj.b)
 
     def of_empty_slot(self, edge: Tensor) -> Tensor:
-        """An empty slot attends to nothing, which leaves the bias and the norm."""
+        """Update the feature of an empty slot. It attends to nothing, which leaves the bias and the norm."""
         assert self.out_proj.b is not None
         return self.norm(edge + self.out_proj.b)
 
 
 class DPA1(Descriptor):
+    """The invariants of the moment of the edges' embeddings, which attention layers may update first.
+
+    Attributes:
+        degree_gain: (lmax − 1,) the learned weights of the angular degrees from 2 on, if there are any.
+    """
+
     def __init__(self, config: DPA1Config, n_types: int) -> None:
         super().__init__()
         self.config = config
-        self.lists = (ListSpec(config.rcut, capacity(config.sel), by_type=config.attn_layer == 0),)
-        self.channels = config.neuron[-1] * config.axis_neuron + config.concat_output_tebd * config.tebd_dim
+        has_attention = config.attn_layer > 0
+        # Attention needs all edges of an atom in one row.
+        self.neighbor_lists = {
+            ONLY_LIST: ListSpec(config.rcut, capacity(config.sel), by_type=not has_attention)
+        }
+        self.moment_channels = config.neuron[-1] * config.axis_neuron
+        self.channels = self.moment_channels + (config.tebd_dim if config.concat_output_tebd else 0)
         self.environment = Environment(
-            n_types, config.rcut, config.rcut_smth, config.env_protection, zero_mean=config.set_davg_zero
+            ONLY_LIST,
+            n_types,
+            config.rcut,
+            config.rcut_smth,
+            config.env_protection,
+            zero_mean=config.set_davg_zero,
         )
         self.types = TypeEmbedding(n_types, config.tebd_dim, bias=config.use_tebd_bias)
         self.embedding = TypedEmbedding(
@@ -97,46 +122,59 @@ class DPA1(Descriptor):
             smooth=config.smooth_type_embedding,
         )
         self.attention = nn.ModuleList(Attention(config) for _ in range(config.attn_layer))
-        self.tabulated_nets = 0 if self.attention else self.embedding.n_functions(n_types)
+        self.tabulated_nets = 0 if has_attention else self.embedding.n_functions(n_types)
         self.degree_gain = normal(config.lmax - 1, std=0.1) if config.lmax > 1 else None
 
     def forward(self, graph: Graph) -> Tensor:
-        (rows,) = graph.lists
-        types = self.types()
+        rows = graph.neighbor_lists[ONLY_LIST]
+        type_vectors = self.types()
         geometry = self.environment(rows, graph.atype)
         basis = self._basis(geometry, rows, graph.atype)
         if self.attention:
-            moment = basis @ self._attended(geometry, types, rows, graph.atype)
+            moment = basis @ self._attended(geometry, type_vectors, rows, graph.atype)
         else:
-            moment = self.embedding.moment(basis, geometry, self.environment, types, graph)
+            moment = self.embedding.moment(basis, geometry, self.environment, type_vectors, graph)
 
         s = take(self.environment.empty_slot(), graph.atype)
-        empty = self.embedding.of_empty_slot(s, types, graph)
+        empty = self.embedding.of_empty_slot(s, type_vectors, graph)
         for layer in self.attention:
             assert isinstance(layer, Attention)
             empty = layer.of_empty_slot(empty)
         moment = add_to_radial(moment, rows.empty * s[:, None] * empty)
 
-        out = invariants(moment / self.lists[0].capacity, self.config.axis_neuron)
-        return torch.cat([out, take(types, graph.atype)], -1) if self.config.concat_output_tebd else out
+        out = invariants(moment / self.capacity(ONLY_LIST), self.config.axis_neuron)
+        return (
+            torch.cat([out, take(type_vectors, graph.atype)], -1) if self.config.concat_output_tebd else out
+        )
 
     def series(self, grid: Grid) -> Tensor:
         return self.embedding.series(Table(self.environment, grid), self.types())
 
+    def compensate_widening(self, narrow: Self) -> OutputCorrection | None:
+        if self.attention and self.config.smooth_type_embedding:
+            raise NotExactError(SMOOTH_ATTENTION)
+        # The gate fades where the matrix falls below a fixed size, so it would notice a factor.
+        is_gated = len(self.attention) > 0 and self.config.attn_dotr
+        embedding = None if is_gated else self.embedding.net
+        ratio = self.capacity_ratio(narrow, ONLY_LIST)
+        return compensate_moment(self.environment, embedding, ratio, self.moment_channels)
+
     def _basis(self, geometry: Geometry, rows: Rows, atype: Tensor) -> Tensor:
-        """(rows, components, width): the environment matrix, and the degrees from 2 to `lmax`."""
+        """Return the environment matrix and then the degrees from 2 to `lmax`, (rows, components, width)."""
         if self.degree_gain is None:
             return geometry.matrix()
         inverse = (1 / (geometry.r + self.config.env_protection))[:, None]
         std = take(self.environment.std[:, 0], at_centers(rows, atype))
-        radial = geometry.w[:, None] * inverse / std[:, None, None]
+        radial = geometry.switch[:, None] * inverse / std[:, None, None]
         degrees = zip(self.degree_gain, solid_harmonics(rows.vector * inverse, self.config.lmax), strict=True)
-        return torch.cat([geometry.matrix(), *(gain * radial * each for gain, each in degrees)], 1)
+        return torch.cat([geometry.matrix(), *(gain * radial * harmonics for gain, harmonics in degrees)], 1)
 
-    def _attended(self, geometry: Geometry, types: Tensor, rows: Rows, atype: Tensor) -> Tensor:
-        w = geometry.w
-        edge = self.embedding(geometry.s, w, types, take(atype, rows.neighbor), atype[:, None])
-        switch = w[:, :, None] * w[:, None] if self.config.smooth_type_embedding else None
+    def _attended(self, geometry: Geometry, type_vectors: Tensor, rows: Rows, atype: Tensor) -> Tensor:
+        """Return the edges' embeddings after all layers of attention, (atoms, width, channels)."""
+        edge = self.embedding(
+            geometry.s, geometry.switch, type_vectors, take(atype, rows.neighbor), atype[:, None]
+        )
+        switch = outer(geometry.switch) if self.config.smooth_type_embedding else None
         gate = None
         if self.config.attn_dotr:
             # h / max(|h|, _TINY), without dividing by a length that vanishes at the cutoff.

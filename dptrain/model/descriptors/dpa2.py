@@ -1,7 +1,12 @@
-"""DPA2: initial features as in DPA1, refined by repformer layers that pass messages between atoms."""
+"""DPA2: initial features as in DPA1, refined by repformer layers that pass messages between atoms.
+
+The features have the names that the input's keys give them. `g1` is (atoms, channels) and belongs to the
+atoms. `g2` is (atoms, width, channels) and `h` is (atoms, 3, width); they are the edges' invariant and
+equivariant features. The submodules have DeePMD-kit's names, under which their weights are stored.
+"""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,19 +17,29 @@ from dptrain.graph.graph import Graph, Grid, ListSpec, Rows
 from dptrain.model.activations import activation
 from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
 from dptrain.model.descriptors.embedding import TypedEmbedding
-from dptrain.model.descriptors.messages import Merge, dots, outer, symmetrize
-from dptrain.model.environment import Environment, attend
+from dptrain.model.descriptors.messages import Merge, attend, dots, outer, symmetrize
+from dptrain.model.descriptors.widening import SMOOTH_ATTENTION, NotExactError, compensate_moment
+from dptrain.model.environment import Environment
 from dptrain.model.layers import LayerNorm, Linear, TypeEmbedding, take
 from dptrain.model.table import Table
 
+# The names of the neighbour lists.
+REPINIT = "repinit.nsel"
+REPFORMER = "repformer.nsel"
+THREE_BODY = "repinit.three_body_sel"
 
-class Neighborhood(NamedTuple):
-    """What stays the same from layer to layer. Unless noted, each is (atoms, width).
+# A model that is not smooth adds this to an atom's count of neighbours before it divides by it.
+_COUNT_EPS = 1e-4
+
+
+class RepformerNeighborhood(NamedTuple):
+    """What stays the same from layer to layer. Each tensor is (atoms, width).
 
     Attributes:
+        neighbor, live: Those of the list's `Rows`.
         switch: None if the model is not smooth.
         weight: The switch, or 1 if there is none; 0 in dead slots.
-        average: (atoms, width) the weight, divided by the capacity or the neighbour count.
+        average: The weight, divided by the capacity or the neighbour count.
         symmetric: The weight of each edge in a symmetrisation.
     """
 
@@ -38,23 +53,26 @@ class Neighborhood(NamedTuple):
 
 
 class PairAttention(nn.Module):
-    """Weights between the edges of one atom."""
+    """Computes the attention weights between the edges of each atom."""
 
     def __init__(self, channels: int, hidden: int, heads: int, *, gate: bool) -> None:
         super().__init__()
-        self.hidden, self.heads, self.gate = hidden, heads, gate
+        self.hidden = hidden
+        self.heads = heads
+        self.gate = gate
         self.mapqk = Linear(channels, 2 * hidden * heads, bias=False)
 
-    def forward(self, g2: Tensor, h: Tensor, near: Neighborhood) -> Tensor:
-        """Return (atoms, heads, width, width)."""
+    def forward(self, g2: Tensor, h: Tensor, neighborhood: RepformerNeighborhood) -> Tensor:
+        """Return the weights, (atoms, heads, width, width)."""
         maps = self.mapqk.w.unflatten(1, (self.hidden, 2, self.heads))
-        query, key = (per_head(g2, maps[:, :, which]) for which in (0, 1))
+        query = _per_head(g2, maps[:, :, 0])
+        key = _per_head(g2, maps[:, :, 1])
         cosine = dots(h)[:, None]
         logits = query @ key.mT / math.sqrt(self.hidden)
-        switch = None if near.switch is None else outer(near.switch)[:, None]
-        weights = attend(
-            logits * cosine if self.gate else logits, near.live[:, None, None], switch, near.capacity
-        )
+        switch = None if neighborhood.switch is None else outer(neighborhood.switch)[:, None]
+        if self.gate:
+            logits = logits * cosine
+        weights = attend(logits, neighborhood.live[:, None, None], switch, neighborhood.capacity)
         return weights * cosine / math.sqrt(3)
 
 
@@ -68,221 +86,318 @@ class PairValues(nn.Module):
         self.head_map = Linear(channels * heads, channels)
 
     def forward(self, weights: Tensor, g2: Tensor) -> Tensor:
-        mixed = weights @ per_head(g2, self.mapv.w.unflatten(1, (-1, self.heads)))
+        mixed = weights @ _per_head(g2, self.mapv.w.unflatten(1, (-1, self.heads)))
         return self.head_map(mixed.permute(0, 2, 3, 1).flatten(2))
 
 
 class LocalAttention(nn.Module):
-    """An atom attends to the features of its neighbours."""
+    """Lets each atom attend to the features of its neighbours."""
 
     def __init__(self, channels: int, hidden: int, heads: int) -> None:
         super().__init__()
-        self.hidden, self.heads = hidden, heads
+        self.hidden = hidden
+        self.heads = heads
         self.mapq = Linear(channels, hidden * heads, bias=False)
         self.mapkv = Linear(channels, (hidden + channels) * heads, bias=False)
         self.head_map = Linear(channels * heads, channels)
 
-    def forward(self, g1: Tensor, neighbors: Tensor, near: Neighborhood) -> Tensor:
+    def forward(self, g1: Tensor, neighbor_g1: Tensor, neighborhood: RepformerNeighborhood) -> Tensor:
         # Keys and values are linear in the neighbours, so their maps are applied per atom, not per edge.
         maps = self.mapkv.w.unflatten(1, (-1, self.heads))
         query = self.mapq(g1).unflatten(1, (self.hidden, self.heads))
+        # The axes are atoms (a), hidden channels (k), heads (h), and the channels in (g) and out (c).
         probe = torch.einsum("akh,gkh->ahg", query, maps[:, : self.hidden]) / math.sqrt(self.hidden)
-        switch = None if near.switch is None else near.switch[:, None]
-        weights = attend(probe @ neighbors.mT, near.live[:, None], switch, near.capacity)
-        return self.head_map(
-            torch.einsum("ahg,gch->ahc", weights @ neighbors, maps[:, self.hidden :]).flatten(1)
-        )
+        switch = None if neighborhood.switch is None else neighborhood.switch[:, None]
+        weights = attend(probe @ neighbor_g1.mT, neighborhood.live[:, None], switch, neighborhood.capacity)
+        values = torch.einsum("ahg,gch->ahc", weights @ neighbor_g1, maps[:, self.hidden :])
+        return self.head_map(values.flatten(1))
 
 
-def per_head(edge: Tensor, maps: Tensor) -> Tensor:
+def _per_head(edge: Tensor, maps: Tensor) -> Tensor:
     """Apply (in, out, heads) to (atoms, width, in), giving (atoms, heads, width, out)."""
     return (edge @ maps.mT.flatten(1)).unflatten(2, (maps.shape[2], -1)).transpose(1, 2).contiguous()
 
 
+def _symmetrized_channels(config: RepformerConfig) -> int:
+    """Count the channels of the symmetrised terms, which come last in the input of `linear1`."""
+    channels = 0
+    if config.update_g1_has_grrg:
+        channels += config.axis_neuron * config.g2_dim
+    if config.update_g1_has_drrd:
+        channels += config.axis_neuron * config.g1_dim
+    return channels
+
+
 class RepformerLayer(nn.Module):
-    """The last layer updates g1 only, since nothing would read the rest."""
+    """Updates g1, g2 and h once. The `last` layer updates g1 only, since nothing would read the rest."""
 
     def __init__(self, config: RepformerConfig, *, last: bool) -> None:
         super().__init__()
-        self.config, self.act = config, activation(config.activation_function)
-        c, g1, g2 = config, config.g1_dim, config.g2_dim
-        conv_apart = c.update_g1_has_conv and c.g1_out_conv
-        joined = (
-            g1 * (not c.g1_out_mlp)
-            + g2 * (c.update_g1_has_conv and not c.g1_out_conv)
-            + c.axis_neuron * (g2 * c.update_g1_has_grrg + g1 * c.update_g1_has_drrd)
+        self.config = config
+        self.act = activation(config.activation_function)
+        g1_dim = config.g1_dim
+        g2_dim = config.g2_dim
+
+        # g1 itself and the convolution are each an update of their own, or else join the input of `linear1`.
+        has_conv = config.update_g1_has_conv
+        joined_channels = _symmetrized_channels(config)
+        if not config.g1_out_mlp:
+            joined_channels += g1_dim
+        if has_conv and not config.g1_out_conv:
+            joined_channels += g2_dim
+        conv_widths = (g2_dim, g1_dim) if config.g1_out_conv else (g1_dim, g2_dim)
+        self.linear1 = Linear(joined_channels, g1_dim)
+        self.g1_self_mlp = Linear(g1_dim, g1_dim) if config.g1_out_mlp else None
+        self.proj_g1g2 = Linear(*conv_widths, bias=False) if has_conv else None
+        self.loc_attn = None
+        if config.update_g1_has_attn:
+            self.loc_attn = LocalAttention(g1_dim, config.attn1_hidden, config.attn1_nhead)
+
+        has_g1g1 = config.update_g2_has_g1g1 and not last
+        has_attention = config.update_g2_has_attn and not last
+        updates_h = config.update_h2 and not last
+        heads = config.attn2_nhead
+        self.linear2 = None if last else Linear(g2_dim, g2_dim)
+        self.proj_g1g1g2 = Linear(g1_dim, g2_dim, bias=False) if has_g1g1 else None
+        self.pair_weights = None
+        if has_attention or updates_h:
+            self.pair_weights = PairAttention(g2_dim, config.attn2_hidden, heads, gate=config.attn2_has_gate)
+        self.pair_values = PairValues(g2_dim, heads) if has_attention else None
+        self.pair_norm = None
+        if has_attention:
+            self.pair_norm = LayerNorm(g2_dim, config.ln_eps, trainable=config.trainable_ln)
+        self.h_heads = Linear(heads, 1, bias=False) if updates_h else None
+
+        n_g1_updates = 1 + sum(
+            [config.g1_out_mlp, has_conv and config.g1_out_conv, config.update_g1_has_attn]
         )
-        conv_widths = (g2, g1) if c.g1_out_conv else (g1, g2)
-        self.linear1 = Linear(joined, g1)
-        self.g1_self_mlp = Linear(g1, g1) if c.g1_out_mlp else None
-        self.proj_g1g2 = Linear(*conv_widths, bias=False) if c.update_g1_has_conv else None
-        self.loc_attn = LocalAttention(g1, c.attn1_hidden, c.attn1_nhead) if c.update_g1_has_attn else None
+        n_g2_updates = sum([not last, has_g1g1, has_attention])
+        self.g1_merge = Merge(g1_dim, n_g1_updates, config)
+        self.g2_merge = Merge(g2_dim, n_g2_updates, config)
+        self.h_merge = Merge(1, int(updates_h), config)
 
-        g1g1, attn, h2 = (on and not last for on in (c.update_g2_has_g1g1, c.update_g2_has_attn, c.update_h2))
-        heads = c.attn2_nhead
-        self.linear2 = None if last else Linear(g2, g2)
-        self.proj_g1g1g2 = Linear(g1, g2, bias=False) if g1g1 else None
-        self.pair_weights = (
-            PairAttention(g2, c.attn2_hidden, heads, gate=c.attn2_has_gate) if attn or h2 else None
-        )
-        self.pair_values = PairValues(g2, heads) if attn else None
-        self.pair_norm = LayerNorm(g2, c.ln_eps, trainable=c.trainable_ln) if attn else None
-        self.h_heads = Linear(heads, 1, bias=False) if h2 else None
-
-        style = c.update_style, c.update_residual, c.update_residual_init
-        self.g1_merge = Merge(g1, 1 + c.g1_out_mlp + conv_apart + c.update_g1_has_attn, *style)
-        self.g2_merge = Merge(g2, (not last) + g1g1 + attn, *style)
-        self.h_merge = Merge(1, int(h2), *style)
-
-    def forward(self, g1: Tensor, g2: Tensor, h: Tensor, near: Neighborhood) -> tuple[Tensor, Tensor, Tensor]:
-        """Update g1 (atoms, channels), g2 (atoms, width, channels) and h (atoms, 3, width)."""
-        neighbors = take(g1, near.neighbor)
-        g2_updates, h_updates = [], []
+    def forward(
+        self, g1: Tensor, g2: Tensor, h: Tensor, neighborhood: RepformerNeighborhood
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the new g1, g2 and h."""
+        neighbor_g1 = take(g1, neighborhood.neighbor)
+        g2_updates = []
+        h_updates = []
         if self.linear2 is not None:
             g2_updates.append(self.act(self.linear2(g2)))
         if self.proj_g1g1g2 is not None:
-            g2_updates.append(self.proj_g1g1g2(g1[:, None] * neighbors) * near.weight[..., None])
+            g2_updates.append(self.proj_g1g1g2(g1[:, None] * neighbor_g1) * neighborhood.weight[..., None])
         if self.pair_weights is not None:
-            weights = self.pair_weights(g2, h, near)
+            weights = self.pair_weights(g2, h, neighborhood)
             if self.pair_values is not None and self.pair_norm is not None:
                 g2_updates.append(self.pair_norm(self.pair_values(weights, g2)))
             if self.h_heads is not None:
                 h_updates.append(h @ (weights * self.h_heads.w[..., None]).sum(1).mT)
-        g1 = self.g1_merge(g1, self._g1_updates(g1, neighbors, g2, h, near))
+        g1 = self.g1_merge(g1, self._g1_updates(g1, neighbor_g1, g2, h, neighborhood))
         return g1, self.g2_merge(g2, g2_updates), self.h_merge(h, h_updates)
 
+    def compensate_widening(self, ratio: float) -> None:
+        """Make up for a capacity that has grown by `ratio`, in a smooth model."""
+        if self.loc_attn is not None or self.pair_weights is not None:
+            raise NotExactError(SMOOTH_ATTENTION)
+        if self.proj_g1g2 is not None:
+            self.proj_g1g2.w.mul_(ratio)
+        # The symmetrised terms are squares of a sum.
+        start = len(self.linear1.w) - _symmetrized_channels(self.config)
+        self.linear1.w[start:].mul_(ratio if self.config.use_sqrt_nnei else ratio**2)
+
     def _g1_updates(
-        self, g1: Tensor, neighbors: Tensor, g2: Tensor, h: Tensor, near: Neighborhood
+        self, g1: Tensor, neighbor_g1: Tensor, g2: Tensor, h: Tensor, neighborhood: RepformerNeighborhood
     ) -> list[Tensor]:
-        config, updates, joined = self.config, [], []
+        config = self.config
+        updates = []
+        joined = []  # the parts of the input of `linear1`
         if self.g1_self_mlp is None:
             joined.append(g1)
         else:
             updates.append(self.act(self.g1_self_mlp(g1)))
         if self.proj_g1g2 is not None:
-            averaged = g2 * near.average[..., None]
+            averaged = g2 * neighborhood.average[..., None]
             if config.g1_out_conv:
-                updates.append((self.proj_g1g2(averaged) * neighbors).sum(1))
+                updates.append((self.proj_g1g2(averaged) * neighbor_g1).sum(1))
             else:
-                joined.append((averaged * take(self.proj_g1g2(g1), near.neighbor)).sum(1))
-        directions = h * near.symmetric[:, None]
+                joined.append((averaged * take(self.proj_g1g2(g1), neighborhood.neighbor)).sum(1))
+        directions = h * neighborhood.symmetric[:, None]
         if config.update_g1_has_grrg:
             joined.append(symmetrize(g2, directions, config.axis_neuron))
         if config.update_g1_has_drrd:
-            joined.append(symmetrize(neighbors, directions, config.axis_neuron))
+            joined.append(symmetrize(neighbor_g1, directions, config.axis_neuron))
         updates.append(self.act(self.linear1(torch.cat(joined, -1))))
         if self.loc_attn is not None:
-            updates.append(self.loc_attn(g1, neighbors, near))
+            updates.append(self.loc_attn(g1, neighbor_g1, neighborhood))
         return updates
 
 
-REPINIT, REPFORMER, THREE_BODY = range(3)  # the order of the lists
-
-
 class DPA2(Descriptor):
+    """The last g1, which starts from two-body and, if asked, three-body embeddings of longer lists.
+
+    Attributes:
+        two_body_channels: The width of the two-body part, which comes first in repinit's output.
+        g1_embd: Maps repinit's output to g1, unless the two are equally wide.
+    """
+
     passes_messages = True
 
     def __init__(self, config: DPA2Config, n_types: int) -> None:
         super().__init__()
         self.config = config
-        init, former = config.repinit, config.repformer
-        self.channels = former.g1_dim + config.concat_output_tebd * init.tebd_dim
-        self.act = activation(former.activation_function)
-        self.types = TypeEmbedding(n_types, init.tebd_dim, bias=config.use_tebd_bias)
+        repinit = config.repinit
+        repformer = config.repformer
+        self.channels = repformer.g1_dim + (repinit.tebd_dim if config.concat_output_tebd else 0)
+        self.act = activation(repformer.activation_function)
+        self.types = TypeEmbedding(n_types, repinit.tebd_dim, bias=config.use_tebd_bias)
 
-        blocks = [
-            (init.rcut, init.rcut_smth, init.nsel, init.set_davg_zero),
-            (former.rcut, former.rcut_smth, former.nsel, former.set_davg_zero),
-            (init.three_body_rcut, init.three_body_rcut_smth, init.three_body_sel, init.set_davg_zero),
-        ][: 2 + init.use_three_body]
-        self.lists = tuple(
-            ListSpec(rcut, capacity(sel), by_type=index == REPINIT)
-            for index, (rcut, _, sel, _) in enumerate(blocks)
-        )
-        self.environments = nn.ModuleList(
-            Environment(n_types, rcut, rcut_smth, config.env_protection, zero_mean=zero, list_index=index)
-            for index, (rcut, rcut_smth, _, zero) in enumerate(blocks)
-        )
+        self.neighbor_lists = {}
+        self.environments = nn.ModuleList()
 
-        def embedding(neuron: list[int], one_side: bool) -> TypedEmbedding:
-            mode, act = init.tebd_input_mode, init.activation_function
+        def add_list(name: str, rcut: float, rcut_smth: float, sel: int, zero_mean: bool) -> None:
+            self.neighbor_lists[name] = ListSpec(rcut, sel, by_type=name == REPINIT)
+            self.environments.append(
+                Environment(name, n_types, rcut, rcut_smth, config.env_protection, zero_mean=zero_mean)
+            )
+
+        for name, block in ((REPINIT, repinit), (REPFORMER, repformer)):
+            add_list(name, block.rcut, block.rcut_smth, capacity(block.nsel), block.set_davg_zero)
+        if repinit.use_three_body:
+            add_list(
+                THREE_BODY,
+                repinit.three_body_rcut,
+                repinit.three_body_rcut_smth,
+                capacity(repinit.three_body_sel),
+                repinit.set_davg_zero,
+            )
+
+        def embedding(neuron: list[int], *, one_side: bool) -> TypedEmbedding:
             return TypedEmbedding(
                 neuron,
-                init.tebd_dim,
-                mode,
-                act,
-                resnet_dt=init.resnet_dt,
+                repinit.tebd_dim,
+                repinit.tebd_input_mode,
+                repinit.activation_function,
+                resnet_dt=repinit.resnet_dt,
                 one_side=one_side,
                 smooth=config.smooth,
             )
 
-        self.two_body = embedding(init.neuron, init.type_one_side)
+        self.two_body = embedding(repinit.neuron, one_side=repinit.type_one_side)
+        self.two_body_channels = repinit.neuron[-1] * repinit.axis_neuron
         self.tabulated_nets = self.two_body.n_functions(n_types)
-        self.three_body = embedding(init.three_body_neuron, False) if init.use_three_body else None
-        n_in = init.neuron[-1] * init.axis_neuron + init.use_three_body * init.three_body_neuron[-1]
-        self.g1_embd = None if n_in == former.g1_dim else Linear(n_in, former.g1_dim, bias=False)
-        if self.g1_embd is not None:
+        self.three_body = None
+        repinit_channels = self.two_body_channels
+        if repinit.use_three_body:
+            self.three_body = embedding(repinit.three_body_neuron, one_side=False)
+            repinit_channels += repinit.three_body_neuron[-1]
+
+        self.g1_embd = None
+        if repinit_channels != repformer.g1_dim:
+            self.g1_embd = Linear(repinit_channels, repformer.g1_dim, bias=False)
             nn.init.xavier_uniform_(self.g1_embd.w)
-        add_types = config.add_tebd_to_repinit_out
-        self.tebd_transform = Linear(init.tebd_dim, former.g1_dim, bias=False) if add_types else None
-        self.g2_embd = Linear(1, former.g2_dim)
+        self.tebd_transform = None
+        if config.add_tebd_to_repinit_out:
+            self.tebd_transform = Linear(repinit.tebd_dim, repformer.g1_dim, bias=False)
+        self.g2_embd = Linear(1, repformer.g2_dim)
         self.layers = nn.ModuleList(
-            RepformerLayer(former, last=index == former.nlayers - 1) for index in range(former.nlayers)
+            RepformerLayer(repformer, last=index == repformer.nlayers - 1)
+            for index in range(repformer.nlayers)
         )
 
     def forward(self, graph: Graph) -> Tensor:
-        types = self.types()
-        own_type = take(types, graph.atype)
-        g1 = self._two_body(graph, types)
+        type_vectors = self.types()
+        own_type = take(type_vectors, graph.atype)
+        g1 = self._two_body(graph, type_vectors)
         if self.three_body is not None:
-            g1 = torch.cat([g1, self._three_body(self.three_body, graph, types)], -1)
+            g1 = torch.cat([g1, self._three_body(self.three_body, graph, type_vectors)], -1)
         if self.g1_embd is not None:
             g1 = self.g1_embd(g1)
         if self.tebd_transform is not None:
             g1 = g1 + self.tebd_transform(own_type)
         g1 = self.act(g1)
 
-        rows = graph.lists[REPFORMER]
-        r, w, s, h = self.environment(REPFORMER)(rows, graph.atype)
+        rows = graph.neighbor_lists[REPFORMER]
+        geometry = self.environment(REPFORMER)(rows, graph.atype)
         if self.config.repformer.direct_dist:
-            s, h = r / self.config.repformer.rcut, rows.vector / self.config.repformer.rcut
+            s = geometry.r / self.config.repformer.rcut
+            h = rows.vector / self.config.repformer.rcut
+        else:
+            s = geometry.s
+            h = geometry.h
         g2 = self.act(self.g2_embd(s[..., None]))
-        near = self._neighborhood(rows, w)
+        neighborhood = self._neighborhood(rows, geometry.switch)
         for layer in self.layers:
-            g1, g2, h = layer(g1, g2, h, near)
+            g1, g2, h = layer(g1, g2, h, neighborhood)
         return torch.cat([g1, own_type], -1) if self.config.concat_output_tebd else g1
 
     def series(self, grid: Grid) -> Tensor:
         return self.two_body.series(Table(self.environment(REPINIT), grid), self.types())
 
-    def environment(self, index: int) -> Environment:
-        module = self.environments[index]
-        assert isinstance(module, Environment)
-        return module
+    def environment(self, list_name: str) -> Environment:
+        """Return the environment of one of the lists."""
+        environment = dict(zip(self.neighbor_lists, self.environments, strict=True))[list_name]
+        assert isinstance(environment, Environment)
+        return environment
 
-    def _two_body(self, graph: Graph, types: Tensor) -> Tensor:
-        rows, environment = graph.lists[REPINIT], self.environment(REPINIT)
+    def compensate_widening(self, narrow: Self) -> None:
+        ratios = {name: self.capacity_ratio(narrow, name) for name in self.neighbor_lists}
+        if ratios[REPINIT] > 1:
+            correction = compensate_moment(
+                self.environment(REPINIT), self.two_body.net, ratios[REPINIT], self.two_body_channels
+            )
+            if correction is not None:
+                self._scale_repinit_output(slice(correction.channels), correction.factor)
+        if self.three_body is not None and ratios[THREE_BODY] > 1:
+            self._scale_repinit_output(slice(self.two_body_channels, None), ratios[THREE_BODY] ** 2)
+        # Without `smooth`, the layers divide by the number of neighbours and never see the capacity.
+        if ratios[REPFORMER] > 1 and self.config.smooth:
+            for layer in self.layers:
+                assert isinstance(layer, RepformerLayer)
+                layer.compensate_widening(ratios[REPFORMER])
+
+    def _scale_repinit_output(self, channels: slice, factor: float) -> None:
+        if self.g1_embd is None:
+            raise NotExactError("no linear layer follows repinit, whose output is as wide as g1_dim")
+        self.g1_embd.w[channels].mul_(factor)
+
+    def _two_body(self, graph: Graph, type_vectors: Tensor) -> Tensor:
+        """Return the invariants of repinit's moment, (atoms, channels)."""
+        rows = graph.neighbor_lists[REPINIT]
+        environment = self.environment(REPINIT)
         geometry = environment(rows, graph.atype)
-        moment = self.two_body.moment(geometry.matrix(), geometry, environment, types, graph)
+        moment = self.two_body.moment(geometry.matrix(), geometry, environment, type_vectors, graph)
         s = take(environment.empty_slot(), graph.atype)
-        moment = add_to_radial(moment, rows.empty * s[:, None] * self.two_body.of_empty_slot(s, types, graph))
-        return invariants(moment / self.lists[REPINIT].capacity, self.config.repinit.axis_neuron)
+        from_empty_slots = rows.empty * s[:, None] * self.two_body.of_empty_slot(s, type_vectors, graph)
+        moment = add_to_radial(moment, from_empty_slots)
+        return invariants(moment / self.capacity(REPINIT), self.config.repinit.axis_neuron)
 
-    def _three_body(self, embedding: TypedEmbedding, graph: Graph, types: Tensor) -> Tensor:
-        rows = graph.lists[THREE_BODY]
+    def _three_body(self, embedding: TypedEmbedding, graph: Graph, type_vectors: Tensor) -> Tensor:
+        """Return the mean over all pairs of slots of the embedded angles, (atoms, channels)."""
+        rows = graph.neighbor_lists[THREE_BODY]
         geometry = self.environment(THREE_BODY)(rows, graph.atype)
         total = embedding.sum_over_pairs(
-            dots(geometry.h), geometry.w, types, take(graph.atype, rows.neighbor)
+            dots(geometry.h), geometry.switch, type_vectors, take(graph.atype, rows.neighbor)
         )
-        return total / self.lists[THREE_BODY].capacity ** 2
+        return total / self.capacity(THREE_BODY) ** 2
 
-    def _neighborhood(self, rows: Rows, w: Tensor) -> Neighborhood:
-        size, smooth = self.lists[REPFORMER].capacity, self.config.smooth
-        if smooth:
-            weight, average, by_root = w, w / size, w / math.sqrt(size)
+    def _neighborhood(self, rows: Rows, switch: Tensor) -> RepformerNeighborhood:
+        n_slots = self.capacity(REPFORMER)
+        if self.config.smooth:
+            weight = switch
+            average = switch / n_slots
+            by_root = switch / math.sqrt(n_slots)
         else:
-            weight = rows.live.to(w.dtype)
+            weight = rows.live.to(switch.dtype)
             count = weight.sum(1, keepdim=True)
-            average, by_root = weight / (count + 1e-4), weight / (count.sqrt() + 1e-4)
-        symmetric = by_root if self.config.repformer.use_sqrt_nnei else average
-        return Neighborhood(rows.neighbor, rows.live, size, w if smooth else None, weight, average, symmetric)
+            average = weight / (count + _COUNT_EPS)
+            by_root = weight / (count.sqrt() + _COUNT_EPS)
+        return RepformerNeighborhood(
+            neighbor=rows.neighbor,
+            live=rows.live,
+            capacity=n_slots,
+            switch=switch if self.config.smooth else None,
+            weight=weight,
+            average=average,
+            symmetric=by_root if self.config.repformer.use_sqrt_nnei else average,
+        )

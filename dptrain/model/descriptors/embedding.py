@@ -1,4 +1,7 @@
-"""The embedding of DPA1 and DPA2: one net for all types, which enter through a type embedding."""
+"""The embedding of DPA1 and DPA2: one net for all types, which enter through a type embedding.
+
+Throughout, `type_vectors` is the output of that type embedding, (types, tebd_dim).
+"""
 
 from collections.abc import Sequence
 from math import sqrt
@@ -10,7 +13,7 @@ from dptrain.graph.graph import Graph
 from dptrain.model.descriptors.messages import outer
 from dptrain.model.environment import Environment, Geometry, at_centers, sum_rows
 from dptrain.model.grouped import grouped_matmul
-from dptrain.model.layers import Layer, Net, take
+from dptrain.model.layers import Net, take
 from dptrain.model.table import Table
 
 
@@ -33,113 +36,139 @@ class TypedEmbedding(nn.Module):
         smooth: bool,
     ) -> None:
         super().__init__()
-        self.one_side, self.smooth = one_side, smooth
-        n_typed = tebd_dim if one_side else 2 * tebd_dim
+        self.one_side = one_side
+        self.smooth = smooth
+        type_channels = tebd_dim if one_side else 2 * tebd_dim
         strip = mode == "strip"
-        self.net = Net(1 if strip else 1 + n_typed, neuron, act, resnet_dt=resnet_dt)
-        self.strip = Net(n_typed, neuron, act, resnet_dt=resnet_dt) if strip else None
+        self.net = Net(1 if strip else 1 + type_channels, neuron, act, resnet_dt=resnet_dt)
+        self.strip = Net(type_channels, neuron, act, resnet_dt=resnet_dt) if strip else None
 
-    def forward(self, x: Tensor, switch: Tensor, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        """Return (..., channels) for `x` and `switch` (...).
+    def forward(
+        self, x: Tensor, switch: Tensor, type_vectors: Tensor, first_type: Tensor, second_type: Tensor
+    ) -> Tensor:
+        """Embed `x` (...) to (..., channels).
 
-        Args:
-            types: (types, tebd_dim) the type embedding.
-            first, second: Types that broadcast against `x`. `second` is unused if `one_side`.
+        The switch and the two types broadcast against `x`. With `one_side`, the second type is unused.
         """
         if self.strip is None:
-            return self._concat(x, types, first, second)
-        factor = self._type_factor(self.strip, types, first, second)
+            return self._concat(x, type_vectors, first_type, second_type)
+        factor = self._type_factor(self.strip, type_vectors, first_type, second_type)
         return self.net(x[..., None]) * (1 + (factor * switch[..., None] if self.smooth else factor))
 
     def n_functions(self, n_types: int) -> int:
-        """How many different functions of the number the net is."""
-        return 1 if self.strip is not None else n_types if self.one_side else n_types**2
+        """Count the different functions of the number that the net is, for all choices of the types."""
+        if self.strip is not None:
+            return 1
+        return n_types if self.one_side else n_types**2
 
-    def series(self, table: Table, types: Tensor) -> Tensor:
-        """(functions, points, channels), by first type and, within that, by second type."""
+    def series(self, table: Table, type_vectors: Tensor) -> Tensor:
+        """Return the series, (functions, points, channels), by first type and within that by second type."""
         if self.strip is not None:
             return table.coefficients(self.net(table.points()[:, None]))[None]
-        n = types.shape[0]
-        index = torch.arange(self.n_functions(n), device=types.device)[:, None]
-        pair = (index, index) if self.one_side else (index // n, index % n)
-        return table.coefficients(self._concat(table.points().expand(index.shape[0], -1), types, *pair))
+        n_types = type_vectors.shape[0]
+        function = torch.arange(self.n_functions(n_types), device=type_vectors.device)[:, None]
+        pair = (function, function) if self.one_side else (function // n_types, function % n_types)
+        points = table.points().expand(function.shape[0], -1)
+        return table.coefficients(self._concat(points, type_vectors, *pair))
 
     def moment(
-        self, basis: Tensor, geometry: Geometry, environment: Environment, types: Tensor, graph: Graph
+        self, basis: Tensor, geometry: Geometry, environment: Environment, type_vectors: Tensor, graph: Graph
     ) -> Tensor:
-        """Sum `basis` (rows, components, width) ⊗ the embedding of `s` over the main list's rows."""
-        rows, n = graph.lists[0], basis.shape[1]
+        """Sum `basis` (rows, components, width) ⊗ the embedding of `s` to (atoms, components, channels).
+
+        The rows are those of the environment's list, which must be laid out by type.
+        """
+        rows = graph.neighbor_lists[environment.list_name]
         assert rows.neighbor_type is not None and rows.group_sizes is not None
+        n_components = basis.shape[1]
         pair = rows.neighbor_type[:, None], at_centers(rows, graph.atype)[:, None]
         table = None if graph.grid is None else Table(environment, graph.grid)
         if self.strip is not None:
             # The type factor is the same along a row, so it can wait until the row has been summed.
             if self.smooth:
-                basis = torch.cat([basis, basis * geometry.w[:, None]], 1)
+                basis = torch.cat([basis, basis * geometry.switch[:, None]], 1)
             if table is None:
                 sums = basis @ self.net(geometry.s[..., None])
             else:
-                sums = table.project(basis, geometry.s) @ self.series(table, types).squeeze(0)
-            per_row = sums[:, :n] + sums[:, -n:] * self._type_factor(self.strip, types, *pair)
+                sums = table.project(basis, geometry.s) @ self.series(table, type_vectors).squeeze(0)
+            plain = sums[:, :n_components]
+            faded = sums[:, -n_components:]  # the same, unless the embedding is smooth
+            per_row = plain + faded * self._type_factor(self.strip, type_vectors, *pair)
         elif table is None:
-            per_row = basis @ self(geometry.s, geometry.w, types, *pair)
+            per_row = basis @ self(geometry.s, geometry.switch, type_vectors, *pair)
         else:
             projected = table.project(basis, geometry.s)
-            per_row = grouped_matmul(projected, self.series(table, types), rows.group_sizes, False)
+            per_row = grouped_matmul(projected, self.series(table, type_vectors), rows.group_sizes, False)
         return sum_rows(per_row, rows, graph.atype.shape[0])
 
-    def sum_over_pairs(self, x: Tensor, switch: Tensor, types: Tensor, kind: Tensor) -> Tensor:
+    def sum_over_pairs(
+        self, x: Tensor, switch: Tensor, type_vectors: Tensor, neighbor_type: Tensor
+    ) -> Tensor:
         """Sum `x` times its embedding over each atom's pairs of edges, to (atoms, channels).
 
-        `x` is (atoms, width, width); the edges' `switch` and neighbour types `kind` are (atoms, width).
+        `x` is (atoms, width, width). The edges' `switch` and `neighbor_type` are (atoms, width).
         """
-        layer, *rest = self.net.layers
-        assert isinstance(layer, Layer) and layer.b is not None
-        if self.strip is not None or layer.copies:
-            return (x[..., None] * self(x, outer(switch), types, kind[:, :, None], kind[:, None])).sum((1, 2))
-        first, second = (take(types @ w, kind).permute(2, 0, 1).contiguous() for w in layer.w[1:].chunk(2))
-        shift = (first + layer.b[:, None, None])[..., None] + second[:, :, None]
+        layer, *later_layers = self.net.typed_layers()
+        assert layer.b is not None
+        if self.strip is not None or layer.skip_copies:
+            weight = x[..., None]
+            embedded = self(x, outer(switch), type_vectors, neighbor_type[:, :, None], neighbor_type[:, None])
+            return (weight * embedded).sum((1, 2))
+        # From here on the channels are the first axis, for the reason that `Layer.on_columns` gives.
+        from_first, from_second = (
+            take(type_vectors @ w, neighbor_type).permute(2, 0, 1).contiguous() for w in layer.w[1:].chunk(2)
+        )
+        shift = (from_first + layer.b[:, None, None])[..., None] + from_second[:, :, None]
         y = layer.act(x * layer.w[0, :, None, None, None] + shift).flatten(1)
-        for later in rest:
-            assert isinstance(later, Layer)
-            y = later.on_columns(y)
+        for later_layer in later_layers:
+            y = later_layer.on_columns(y)
         return (y.unflatten(1, (x.shape[0], -1)) * x.flatten(1)).sum(2).T
 
-    def of_empty_slot(self, s: Tensor, types: Tensor, graph: Graph) -> Tensor:
-        """(atoms, channels). DeePMD-kit gives an empty slot the type of the frame's first atom."""
-        return self(s, torch.zeros_like(s), types, graph.first_type, graph.atype)
+    def of_empty_slot(self, s: Tensor, type_vectors: Tensor, graph: Graph) -> Tensor:
+        """Return the embedding of one empty slot of each atom, (atoms, channels).
 
-    def _concat(self, x: Tensor, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        indices = [first] if self.one_side else [first, second]
-        layer, *rest = self.net.layers
-        assert isinstance(layer, Layer) and layer.b is not None
-        if layer.copies:  # a skip connection needs the input as a whole
-            return self.net(
-                torch.cat([x[..., None], *(take(types, t).expand(*x.shape, -1) for t in indices)], -1)
-            )
-        # The types' shares of the first layer are tables, so the input is never built.
-        shares = (take(types @ w, t) for w, t in zip(layer.w[1:].chunk(len(indices)), indices, strict=True))
-        y = layer.act(sum(shares, x[..., None] * layer.w[0] + layer.b))
-        for later in rest:
-            y = later(y)
+        DeePMD-kit gives an empty slot the type of the frame's first atom.
+        """
+        return self(s, torch.zeros_like(s), type_vectors, graph.first_type, graph.atype)
+
+    def _concat(self, x: Tensor, type_vectors: Tensor, first_type: Tensor, second_type: Tensor) -> Tensor:
+        """Return the net's output for `x` joined with the vectors of the types."""
+        sides = [first_type] if self.one_side else [first_type, second_type]
+        layer, *later_layers = self.net.typed_layers()
+        assert layer.b is not None
+        if layer.skip_copies:  # a skip connection needs the input as a whole
+            parts = [x[..., None], *(take(type_vectors, atype).expand(*x.shape, -1) for atype in sides)]
+            return self.net(torch.cat(parts, -1))
+        # The types' shares of the first layer are looked up, so the input is never built.
+        maps = layer.w[1:].chunk(len(sides))
+        y = x[..., None] * layer.w[0] + layer.b
+        for w, atype in zip(maps, sides, strict=True):
+            y = y + take(type_vectors @ w, atype)
+        y = layer.act(y)
+        for later_layer in later_layers:
+            y = later_layer(y)
         return y
 
-    def _type_factor(self, net: Net, types: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    def _type_factor(self, net: Net, type_vectors: Tensor, first_type: Tensor, second_type: Tensor) -> Tensor:
+        """Run the net of strip mode once for each type or pair of types, and look its outputs up."""
         if self.one_side:
-            return take(net(types), first)
-        n = types.shape[0]
-        pairs = torch.cat([types[:, None].expand(n, n, -1), types.expand(n, n, -1)], -1).flatten(0, 1)
-        return take(net(pairs), first * n + second)
+            return take(net(type_vectors), first_type)
+        n_types = type_vectors.shape[0]
+        as_first = type_vectors[:, None].expand(n_types, n_types, -1)
+        as_second = type_vectors.expand(n_types, n_types, -1)
+        pairs = torch.cat([as_first, as_second], -1).flatten(0, 1)
+        return take(net(pairs), first_type * n_types + second_type)
 
 
 def solid_harmonics(vector: Tensor, lmax: int) -> list[Tensor]:
-    """From (rows, 3, width), return (rows, 2l + 1, width) for each degree l from 2 to `lmax`."""
+    """Return the real solid harmonics of (rows, 3, width): (rows, 2l + 1, width) for l from 2 to `lmax`."""
     x, y, z = vector.unbind(1)
     r2 = x * x + y * y + z * z
     # Orders m ≥ 0 are the cosine terms and m < 0 the sine terms.
     degrees = [{0: torch.ones_like(x)}, {0: z, 1: x, -1: y}]
     for n in range(1, lmax):
-        last, before = degrees[n], degrees[n - 1]
+        last = degrees[n]
+        before = degrees[n - 1]
         scale = sqrt((2 * n + 1) / (2 * n + 2))
         new = {n + 1: scale * (x * last[n] - y * last[-n]), -n - 1: scale * (y * last[n] + x * last[-n])}
         for m, value in last.items():

@@ -1,22 +1,36 @@
-"""The `.dp` mapping of each descriptor.
+"""The `.dp` mapping of each descriptor."""
 
-A mapping is a module with two functions. `read_options(node)` turns the file's object into the input's
-`descriptor` section, and `describe(descriptor, type_map)` returns that object for a model. It may have a
-third, `objection(descriptor)`, which says why DeePMD-kit could not run a model, or returns None.
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-The keys are the values of `type`, in an input and in a file.
-"""
+from dptrain.formats.dp.container import Tree
+from dptrain.formats.dp.descriptors import dpa1, dpa2, dpa3, se_e2
 
-from types import ModuleType
 
-from dptrain.formats.dp.descriptors import dpa1, dpa2, dpa3, se_e2_a, se_e2_r
+class DescriptorMapping(NamedTuple):
+    """The functions that translate between one kind of descriptor and its object in a file.
 
-MAPPINGS: dict[str, ModuleType] = {
-    "se_e2_a": se_e2_a,
-    "se_e2_r": se_e2_r,
-    "se_r": se_e2_r,
-    "dpa1": dpa1,
-    "se_atten_v2": dpa1,
-    "dpa2": dpa2,
-    "dpa3": dpa3,
+    Attributes:
+        read_options: Turns the file's object into the input's `descriptor` section.
+        describe: Returns that object for a descriptor and a `type_map`.
+        objection: Says why DeePMD-kit could not run a descriptor, or returns None if it can.
+    """
+
+    read_options: Callable[[Tree], Tree]
+    describe: Callable[[Any, list[str]], Tree]
+    objection: Callable[[Any], str | None] = lambda descriptor: None
+
+
+_SE_E2_R = DescriptorMapping(se_e2.read_se_e2_r_options, se_e2.describe_se_e2_r, se_e2.se_e2_r_objection)
+_DPA1 = DescriptorMapping(dpa1.read_options, dpa1.describe)
+
+# By the values of `type`, in an input and in a file.
+MAPPINGS = {
+    "se_e2_a": DescriptorMapping(se_e2.read_se_e2_a_options, se_e2.describe_se_e2_a),
+    "se_e2_r": _SE_E2_R,
+    "se_r": _SE_E2_R,
+    "dpa1": _DPA1,
+    "se_atten_v2": _DPA1,
+    "dpa2": DescriptorMapping(dpa2.read_options, dpa2.describe, dpa2.objection),
+    "dpa3": DescriptorMapping(dpa3.read_options, dpa3.describe),
 }

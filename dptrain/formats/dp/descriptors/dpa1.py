@@ -3,31 +3,34 @@
 from dptrain.config.descriptors.dpa1 import DPA1Config
 from dptrain.formats.dp import blocks
 from dptrain.formats.dp.container import Tree, Variable, tagged
-from dptrain.formats.dp.descriptors.se_e2_a import SHARED_OPTIONS
+from dptrain.formats.dp.descriptors.se_e2 import MOMENT_OPTIONS
+from dptrain.model.descriptors.base import ONLY_LIST
 from dptrain.model.descriptors.dpa1 import DPA1, Attention
 from dptrain.model.descriptors.embedding import TypedEmbedding
 
 _OPTIONS = (
-    f"{SHARED_OPTIONS} tebd_dim attn attn_layer attn_dotr scaling_factor normalize temperature trainable_ln "
+    f"{MOMENT_OPTIONS} tebd_dim attn attn_layer attn_dotr scaling_factor normalize temperature trainable_ln "
     "ln_eps concat_output_tebd use_tebd_bias"
 )
 
 
 def read_options(node: Tree) -> Tree:
     blocks.require_version(node, (1, 2, 3, 4))
+    # Files from before the option always have the bias.
     return {"use_tebd_bias": True} | blocks.known_options(node, DPA1Config)
 
 
 def describe(descriptor: DPA1, type_map: list[str]) -> Tree:
-    config, capacity = descriptor.config, descriptor.lists[0].capacity
+    config = descriptor.config
+    # The type se_atten_v2 fixes these two options, so its object has no keys for them.
     modes = "" if config.type == "se_atten_v2" else " tebd_input_mode smooth_type_embedding"
     node = tagged(
         "Descriptor",
         2,
         **blocks.options(config, _OPTIONS + modes),
-        **blocks.environment(descriptor.environment, capacity),
+        **blocks.environment(descriptor, descriptor.environment),
         **typed_embedding(descriptor.embedding, len(type_map)),
-        sel=[capacity],
+        sel=[descriptor.capacity(ONLY_LIST)],
         attention_layers=_attention(descriptor),
         attn_mask=False,
         type_embedding=blocks.type_embedding(descriptor.types, type_map),
@@ -43,17 +46,20 @@ def describe(descriptor: DPA1, type_map: list[str]) -> Tree:
 
 
 def typed_embedding(module: TypedEmbedding, n_types: int) -> Tree:
+    """Describe the net of an embedding and, in strip mode, that of its types."""
+    nets = {"embeddings": module.net, "embeddings_strip": module.strip}
     return {
-        key: blocks.collection("embedding_network", n_types, 0, [blocks.embedding_network(net)])
-        for key, net in (("embeddings", module.net), ("embeddings_strip", module.strip))
+        key: blocks.embedding_collection(net, n_types, n_type_axes=0)
+        for key, net in nets.items()
         if net is not None
     }
 
 
 def _attention(descriptor: DPA1) -> Tree:
+    """Describe all layers of attention. The file repeats their options at three levels."""
     config = descriptor.config
     shared = blocks.options(config, "scaling_factor normalize temperature precision") | {
-        "nnei": descriptor.lists[0].capacity,
+        "nnei": descriptor.capacity(ONLY_LIST),
         "embed_dim": config.neuron[-1],
         "hidden_dim": config.attn,
         "dotr": config.attn_dotr,
@@ -64,11 +70,11 @@ def _attention(descriptor: DPA1) -> Tree:
     layers = [
         {
             **outer,
-            "attn_layer_norm": blocks.layer_norm(each.norm),
+            "attn_layer_norm": blocks.layer_norm(layer.norm),
             "attention_layer": inner
-            | {"in_proj": blocks.layer(each.in_proj), "out_proj": blocks.layer(each.out_proj)},
+            | {"in_proj": blocks.layer(layer.in_proj), "out_proj": blocks.layer(layer.out_proj)},
         }
-        for each in descriptor.attention
-        if isinstance(each, Attention)
+        for layer in descriptor.attention
+        if isinstance(layer, Attention)
     ]
     return tagged("NeighborGatedAttention", 1, layer_num=len(layers), attention_layers=layers, **outer)

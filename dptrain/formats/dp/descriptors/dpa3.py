@@ -22,12 +22,16 @@ def read_options(node: Tree) -> Tree:
 
 
 def describe(descriptor: DPA3, type_map: list[str]) -> Tree:
-    config, n = descriptor.config, len(type_map)
+    config = descriptor.config
+    n_types = len(type_map)
+    layers = [
+        _layer(layer, config, n_types) for layer in descriptor.layers if isinstance(layer, RepflowLayer)
+    ]
     node = tagged(
         "Descriptor",
         2,
         **blocks.options(config, _OPTIONS),
-        ntypes=n,
+        ntypes=n_types,
         type_map=type_map,
         use_econf_tebd=False,
         use_loc_mapping=True,
@@ -35,10 +39,8 @@ def describe(descriptor: DPA3, type_map: list[str]) -> Tree:
         type_embedding=blocks.type_embedding(descriptor.types, type_map),
         repflow_variable={
             **blocks.layers(descriptor, "edge_embd angle_embd"),
-            "repflow_layers": [
-                _layer(each, config, n) for each in descriptor.layers if isinstance(each, RepflowLayer)
-            ],
-            **blocks.environment(descriptor.environment, descriptor.lists[0].capacity),
+            "repflow_layers": layers,
+            **blocks.environment(descriptor, descriptor.environment),
         },
     )
     if descriptor.charge_spin is not None:
@@ -49,16 +51,16 @@ def describe(descriptor: DPA3, type_map: list[str]) -> Tree:
 
 
 def _layer(layer: RepflowLayer, config: DPA3Config, n_types: int) -> Tree:
-    flow = config.repflow
+    repflow = config.repflow
     node = tagged(
-        "RepFlowLayer", 2, optim_update=True, **flow.model_dump(mode="json", exclude=_NOT_IN_LAYERS)
+        "RepFlowLayer", 2, optim_update=True, **repflow.model_dump(mode="json", exclude=_NOT_IN_LAYERS)
     )
     node |= blocks.options(config, "activation_function precision") | {
         "ntypes": n_types,
-        "e_sel": [flow.e_sel],
+        "e_sel": [repflow.e_sel],
     }
-    node |= blocks.layers(layer, f"{_LINEAR} {_LINEAR_WITH_ANGLES}" if flow.update_angle else _LINEAR)
-    if flow.update_style == "res_residual":
+    node |= blocks.layers(layer, f"{_LINEAR} {_LINEAR_WITH_ANGLES}" if repflow.update_angle else _LINEAR)
+    if repflow.update_style == "res_residual":
         merges = {
             "n_residual": layer.node_merge,
             "e_residual": layer.edge_merge,
