@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from dptrain.data.source import BIT
 from dptrain.data.system import Frame, System
 from dptrain.graph.structure import Floats, Ints
 from dptrain.targets import ATOM_ENERGY, ATOM_PREF, ENERGY, FORCE, VIRIAL, Label, Target
@@ -49,7 +48,7 @@ class Quantity:
 
     @property
     def title(self) -> str:
-        """Its name in a sentence or above a column."""
+        """The quantity's name in a sentence or above a column."""
         return "stress" if self.per == "volume" else self.target.title
 
     @property
@@ -59,11 +58,12 @@ class Quantity:
 
     @property
     def summary_unit(self) -> str:
-        """Its unit in DeePMD-kit's summary, which leaves out "/atom"."""
+        """The unit in DeePMD-kit's summary, which leaves out "/atom"."""
         return self.unit.removesuffix("/atom")
 
     @property
     def json_unit(self) -> Unit:
+        """The unit of its errors in the output of `dptrain test --json`."""
         return GPA if self.per == "volume" else Unit(self.summary_unit)
 
     @property
@@ -95,14 +95,13 @@ class Quantity:
 
     def count_frames(self, system: System) -> int:
         """Count the frames in which `compare` can find this quantity, without reading them."""
-        contents = system.source.contents[system.rows]
-        counts = contents & BIT[self.target.name] > 0
+        counts = system.has(self.target.name)
         if self.weights is not None:
-            counts &= contents & BIT[self.weights.name] > 0
+            counts &= system.has(self.weights.name)
         if self.target.needs_cell:
-            counts &= contents & BIT["box"] > 0
+            counts &= system.has("box")
         if self.per == "volume":
-            counts &= contents & BIT["pbc"] == 0  # only a cell that is partly periodic has this field
+            counts &= ~system.has("pbc")  # only a cell that is partly periodic has this field
         return int(counts.sum())
 
 

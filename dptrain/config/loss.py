@@ -49,7 +49,10 @@ HuberDelta = Annotated[
 
 
 class LossConfig(Section):
-    """A term's weight moves from its start value towards its limit as the learning rate falls."""
+    """The terms of the loss and their form.
+
+    A term's weight moves from its start value towards its limit as the learning rate falls.
+    """
 
     place: ClassVar[str] = "loss"
     type_aliases: ClassVar[dict[str, str]] = {"ener_hess": "ener"}
@@ -64,20 +67,28 @@ class LossConfig(Section):
 
     type: Literal["ener"] = Field("ener", description="The kind of loss.")
     start_pref_e: NonNegative = Field(0.02, description="Weight of the energy at start_lr.")
-    limit_pref_e: NonNegative = Field(1.0, description="Its limit as the rate goes to 0.")
+    limit_pref_e: NonNegative = Field(1.0, description="Weight of the energy as the learning rate goes to 0.")
     start_pref_f: NonNegative = Field(1000.0, description="Weight of the forces at start_lr.")
-    limit_pref_f: NonNegative = Field(1.0, description="Its limit as the rate goes to 0.")
+    limit_pref_f: NonNegative = Field(1.0, description="Weight of the forces as the learning rate goes to 0.")
     start_pref_v: NonNegative = Field(0.0, description="Weight of the virial at start_lr.")
-    limit_pref_v: NonNegative = Field(0.0, description="Its limit as the rate goes to 0.")
+    limit_pref_v: NonNegative = Field(0.0, description="Weight of the virial as the learning rate goes to 0.")
     start_pref_ae: NonNegative = Field(0.0, description="Weight of the atomic energies at start_lr.")
-    limit_pref_ae: NonNegative = Field(0.0, description="Its limit as the rate goes to 0.")
+    limit_pref_ae: NonNegative = Field(
+        0.0, description="Weight of the atomic energies as the learning rate goes to 0."
+    )
     start_pref_pf: NonNegative = Field(
         0.0, description="Weight of the forces weighted by atom_pref at start_lr."
     )
-    limit_pref_pf: NonNegative = Field(0.0, description="Its limit as the rate goes to 0.")
+    limit_pref_pf: NonNegative = Field(
+        0.0, description="Weight of the forces weighted by atom_pref as the learning rate goes to 0."
+    )
     loss_func: Literal["mse", "mae"] = Field("mse", description="Square the errors, or take their size.")
-    use_huber: bool = Field(False, description="With mse, grow linearly beyond huber_delta.")
-    huber_delta: HuberDelta = Field(0.01, description="That error; a list is for energy, force and virial.")
+    use_huber: bool = Field(
+        False, description="With mse, let each term grow linearly in errors beyond huber_delta."
+    )
+    huber_delta: HuberDelta = Field(
+        0.01, description="The error at which use_huber turns linear. A list is for energy, force and virial."
+    )
     intensive_ener_virial: bool = Field(
         False, description="With mse, divide energy and virial terms by N², not N."
     )
@@ -131,5 +142,6 @@ class LossConfig(Section):
         for term in TERMS:
             start, limit = self.prefactors(term)
             if bool(start) != bool(limit):
-                given, zero = ("start", "limit") if start else ("limit", "start")
+                given = "start" if start else "limit"
+                zero = "limit" if start else "start"
                 yield f"loss.{given}_pref_{term} has no effect: the term is off while {zero}_pref_{term} is 0"

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 from dptrain.config.data import DataConfig
 from dptrain.config.virials import OPPOSITE_SIGN, OWN_ORDER, OWN_UNIT, STRESS_UNITS
-from dptrain.data.source import BIT, OnFault, Source
+from dptrain.data.faults import OnFault
+from dptrain.data.source import BIT, Source
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 
-_PLACE = {"yz": (1, 2), "xz": (0, 2), "xy": (0, 1)}
+# The row and column of each shear term.
+_SHEAR_INDEX = {"yz": (1, 2), "xz": (0, 2), "xy": (0, 1)}
 
 
 class Convention(NamedTuple):
-    """The values of the input's keys for one file or folder. None is a key that does not cover it."""
+    """How one file or folder has written its virials. A key of the input that does not cover it is None."""
 
     stress_unit: str | None = None
     virial_sign: str | None = None
@@ -40,8 +42,8 @@ class Convention(NamedTuple):
             return virial
         result = virial.copy()
         for place, term in zip(OWN_ORDER.split(), self.order, strict=True):
-            result[_PLACE[term]] = virial[_PLACE[place]]
-            result.T[_PLACE[term]] = virial.T[_PLACE[place]]
+            result[_SHEAR_INDEX[term]] = virial[_SHEAR_INDEX[place]]
+            result.T[_SHEAR_INDEX[term]] = virial.T[_SHEAR_INDEX[place]]
         return result * self.sign * (self.unit_in_ev if from_stress else 1)
 
 

@@ -1,4 +1,7 @@
-"""The training and validation systems that an input describes."""
+"""The training and validation systems that an input describes, and the type map that they imply.
+
+A `Dataset` applies the keys that choose frames: `exclude_frames` and `validation_fraction`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,24 +15,34 @@ from dptrain.config.findings import shown
 from dptrain.config.model import ModelConfig
 from dptrain.config.training import TrainingConfig
 from dptrain.data.convention import conventions_of
+from dptrain.data.faults import OnFault, refuse
 from dptrain.data.find import open_sources, systems_for
-from dptrain.data.source import OnFault, Source, refuse
+from dptrain.data.source import Source
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
+
+_HERE = Path()
 
 
 def excluded_rows(
     sources: Sequence[Source], excluded: Mapping[str, Sequence[int]], report: OnFault = refuse
 ) -> dict[Source, list[int]]:
-    """`excluded` gives frame numbers by the path of their folder or file."""
-    by_place: dict[Path, list[Source]] = {}
-    for source in sources if excluded else ():
-        by_place.setdefault(Path(source.name).resolve(), []).append(source)
+    """Return the frames to leave out of each source, and report the entries that name no frame.
+
+    Args:
+        excluded: Frame numbers by the path of their folder or file.
+    """
+    if not sources or not excluded:
+        return {}
+    by_path: dict[Path, list[Source]] = {}
+    for source in sources:
+        by_path.setdefault(Path(source.name).resolve(), []).append(source)
     dropped: dict[Source, list[int]] = {}
-    for name, frames in excluded.items() if sources else ():
-        if not (named := by_place.get(Path(name).resolve(), [])):
-            such = sources[0].name
-            report(UserError(f"exclude_frames names {name}, which is none of the systems, such as {such}."))
+    for name, frames in excluded.items():
+        named = by_path.get(Path(name).resolve(), [])
+        if not named:
+            first = sources[0].name
+            report(UserError(f"exclude_frames names {name}, which is none of the systems, such as {first}."))
         for source in named:
             if max(frames, default=0) >= len(source.contents):
                 report(
@@ -43,9 +56,12 @@ def excluded_rows(
 
 
 def without_rows(systems: Sequence[System], dropped: Mapping[Source, Sequence[int]]) -> list[System]:
-    """A system that is left with no frame goes too."""
+    """Return the systems without these frames, and without any system that has no frame left."""
     masks = {source: ~np.isin(np.arange(len(source.contents)), rows) for source, rows in dropped.items()}
-    kept = (each.only(masks[each.source][each.rows]) if each.source in masks else each for each in systems)
+    kept = (
+        system.only(masks[system.source][system.rows]) if system.source in masks else system
+        for system in systems
+    )
     return [system for system in kept if system.n_frames]
 
 
@@ -54,22 +70,24 @@ def split(
 ) -> tuple[list[System], list[System]]:
     """Return the systems to train on and those to validate on. Either may have empty ones.
 
-    A frame's lot depends only on the seed, its system's number and its own, so systems that are appended
-    later move hardly any frame to the other side.
+    The frames with the lowest random keys are held out. A frame's key depends only on the seed, its system's
+    number and its own, so systems that are appended later move hardly any frame to the other side.
 
     Args:
         keep_systems: Leave each system a frame to train on, since lists in the input index them.
     """
     counts = np.array([system.n_frames for system in systems])
-    starts, total = np.cumsum(counts) - counts, int(counts.sum())
-    own = (np.arange(total) - starts.repeat(counts)).astype(np.uint64)
-    first = _scrambled(np.array([seed], np.uint64))
-    salts = _scrambled(np.add(first, np.arange(len(counts)), dtype=np.uint64, casting="unsafe"))
-    lots = _scrambled(salts.repeat(counts) + own)
+    starts = np.cumsum(counts) - counts
+    total = int(counts.sum())
+    indices = (np.arange(total) - starts.repeat(counts)).astype(np.uint64)
+    seed_key = _scrambled(np.array([seed], np.uint64))
+    system_keys = _scrambled(np.add(seed_key, np.arange(len(counts)), dtype=np.uint64, casting="unsafe"))
+    keys = _scrambled(system_keys.repeat(counts) + indices)
 
-    order = np.argsort(lots, kind="stable")
+    order = np.argsort(keys, kind="stable")
     if keep_systems:
-        order = order[(lots != np.maximum.reduceat(lots, starts).repeat(counts))[order]]
+        is_last_of_system = keys == np.maximum.reduceat(keys, starts).repeat(counts)
+        order = order[~is_last_of_system[order]]
     wanted = max(1, round(fraction * total))
     if wanted > min(len(order), total - 1):
         emptied = "a system that batch_size, sys_probs or auto_prob lists" if keep_systems else "training"
@@ -84,14 +102,11 @@ def split(
 
 
 def _scrambled(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64: a random-looking number for each, on every machine and version of NumPy."""
+    """Hash each number with SplitMix64, which gives the same on every machine and version of NumPy."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
-
-
-_HERE = Path()
 
 
 class Dataset:
@@ -108,31 +123,37 @@ class Dataset:
         self._dropped = excluded_rows(self.sources, excluded, report)
 
     def systems(self, needs: Needs) -> list[System]:
+        """Return all systems, without their excluded frames."""
         return self._remaining(self._all_systems(needs))
 
     def divided(self, needs: Needs, training: TrainingConfig) -> tuple[list[System], list[System]]:
-        """What is trained on, and what `validation_fraction` holds out."""
+        """Return the systems to train on, and those that `validation_fraction` holds out."""
         if training.validation_fraction is None:
             return self.systems(needs), []
         if not (systems := self._all_systems(needs)):
             return [], []
+        self._check_distinct()
+        data = training.training_data
+        is_indexed = isinstance(data.batch_size, list) or data.sys_probs is not None or ";" in data.auto_prob
+        # Exclusions come second, so that adding one moves no frame to the other side.
+        kept, held = split(
+            systems, training.validation_fraction, training.validation_seed, keep_systems=is_indexed
+        )
+        return self._remaining(kept), self._remaining(held)
+
+    def _check_distinct(self) -> None:
+        """Report data that is given twice."""
         names: dict[Path, str] = {}
         for source in self.sources:
-            if (place := Path(source.name).resolve()) in names:
+            path = Path(source.name).resolve()
+            if path in names:
                 self._report(
                     UserError(
-                        f"systems leads to the same data twice, as {names[place]} and {source.name}, so "
+                        f"systems leads to the same data twice, as {names[path]} and {source.name}, so "
                         "validation_fraction would train on frames that it holds out. Give it once."
                     )
                 )
-            names[place] = source.name
-        data = training.training_data
-        listed = isinstance(data.batch_size, list) or data.sys_probs is not None or ";" in data.auto_prob
-        # Exclusions come second, so that adding one moves no frame to the other side.
-        kept, held = split(
-            systems, training.validation_fraction, training.validation_seed, keep_systems=listed
-        )
-        return self._remaining(kept), self._remaining(held)
+            names[path] = source.name
 
     def _all_systems(self, needs: Needs) -> list[System]:
         systems = systems_for(self.sources, needs, self._report)
@@ -145,7 +166,11 @@ class Dataset:
 
 
 def elements_of(sources: Sequence[Source], remedy: str) -> list[str]:
-    """All elements, in the order in which the data first names them."""
+    """Return all elements, in the order in which the data first names them.
+
+    Args:
+        remedy: The advice that ends the error if a source does not name its elements.
+    """
     for source in sources:
         if source.elements is None:
             raise UserError(f"{source.name} does not name its elements. {remedy}")
@@ -153,11 +178,14 @@ def elements_of(sources: Sequence[Source], remedy: str) -> list[str]:
 
 
 def order_is_declared(sources: Sequence[Source], elements: list[str]) -> bool:
-    """Whether every source lists these elements, or the first of them, in this order."""
-    return all(each.declared and each.elements == elements[: len(each.elements or ())] for each in sources)
+    """Return whether every source lists these elements, or the first of them, in this order."""
+    return all(
+        source.declared and source.elements == elements[: len(source.elements or ())] for source in sources
+    )
 
 
 def with_type_map_of(model: ModelConfig, sources: Sequence[Source]) -> ModelConfig:
+    """Return the model with the elements of the data as its `type_map`, unless it has one."""
     type_map = elements_of(sources, "Give model.type_map, or add type_map.raw.")
     if (keys := model.keys_by_type()) and len(type_map) > 1 and not order_is_declared(sources, type_map):
         raise UserError(
@@ -168,7 +196,7 @@ def with_type_map_of(model: ModelConfig, sources: Sequence[Source]) -> ModelConf
 
 
 def with_type_map(model: ModelConfig, type_map: list[str]) -> ModelConfig:
-    """Unless it has one."""
+    """Return the model with this `type_map`, unless it has one."""
     if model.type_map:
         return model
     model = model.model_copy(update={"type_map": type_map})

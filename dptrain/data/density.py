@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dptrain.config.descriptors import ListRequest
+from dptrain.data.chunks import READ_ATOMS, frame_chunks
 from dptrain.data.sample import FRAME_COST
 from dptrain.data.source import Record
 from dptrain.data.system import System
@@ -21,7 +22,6 @@ from dptrain.graph.structure import Floats, Ints
 # The most reading that goes into the ranking, in atoms. A frame costs as much as some more.
 SCREENED = 50_000_000
 _READING_COST = 50
-_ATOMS_AT_ONCE = 10_000
 # The spacing of the nodes, as a share of the cutoff. Only the coarse grid sees a crowd of a dilute type.
 _FINE = 0.6
 _COARSE = 1.1
@@ -37,7 +37,7 @@ class _Atoms(NamedTuple):
     """The atoms of several frames, one frame after the other.
 
     Attributes:
-        sizes: (frames,) the atoms of each.
+        sizes: (frames,) the number of atoms in each frame.
         boxes: (frames, 3, 3), with zeros where a frame has no cell.
     """
 
@@ -47,28 +47,35 @@ class _Atoms(NamedTuple):
     boxes: Floats
 
 
+class _Grid(NamedTuple):
+    """The spacing of a grid's nodes in Å, and the number of types that it tells apart."""
+
+    spacing: float
+    n_types: int
+
+
 def densest_frames(
     systems: Sequence[System], lists: Sequence[ListRequest], budget: int
 ) -> list[tuple[int, int]]:
     """Choose the frames that are likeliest to hold the most neighbours, of each list and each type.
 
     Args:
-        lists: The main one first.
+        lists: The model's neighbour lists, with the main one first.
         budget: The work that counting them may take, as in `sample.py`.
 
     Returns:
         The number of each frame's system and its index there, in rising order.
     """
     n_types = len(systems[0].needs.type_map)
-    grids = [(_FINE * each.rcut, n_types if each.per_type else 1) for each in lists]
-    grids.append((_COARSE * lists[0].rcut, grids[0][1]))
-    places = []
+    grids = [_Grid(_FINE * request.rcut, n_types if request.per_type else 1) for request in lists]
+    grids.append(_Grid(_COARSE * lists[0].rcut, grids[0].n_types))
+    frame_ids = []
     scores = []
-    for where, atoms in _screened(systems):
-        places.append(np.array(where))
-        columns = [_crowding(atoms, spacing, n_kinds) for spacing, n_kinds in grids]
+    for ids, atoms in _screened(systems):
+        frame_ids.append(np.array(ids))
+        columns = [_crowding(atoms, grid.spacing, grid.n_types) for grid in grids]
         scores.append(np.hstack(columns, dtype=np.float32))
-    numbers, indices = np.concatenate(places).T
+    numbers, indices = np.concatenate(frame_ids).T
 
     rankings = []
     for score in np.concatenate(scores).T:
@@ -88,29 +95,30 @@ def densest_frames(
 
 
 def _screened(systems: Sequence[System]) -> Iterator[tuple[list[tuple[int, int]], _Atoms]]:
-    """Read every frame or, beyond `SCREENED`, evenly spaced ones. Yield them in groups, with their places."""
+    """Yield every frame or, beyond `SCREENED`, evenly spaced ones, a few at a time.
+
+    With the atoms come the number of each frame's system and the frame's index there.
+    """
     cost = sum(system.n_frames * (system.n_atoms + _READING_COST) for system in systems)
     stride = math.ceil(cost / SCREENED)
-    places: list[tuple[int, int]] = []
+    ids: list[tuple[int, int]] = []
     frames: list[Record] = []
-    passed = 0
-    waiting = 0
+    frames_passed = 0
+    pending_work = 0
     for number, system in enumerate(systems):
-        indices = range(-passed % stride, system.n_frames, stride)
-        passed += system.n_frames
-        step = math.ceil(_ATOMS_AT_ONCE / (system.n_atoms + FRAME_COST))
-        for start in range(0, len(indices), step):
-            part = indices[start : start + step]
-            places += [(number, index) for index in part]
-            frames += _geometries(system, part)
-            waiting += len(part) * (system.n_atoms + FRAME_COST)
-            if waiting >= _ATOMS_AT_ONCE:
-                yield places, _joined(frames)
-                places = []
+        indices = range(-frames_passed % stride, system.n_frames, stride)
+        frames_passed += system.n_frames
+        for chunk in frame_chunks(indices, system.n_atoms + FRAME_COST):
+            ids += [(number, index) for index in chunk]
+            frames += _geometries(system, chunk)
+            pending_work += len(chunk) * (system.n_atoms + FRAME_COST)
+            if pending_work >= READ_ATOMS // 2:  # a full chunk is always more than half of the limit
+                yield ids, _joined(frames)
+                ids = []
                 frames = []
-                waiting = 0
+                pending_work = 0
     if frames:
-        yield places, _joined(frames)
+        yield ids, _joined(frames)
 
 
 def _geometries(system: System, indices: Sequence[int]) -> list[Record]:
@@ -118,7 +126,8 @@ def _geometries(system: System, indices: Sequence[int]) -> list[Record]:
     records = system.source.read(system.rows[indices].tolist())
     for index, record in zip(indices, records, strict=True):
         n_atoms = len(record["atype"])
-        if not n_atoms or record["coord"].size != 3 * n_atoms or record.setdefault("box", _NO_BOX).size != 9:
+        box = record.setdefault("box", _NO_BOX)
+        if not n_atoms or record["coord"].size != 3 * n_atoms or box.size != 9:
             system.frames([index])  # which raises
         with np.errstate(invalid="ignore"):
             record["atype"] = system.types.take(record["atype"].astype(np.int64), mode="clip")
@@ -126,7 +135,10 @@ def _geometries(system: System, indices: Sequence[int]) -> list[Record]:
 
 
 def _joined(frames: Sequence[Record]) -> _Atoms:
-    """Values that no sound frame has become harmless ones. The frame is refused when it is read for use."""
+    """Join the atoms of frames.
+
+    Values that no sound frame has become zero. Their frame is refused when it is read for use.
+    """
     coord = np.concatenate([frame["coord"].reshape(-1, 3) for frame in frames])
     boxes = np.stack([frame["box"].reshape(3, 3) for frame in frames])
     return _Atoms(
@@ -137,14 +149,14 @@ def _joined(frames: Sequence[Record]) -> _Atoms:
     )
 
 
-def _crowding(atoms: _Atoms, spacing: float, n_kinds: int) -> Floats:
-    """Return measures that rise with each frame's most neighbours of each kind, as (frames, 2 · kinds).
+def _crowding(atoms: _Atoms, spacing: float, n_types: int) -> Floats:
+    """Return measures that rise with each frame's most neighbours of each type, as (frames, 2 · types).
 
     The first is the highest density. The second is the number of atoms in a frame without a cell, since
     in a small molecule all are neighbours, however they lie.
     """
     frame = np.repeat(np.arange(len(atoms.sizes)), atoms.sizes)
-    kind = atoms.atype % n_kinds
+    atype = atoms.atype % n_types
     has_cell = np.abs(np.linalg.det(atoms.boxes)) > _FLAT
     fractions, nodes, volumes = _on_grids(atoms, has_cell, spacing)
 
@@ -162,11 +174,11 @@ def _crowding(atoms: _Atoms, spacing: float, n_kinds: int) -> Floats:
     share = shares[0, :, None, None] * shares[1, :, None] * shares[2]
     if (lengths < nodes.prod(1)).any():
         corner %= lengths[frame].astype(np.int32)
-    slot = corner.astype(np.int64) * n_kinds + (starts[frame] * n_kinds + kind)
-    filled = np.bincount(slot.ravel(), share.ravel(), lengths.sum() * n_kinds).reshape(-1, n_kinds)
+    slot = corner.astype(np.int64) * n_types + (starts[frame] * n_types + atype)
+    filled = np.bincount(slot.ravel(), share.ravel(), lengths.sum() * n_types).reshape(-1, n_types)
     density = np.maximum.reduceat(filled, starts) * (nodes.prod(1) / volumes)[:, None]
 
-    counts = np.bincount(frame * n_kinds + kind, minlength=len(starts) * n_kinds).reshape(-1, n_kinds)
+    counts = np.bincount(frame * n_types + atype, minlength=len(starts) * n_types).reshape(-1, n_types)
     return np.hstack([density, counts * ~has_cell[:, None]])
 
 

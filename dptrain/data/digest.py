@@ -8,7 +8,7 @@ import numpy as np
 
 from dptrain.data.convention import AS_READ, Convention
 from dptrain.data.sample import FRAME_COST
-from dptrain.data.source import WEIGHT_BITS, Record, Source
+from dptrain.data.source import BIT, Record, Source
 from dptrain.errors import UserError
 
 _SAMPLED_SOURCES = 64
@@ -33,7 +33,10 @@ def is_same_data(stored: str | None, current: str) -> bool:
 
 
 def _digest_of_sample(conventions: Mapping[Source, Convention]) -> str:
-    """Stored checkpoints depend on this value for data that has neither weights nor corrections."""
+    """Return a digest of the sizes of the sources, a few of their frames, and their corrections.
+
+    Stored checkpoints depend on this value for data that has neither weights nor corrections.
+    """
     sources = list(conventions)
     digest = hashlib.sha256(np.array([len(source.contents) for source in sources]).tobytes())
     for source in sources[:: 1 + len(sources) // _SAMPLED_SOURCES]:
@@ -42,7 +45,7 @@ def _digest_of_sample(conventions: Mapping[Source, Convention]) -> str:
         for record in _one_by_one(source, [0, last // 2, last]):
             digest.update(_values(record))
     for number, (source, convention) in enumerate(conventions.items()):
-        if (source.contents & WEIGHT_BITS).any():
+        if (source.contents & BIT["label_weights"]).any():
             digest.update(f"{number} has weights".encode())
         if _correction(convention) != _correction(AS_READ):
             digest.update(f"{number} is corrected by {_correction(convention)}".encode())
@@ -50,11 +53,12 @@ def _digest_of_sample(conventions: Mapping[Source, Convention]) -> str:
 
 
 def _correction(convention: Convention) -> tuple[float, int, list[str]]:
-    """What a convention does to the labels. A key that only confirms them does nothing."""
+    """Return what a convention does to the labels. A key that only confirms them does nothing."""
     return convention.unit_in_ev, convention.sign, convention.order
 
 
 def _digest_of_whole(sources: Sequence[Source]) -> str:
+    """Return a digest of every frame, or a constant one if the data is large."""
     digest = hashlib.sha256()
     if not _is_small(sources):
         return digest.hexdigest()
@@ -73,6 +77,7 @@ def _digest_of_whole(sources: Sequence[Source]) -> str:
 
 
 def _is_small(sources: Sequence[Source]) -> bool:
+    """Return whether reading every frame takes no more than `READ_WHOLE`."""
     work = 0
     for source in sources:
         work += _SOURCE_COST + FRAME_COST * len(source.contents)
@@ -91,6 +96,6 @@ def _one_by_one(source: Source, rows: Sequence[int]) -> Iterator[Record]:
 
 
 def _values(record: Record) -> bytes:
-    """The numbers of a frame. Whether its virial was given as a stress makes no difference to a run."""
+    """Return the numbers of a frame, without `from_stress`, which makes no difference to a run."""
     fields = sorted(record.keys() - {"from_stress"})
     return b"".join(np.asarray(record[name], np.float64).tobytes() for name in fields)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from dptrain.data.faults import OnFault, few_of, refuse, reporting
 from dptrain.data.predictions import reference_data
 from dptrain.data.readers import cache
-from dptrain.data.readers.converted import Converted, Reading, omissions
+from dptrain.data.readers.converted import ConvertedFile, ReadOptions, omissions
 from dptrain.data.readers.deepmd import DeepmdSystem
 from dptrain.data.readers.file_kinds import OTHER_DFT_KINDS, is_compressed
 from dptrain.data.readers.folder import DiskFolder
@@ -15,8 +16,8 @@ from dptrain.data.readers.hdf5 import Hdf5Folder
 from dptrain.data.readers.lmdb import Lmdb
 from dptrain.data.readers.packed import MARK, Packed
 from dptrain.data.sample import examples_in
-from dptrain.data.search import MAX_DEPTH, Place, search
-from dptrain.data.source import BIT, OnFault, Source, few_of, refuse, reporting
+from dptrain.data.search import MAX_DEPTH, DataLocation, search
+from dptrain.data.source import Source
 from dptrain.data.system import Needs, System, systems_of
 from dptrain.errors import UserError, message_of
 
@@ -24,11 +25,12 @@ log = logging.getLogger(__name__)
 
 # The work of checking values on opening, in atoms: about a second. Frames and systems cost some themselves.
 CHECKED_ON_OPENING = 2_000_000
-_FRAME_COST, _SYSTEM_COST = 100, 1000
+_FRAME_COST = 100
+_SYSTEM_COST = 1000
 # Of the files that are converted, this many bytes are parsed at every start. The rest go to the cache.
 PARSED_IN_MEMORY = 2**22
-_FILE_COST = 2**15
-_USUAL_COMPRESSION = 5
+_FILE_COST = 2**15  # opening a file costs as much as parsing this many bytes
+_USUAL_COMPRESSION = 5  # how many times larger a compressed file is taken to be
 
 
 def find_systems(
@@ -53,49 +55,53 @@ def open_sources(
     *,
     keep_unreadable: bool = False,
 ) -> list[Source]:
-    """The order of `paths` is kept and the data below each is sorted, because lists of batch sizes and
+    """Open the folders and files of data at or below each path.
+
+    The order of `paths` is kept and the data below each is sorted, because lists of batch sizes and
     probabilities index the result.
 
     Args:
         rglob_patterns: If given, keep only what matches one of these recursive globs.
         label_keys: For XYZ, `.traj` and VASP files, the key under which they hold a label.
-        keep_unreadable: As in `Reading`.
+        keep_unreadable: Whether a damaged frame spoils only itself, as `ReadOptions` explains.
     """
     if not paths:
         raise UserError("The list of systems is empty. Give at least one folder or file of data.")
     keys = dict(label_keys or {})
-    opener = _Opener(needs, Reading(keys if needs.labels or keys else None, keep_unreadable), report)
+    options = ReadOptions(keys if needs.labels or keys else None, keep_unreadable)
+    opener = _Opener(needs, options, report)
     sources: list[Source] = []
     for path in paths:
-        places = []
+        locations = []
         with reporting(report):
-            places = search(path, rglob_patterns, report)
-        opened = [(place, source) for place in places for source in opener.open(place)]
+            locations = search(path, rglob_patterns, report)
+        opened = [(location, source) for location in locations for source in opener.open(location)]
         found = [source for _, source in opened]
-        named = [source for place, source in opened if place.named]
+        named = [source for location, source in opened if location.named]
         sources += reference_data(found, named) if needs.labels else found
     opener.finish(sources)
     return sources
 
 
 class _Opener:
-    """Opens places one by one, and reports at the end what they lacked."""
+    """Opens the folders and files that a search found, and reports at the end what they lacked."""
 
-    def __init__(self, needs: Needs, reading: Reading, report: OnFault) -> None:
+    def __init__(self, needs: Needs, options: ReadOptions, report: OnFault) -> None:
         self._needs = needs
-        self._reading = reading
+        self._options = options
         self._report = report
         self._parsed_in_memory = 0
-        self._converted: list[Converted] = []
+        self._converted: list[ConvertedFile] = []
         self._unreadable: list[str] = []
         self._all_opened = True
 
-    def open(self, place: Place) -> list[Source]:
+    def open(self, location: DataLocation) -> list[Source]:
+        """Return the sources in a folder or file, or report why there are none."""
         try:
-            return self._sources_at(place)
+            return self._sources_at(location)
         except (UserError, OSError) as error:
             # A search comes upon logs of all kinds of runs, which the user need not have meant as data.
-            if place.kind in OTHER_DFT_KINDS and not place.named:
+            if location.kind in OTHER_DFT_KINDS and not location.named:
                 self._unreadable.append(message_of(error))
             else:
                 self._all_opened = False
@@ -103,6 +109,7 @@ class _Opener:
             return []
 
     def finish(self, sources: Sequence[Source]) -> None:
+        """Trim the cache, and report what was left out and the `label_keys` that no frame has."""
         if any(isinstance(source, Lmdb) for source in sources) or self._converted:
             cache.trim()
         notes = omissions(self._converted)
@@ -116,28 +123,31 @@ class _Opener:
             log.warning(note)
         if not self._all_opened:
             return
-        for label, key in (self._reading.keys or {}).items():
+        for label, key in (self._options.keys or {}).items():
             if not any(source.answers_to(label, key) for source in self._converted):
                 fault = f"No frame of an XYZ, .traj or VASP file has {key}, the key given for {label}."
                 self._report(UserError(fault))
 
-    def _sources_at(self, place: Place) -> list[Source]:
-        assert place.kind is not None
-        if place.kind == "folder":
-            return [DeepmdSystem(DiskFolder(place.path), self._needs)]
-        if place.kind == "hdf5":
-            return _in_hdf5(Hdf5Folder.at(place.path, place.inside), self._needs, self._report)
-        if place.kind == "lmdb":
-            return [Lmdb(place.path)]
-        size = place.path.stat().st_size * (_USUAL_COMPRESSION if is_compressed(place.path.name) else 1)
+    def _sources_at(self, location: DataLocation) -> list[Source]:
+        assert location.kind is not None
+        if location.kind == "folder":
+            return [DeepmdSystem(DiskFolder(location.path), self._needs)]
+        if location.kind == "hdf5":
+            return _in_hdf5(Hdf5Folder.at(location.path, location.inside), self._needs, self._report)
+        if location.kind == "lmdb":
+            return [Lmdb(location.path)]
+        size = location.path.stat().st_size * (_USUAL_COMPRESSION if is_compressed(location.path.name) else 1)
         in_memory = self._parsed_in_memory + size + _FILE_COST <= PARSED_IN_MEMORY
         if in_memory:
             self._parsed_in_memory += size + _FILE_COST
-        self._converted.append(Converted(place.path, place.kind, self._reading, in_memory=in_memory))
+        self._converted.append(
+            ConvertedFile(location.path, location.kind, self._options, in_memory=in_memory)
+        )
         return [self._converted[-1]]
 
 
 def _in_hdf5(top: Hdf5Folder, needs: Needs, report: OnFault) -> list[Source]:
+    """Return the packed file, or the systems of DeePMD-kit at or below a group."""
     with top.file.opened() as root:
         packed = top.name == str(top.file.path) and MARK in root.attrs
     if packed:
@@ -154,7 +164,9 @@ def _in_hdf5(top: Hdf5Folder, needs: Needs, report: OnFault) -> list[Source]:
 
 
 def _hdf5_systems(top: Hdf5Folder) -> Iterator[Hdf5Folder]:
-    waiting, seen = [iter([top])], set()
+    """Yield the groups that are systems, depth first."""
+    waiting = [iter([top])]  # the groups that are left on each level
+    seen = set()
     while waiting:
         if (folder := next(waiting[-1], None)) is None:
             waiting.pop()
@@ -168,6 +180,7 @@ def _hdf5_systems(top: Hdf5Folder) -> Iterator[Hdf5Folder]:
 
 
 def systems_for(sources: Sequence[Source], needs: Needs, report: OnFault = refuse) -> list[System]:
+    """Return the systems of all sources, and report each source whose types the model lacks."""
     systems = []
     for source in sources:
         with reporting(report):
@@ -178,18 +191,19 @@ def systems_for(sources: Sequence[Source], needs: Needs, report: OnFault = refus
 def check_fit(systems: Sequence[System]) -> None:
     """Refuse what an index shows, however large the data: foreign elements and missing parameters."""
     foreign = [system for system in systems if not system.source.declared and system.types.min() < 0]
-    for kind, number, index in examples_in(foreign):
-        if kind < 0:
-            foreign[number].frames([index])  # which raises
+    for example in examples_in(foreign):
+        if example.atom_type < 0:
+            foreign[example.number].frames([example.frame])  # which raises
     for system in systems:
         check_parameters(system)
 
 
 def check_parameters(system: System) -> None:
+    """Refuse a system in which a frame lacks a parameter that the model requires."""
     for name in system.needs.parameters:
         if name not in system.needs.optional and system.count(name) < system.n_frames:
-            lacking = system.source.contents[system.rows] & BIT[name] == 0
-            file, frame = system.source.locate(int(system.rows[np.argmax(lacking)]))
+            first_lacking = np.argmin(system.has(name))
+            file, frame = system.source.locate(int(system.rows[first_lacking]))
             raise UserError(f"{file}: frame {frame} has no {name}. The model takes it, and has no default.")
 
 

@@ -7,22 +7,25 @@ from dptrain.config.data import DataConfig
 from dptrain.config.recipe import Outline
 from dptrain.data.datasets import Dataset, elements_of
 from dptrain.data.find import check_fit, check_values
-from dptrain.data.source import PARAMETERS
+from dptrain.data.readers.converted import unread_in
+from dptrain.data.readers.label_keys import Unread
+from dptrain.data.source import PARAMETERS, parameter_width
 from dptrain.data.stress import check_stresses
-from dptrain.data.system import Needs
-from dptrain.data.unread import Unread
+from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
+from dptrain.targets import ENERGY, FORCE, VIRIAL
 
 log = logging.getLogger(__name__)
 
-_LABELS = ("energy", "force", "virial")
+# The labels for which an input gets a term in its loss.
+_LABELS = (ENERGY.name, FORCE.name, VIRIAL.name)
 
 
 def outline(data: DataConfig, type_map: list[str], *, forces: bool = True) -> Outline:
-    """Look at the data, and log which labels it lacks and what of it was not read.
+    """Return the outline of the data, and log which labels it lacks and what of it was not read.
 
     Args:
-        type_map: It may be empty if the data names its elements.
+        type_map: The model's elements, or nothing to take them from the data.
         forces: Whether the input is to train on forces.
     """
     dataset = Dataset(data, Needs([], everything=True))
@@ -32,26 +35,29 @@ def outline(data: DataConfig, type_map: list[str], *, forces: bool = True) -> Ou
     check_fit(systems)
     check_values(systems)
     check_stresses(systems)
-    counts = {name: sum(each.count(name) for each in systems) for name in (*_LABELS, *PARAMETERS)}
-    n_frames = sum(each.n_frames for each in systems)
-    wanted = {"energy": "energies", "force": "forces"} if forces else {"energy": "energies"}
-    label_counts = {word: counts[name] for name, word in wanted.items()}
-    _report_labels(data.systems, label_counts, n_frames, Unread.of(sources))
+    counts = {name: sum(system.count(name) for system in systems) for name in (*_LABELS, *PARAMETERS)}
+    n_frames = sum(system.n_frames for system in systems)
+    wanted_counts = {"energies": counts["energy"]}
+    if forces:
+        wanted_counts["forces"] = counts["force"]
+    _report_labels(data.systems, wanted_counts, n_frames, unread_in(sources))
     if not forces:
         counts["force"] = 0
-    widths = {}
-    for name in (name for name in ("fparam", "aparam") if counts[name] == n_frames):
-        record = systems[0].source.read([int(systems[0].rows[0])])[0]
-        widths[name] = record[name].size // (len(record["atype"]) if name == "aparam" else 1)
+    widths = {name: _width(systems[0], name) for name in ("fparam", "aparam") if counts[name] == n_frames}
     return Outline(
         data_keys=data.model_dump(exclude_defaults=True),
         elements=names,
         n_frames=n_frames,
-        n_atoms=sum(int(each.sizes().sum()) for each in systems),
+        n_atoms=sum(int(system.sizes().sum()) for system in systems),
         labels=[name for name in _LABELS if counts[name]],
         parameters=widths,
         unused=[name for name in PARAMETERS if counts[name] and name not in widths],
     )
+
+
+def _width(system: System, parameter: str) -> int:
+    (record,) = system.source.read([int(system.rows[0])])
+    return parameter_width(record, parameter)
 
 
 def _report_labels(paths: Sequence[str], counts: Mapping[str, int], n_frames: int, unread: Unread) -> None:

@@ -8,19 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from dptrain.config.limits import MAX_TYPES
+from dptrain.data.chunks import frame_chunks
 from dptrain.data.datasets import elements_of, order_is_declared
 from dptrain.data.find import open_sources
 from dptrain.data.predictions import mark_packed
+from dptrain.data.readers.converted import unread_in
 from dptrain.data.readers.packed import PackWriter, create
 from dptrain.data.source import Source
 from dptrain.data.system import Needs
-from dptrain.data.unread import Unread
 from dptrain.errors import UserError
 from dptrain.files import replacing
 
 log = logging.getLogger(__name__)
-
-_ATOMS_AT_ONCE = 20_000
 
 
 def pack(
@@ -36,13 +35,7 @@ def pack(
     if target.exists():
         raise UserError(f"{target} exists. Remove it, or name another file.")
     sources = open_sources(paths, Needs([], everything=True), None, label_keys)
-    elements = type_map
-    if not elements and any(source.elements for source in sources):
-        elements = elements_of(sources, "Give the names of its types with --type-map.")
-    for source in sources if elements else ():
-        source.check_types(elements)
-        if unknown := set(source.elements or ()) - set(elements):
-            raise UserError(f"{source.name} has {', '.join(sorted(unknown))}. Add that to --type-map.")
+    elements = _elements_to_store(sources, type_map)
 
     with replacing(target) as scratch, create(scratch) as file:
         writer = PackWriter(file)
@@ -50,24 +43,37 @@ def pack(
         declared = bool(type_map) or not elements or order_is_declared(sources, elements)
         writer.finish(elements or None, declared=declared)
         mark_packed(file, sources)
-    if not_read := Unread.of(sources).describe():
+    if not_read := unread_in(sources).describe():
         log.info(not_read)
     return n_systems, sum(len(group.rows) for source in sources for group in source.groups())
 
 
+def _elements_to_store(sources: Sequence[Source], type_map: list[str]) -> list[str]:
+    """Return the elements of the packed file; none if neither the user nor the data names them."""
+    if not type_map and not any(source.elements for source in sources):
+        return []
+    elements = type_map or elements_of(sources, "Give the names of its types with --type-map.")
+    for source in sources:
+        source.check_types(elements)
+        if unknown := set(source.elements or ()) - set(elements):
+            raise UserError(f"{source.name} has {', '.join(sorted(unknown))}. Add that to --type-map.")
+    return elements
+
+
 def _copy(source: Source, elements: list[str], writer: PackWriter) -> int:
+    """Write the frames of a source with types that index `elements`; return the number of its systems."""
     names = source.elements or elements
     types = np.array([elements.index(name) for name in names]) if names else np.arange(MAX_TYPES)
     groups = source.groups()
-    for name, n_atoms, rows in groups:
-        system, step = writer.add_system(name, n_atoms), max(1, _ATOMS_AT_ONCE // n_atoms)
-        for start in range(0, len(rows), step):
-            some = rows[start : start + step].tolist()
-            for row, record in zip(some, source.read(some), strict=True):
+    for group in groups:
+        system = writer.add_system(group.name, group.n_atoms)
+        for rows in frame_chunks(group.rows, group.n_atoms):
+            for row, record in zip(rows, source.read(rows), strict=True):
                 record["atype"] = types[source.types_of(row, record, len(types))]
                 writer.add(record, system, partial(_place, source, row))
     return len(groups)
 
 
 def _place(source: Source, row: int) -> str:
-    return "{}: frame {}".format(*source.locate(row))
+    file, frame = source.locate(row)
+    return f"{file}: frame {frame}"

@@ -15,10 +15,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dptrain.data.faults import few_of
 from dptrain.data.readers.hdf5 import Hdf5File, member
 from dptrain.data.readers.packed import Packed
-from dptrain.data.source import Source, few_of
-from dptrain.data.subset import Subset
+from dptrain.data.source import Source, Subset
 from dptrain.graph.structure import Ints
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ def frame_is_predicted(info: Mapping[str, Any], label_keys: Mapping[str, str]) -
 
 
 def folder_is_predicted(folder: Path) -> bool:
+    """Return whether a system folder is marked as holding predictions."""
     try:
         with (folder / CREDIT_FILE).open("rb") as file:
             return file.read(len(CREDIT)) == CREDIT.encode()
@@ -82,7 +83,9 @@ def reference_data(found: Sequence[Source], named: Sequence[Source]) -> list[Sou
     meant = [source for source in predicted if source not in accidental]
 
     def listed(sources: Sequence[Source]) -> str:
-        return few_of([f"{each.name} ({len(predicted[each])} of {sizes[each]} frames)" for each in sources])
+        return few_of(
+            [f"{source.name} ({len(predicted[source])} of {sizes[source]} frames)" for source in sources]
+        )
 
     if meant:
         log.warning(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,22 @@ _AUTO_ATOMS = 32
 _SUM_TOLERANCE = 1e-5
 
 
-def pooling_rule(batch_size: int | list[int] | str) -> tuple[str, int] | None:
-    """What a batch of frames from any systems is measured in, and how many it may have."""
-    rule, _, number = str(batch_size).partition(":")
-    return (rule, int(number)) if rule in ("mixed", "atoms", "edges") else None
+class PoolingRule(NamedTuple):
+    """A `batch_size` under which a batch holds frames of any systems.
+
+    Attributes:
+        measure: What the batch is measured in: "mixed" for frames, "atoms" or "edges".
+        limit: How many of those it may have.
+    """
+
+    measure: str
+    limit: int
+
+
+def pooling_rule(batch_size: int | list[int] | str) -> PoolingRule | None:
+    """Return the rule that a `batch_size` gives, or None if each batch is of one system."""
+    measure, _, limit = str(batch_size).partition(":")
+    return PoolingRule(measure, int(limit)) if measure in ("mixed", "atoms", "edges") else None
 
 
 def resolve_batch_sizes(
@@ -53,8 +66,8 @@ def resolve_probabilities(
     """Return (systems,) probabilities that sum to 1.
 
     Args:
-        n_batches: Batches in one pass over each system.
-        n_filtered: Systems already removed by `filter:N`, to explain a count that surprises.
+        n_batches: The number of batches in one pass over each system.
+        n_filtered: The number of systems that `filter:N` has removed, to explain a count that surprises.
     """
     sizes = np.array(n_batches, dtype=np.float64)
     found = f"there are {len(sizes)} systems"
@@ -62,15 +75,16 @@ def resolve_probabilities(
         found += f" after batch_size filtered out {n_filtered}"
     style, *blocks = "".join(auto_prob.split()).strip(";").split(";")
     if sys_probs is not None:
-        weights = _listed(sizes, sys_probs, found)
+        weights = _from_sys_probs(sizes, sys_probs, found)
     elif style == "prob_uniform":
         weights = np.ones_like(sizes)
     else:
-        weights = _in_blocks(sizes, blocks, found) if blocks else sizes
+        weights = _from_blocks(sizes, blocks, found) if blocks else sizes
     return weights / weights.sum()
 
 
-def _listed(sizes: Floats, sys_probs: list[float], found: str) -> Floats:
+def _from_sys_probs(sizes: Floats, sys_probs: list[float], found: str) -> Floats:
+    """Return the listed probabilities. Systems with a negative entry share the rest by their sizes."""
     if len(sys_probs) != len(sizes):
         raise UserError(f"sys_probs has {len(sys_probs)} entries, but {found}. Give one for each.")
     weights = np.array(sys_probs, dtype=np.float64)
@@ -86,12 +100,14 @@ def _listed(sizes: Floats, sys_probs: list[float], found: str) -> Floats:
     return weights
 
 
-def _in_blocks(sizes: Floats, blocks: list[str], found: str) -> Floats:
+def _from_blocks(sizes: Floats, blocks: list[str], found: str) -> Floats:
+    """Return the weights that blocks START:END:WEIGHT give. The systems of a block share by their sizes."""
     weights = np.zeros_like(sizes)
     covered = np.zeros(len(sizes), dtype=bool)
     for block in blocks:
         first, last, weight = block.split(":")
-        start, stop = int(first), int(last)
+        start = int(first)
+        stop = int(last)
         if not 0 <= start <= stop <= len(sizes):
             raise UserError(
                 f'auto_prob has the block "{block}", but {found}. '

@@ -1,62 +1,21 @@
-"""What every reader offers: frames as they are stored, and what is known of them without reading."""
+"""The interface of every reader: records of frames as they are stored, and an index of what each holds."""
 
-import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dptrain.config.findings import shortened
 from dptrain.config.limits import MAX_TYPES
+from dptrain.data.faults import OnFault as OnFault
+from dptrain.data.faults import cause as cause
+from dptrain.data.faults import listed as listed
+from dptrain.data.faults import refuse as refuse
+from dptrain.data.faults import reporting as reporting
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
-from dptrain.targets import LABELS as LABELS
-from dptrain.targets import TARGETS
-
-OnFault = Callable[[UserError], None]
-"""Takes a fault. If it returns, the caller goes on without whatever had the fault."""
-
-
-def refuse(error: UserError) -> None:
-    raise error
-
-
-@contextmanager
-def reporting(report: OnFault) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        report(error)
-
-
-def refuse_all(errors: list[UserError]) -> None:
-    """Raise the faults of one system or frame as one error, with a line for each."""
-    if errors:
-        raise UserError("\n".join(map(str, errors)))
-
-
-def cause(error: Exception) -> str:
-    """What a library said, as part of one line."""
-    return textwrap.shorten(str(error)[:1000], 200, placeholder=" …") or type(error).__name__
-
-
-def listed(names: Iterable[str]) -> str:
-    """Names from a file, which may be anything."""
-    return textwrap.shorten(", ".join(map(shortened, names)), 600, placeholder=" …")
-
-
-def few_of(items: Sequence[str], separator: str = ", ") -> str:
-    """Join the first ten items, and count the rest."""
-    rest = [f"and {len(items) - 10:,} more"] if len(items) > 10 else []
-    return separator.join([*items[:10], *rest])
-
-
-def changed_in_use(path: object) -> UserError:
-    return UserError(f"{path} was cut short or rewritten after it was opened. Leave data unchanged in a run.")
-
+from dptrain.targets import LABELS, TARGETS
 
 PARAMETERS = ("fparam", "aparam", "charge_spin")
 # The field `label_weights` has a factor in the loss for each of these labels. A frame whose factors are all 1
@@ -78,9 +37,9 @@ _POSITIONS = {
 }
 FIELDS = tuple(sorted(_POSITIONS, key=_POSITIONS.__getitem__))
 BIT = {name: 1 << _POSITIONS[name] for name in FIELDS}
-WEIGHT_BITS = BIT["label_weights"]
 PER_ATOM = ("coord", "aparam", *(label.name for label in LABELS.values() if label.per_atom))
 
+# The number of frames with each type that a source remembers, so that samples miss no rare element.
 EXAMPLES = 16
 
 Record = dict[str, NDArray[Any]]
@@ -104,11 +63,17 @@ def frame_shapes(n_atoms: int, numb_fparam: int, numb_aparam: int) -> Shapes:
     return {name: (n_atoms, *row_shapes[name]) if name in PER_ATOM else row_shapes[name] for name in FIELDS}
 
 
+def parameter_width(record: Record, name: str) -> int:
+    """Return the `numb_fparam` or `numb_aparam` that a record has."""
+    return record[name].size // len(record["atype"]) if name in PER_ATOM else record[name].size
+
+
 def contents_of(fields: Mapping[str, object]) -> int:
+    """Return the mask of a frame that has these fields."""
     return sum(BIT.get(name, 0) for name in fields)
 
 
-class Group(NamedTuple):
+class SystemRows(NamedTuple):
     """The frames of a source that make one system, in rising order, and the most atoms that one has."""
 
     name: str
@@ -134,21 +99,22 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, rows: Sequence[int]) -> list[Record]:
-        """Return copies, without padding atoms."""
+        """Return copies of the records of these frames, without padding atoms."""
 
     @abstractmethod
-    def groups(self) -> list[Group]: ...
+    def groups(self) -> list[SystemRows]:
+        """Return the frames of each system that the source holds."""
 
     @abstractmethod
     def sizes(self, rows: Ints) -> NDArray[np.integer[Any]]:
-        """The number of atoms in each of these frames."""
+        """Return the number of atoms in each of these frames."""
 
     @abstractmethod
     def examples(self) -> Mapping[int, Sequence[int]]:
-        """For each type that occurs, the first `EXAMPLES` frames that have it."""
+        """Return the first `EXAMPLES` frames that have each type, for the types that occur."""
 
     def locate(self, row: int, field: str | None = None) -> tuple[str, int]:
-        """The file that holds a frame or one of its fields, and the frame's number there."""
+        """Return the file that holds a frame or one of its fields, and the frame's number there."""
         return self.name, row
 
     def check_types(self, type_map: list[str]) -> None:
@@ -160,7 +126,7 @@ class Source(ABC):
             )
 
     def types_of(self, row: int, record: Record, n_types: int) -> Ints:
-        """A record's types, once they are known to be whole numbers below `n_types`."""
+        """Return a record's types as integers, and refuse any that is not an index below `n_types`."""
         atype = record["atype"]
         if len(atype) and atype.min() >= 0 and atype.max() < n_types:
             whole = atype.astype(np.int64)
@@ -176,8 +142,69 @@ class Source(ABC):
         )
 
 
+class Subset(Source):
+    """A source of which some frames are left out, while the others keep the numbers of the user's file.
+
+    The frames that are left out have no contents, and belong to no system.
+
+    Args:
+        stored: The source of the frames that are kept; None if none is.
+        stored_rows: (frames,) each frame's row in `stored`, rising, or −1 if the frame is left out.
+        predicted: The numbers of the frames whose labels are a model's predictions.
+    """
+
+    def __init__(self, name: str, stored: Source | None, stored_rows: Ints, predicted: Ints) -> None:
+        self.name = name
+        self.predicted = predicted
+        self._stored = stored
+        self._stored_rows = stored_rows
+        self.elements = [] if stored is None else stored.elements
+        self.declared = stored is not None and stored.declared
+        self.contents = np.zeros(len(stored_rows), np.uint16 if stored is None else stored.contents.dtype)
+        if stored is not None:
+            kept = stored_rows >= 0
+            self.contents[kept] = stored.contents[stored_rows[kept]]
+
+    def read(self, rows: Sequence[int]) -> list[Record]:
+        stored_rows = [self._stored_rows.item(row) for row in rows]
+        if self._stored is None or -1 in stored_rows:
+            raise UserError(f"{self.name}: frame {rows[stored_rows.index(-1)]} is left out.")
+        return self._stored.read(stored_rows)
+
+    def groups(self) -> list[SystemRows]:
+        if self._stored is None:
+            return []
+        numbers = self._numbers(self._stored)
+        groups = []
+        for name, n_atoms, stored_rows in self._stored.groups():
+            rows = numbers[stored_rows]
+            if (rows >= 0).any():
+                groups.append(SystemRows(name, n_atoms, rows[rows >= 0]))
+        return groups
+
+    def sizes(self, rows: Ints) -> NDArray[np.integer[Any]]:
+        assert self._stored is not None
+        return self._stored.sizes(self._stored_rows[rows])
+
+    def examples(self) -> Mapping[int, Sequence[int]]:
+        if self._stored is None:
+            return {}
+        numbers = self._numbers(self._stored)
+        return {
+            atom_type: [numbers.item(row) for row in stored_rows if numbers[row] >= 0]
+            for atom_type, stored_rows in self._stored.examples().items()
+        }
+
+    def _numbers(self, stored: Source) -> Ints:
+        """Return the frame number of each row of `stored`, or −1."""
+        kept = np.flatnonzero(self._stored_rows >= 0)
+        numbers = np.full(len(stored.contents), -1)
+        numbers[self._stored_rows[kept]] = kept
+        return numbers
+
+
 def without_padding(record: Record) -> Record:
-    """Atoms of type −1 only fill a frame up to the size of the others."""
+    """Remove the atoms of type −1, which only fill a frame up to the size of the others."""
     if not (real := record["atype"] != -1).all():
         for name in record.keys() & {"atype", *PER_ATOM}:
             record[name] = record[name].reshape(len(real), -1)[real].ravel()
@@ -185,30 +212,35 @@ def without_padding(record: Record) -> Record:
 
 
 def as_floats(values: Any) -> NDArray[np.float64]:
-    """A copy. What does not fit becomes NaN or infinite, and is refused with its frame."""
+    """Return a float64 copy. What does not fit becomes NaN or infinite, and is refused with its frame."""
     with np.errstate(all="ignore"):
         return np.array(values, np.float64)
 
 
 def note_examples(examples: dict[int, list[int]], row: int, atype: NDArray[Any]) -> None:
-    for kind in set(atype.tolist()):
-        if 0 <= kind < MAX_TYPES and len(rows := examples.setdefault(int(kind), [])) < EXAMPLES:
-            rows.append(row)
+    """Add a frame to the examples of each of its types that has too few."""
+    for atom_type in set(atype.tolist()):
+        if 0 <= atom_type < MAX_TYPES:
+            rows = examples.setdefault(int(atom_type), [])
+            if len(rows) < EXAMPLES:
+                rows.append(row)
 
 
 def examples_table(examples: Mapping[int, Sequence[int]]) -> Ints:
-    """As rows of a type and a frame, for a file."""
-    return np.array([(kind, row) for kind in examples for row in examples[kind]], np.int64).reshape(-1, 2)
+    """Return the examples as an array for a file, with a type and a frame in each row."""
+    pairs = [(atom_type, row) for atom_type, rows in examples.items() for row in rows]
+    return np.array(pairs, np.int64).reshape(-1, 2)
 
 
 def examples_from(table: Ints) -> dict[int, list[int]]:
+    """Undo `examples_table`."""
     examples: dict[int, list[int]] = {}
-    for kind, row in table.tolist():
-        examples.setdefault(kind, []).append(row)
+    for atom_type, row in table.tolist():
+        examples.setdefault(atom_type, []).append(row)
     return examples
 
 
 def rows_by_key(keys: NDArray[Any]) -> list[Ints]:
-    """The rows of each distinct key, in the order of the keys."""
+    """Return the rows of each distinct key, in the order of the keys."""
     order = np.argsort(keys, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)

@@ -1,4 +1,4 @@
-"""Systems: frames of a source, checked and put in a model's terms as they are read."""
+"""Systems, which check the records of a source as they are read and turn them into a model's `Frame`s."""
 
 import json
 import math
@@ -13,21 +13,23 @@ from numpy.typing import NDArray
 
 from dptrain.config.model import ModelConfig
 from dptrain.data.convention import AS_READ, Convention
+from dptrain.data.faults import listed, refuse_all
 from dptrain.data.source import (
     ABOUT_LABELS,
     BIT,
-    LABELS,
     PARAMETERS,
     WEIGHTED_LABELS,
     Record,
     Shapes,
     Source,
     frame_shapes,
-    listed,
-    refuse_all,
 )
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats, Ints, Structure, completed, has_volume
+from dptrain.targets import LABELS, VIRIAL
+
+_FRAMES_IN_MEMORY = 1000
+_ATOMS_IN_MEMORY = 100_000
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,7 @@ class Frame:
     """A structure and the labels that it has.
 
     Attributes:
-        labels: Any of `energy` () in eV, `force` (atoms, 3) in eV/Å, `virial` (3, 3) in eV,
-            `atom_ener` (atoms,) in eV, `atom_pref` (atoms,) and `atom_ener_coeff` (atoms,).
+        labels: Any of `targets.LABELS`, by name and in the shapes and units that are declared there.
         source: The folder or file that it comes from and its number there, as `exclude_frames` takes them.
         weights: The positive factor of a label's term in the loss, for the labels where that is not 1.
     """
@@ -73,29 +74,31 @@ class Needs:
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Needs":
+        """Return what a model of this configuration asks of data."""
         fitting = model.fitting_net
         defaults = {
             "fparam": fitting.default_fparam,
             "charge_spin": getattr(model.descriptor, "default_chg_spin", None),
         }
         return cls(
-            model.type_map,
-            fitting.numb_fparam,
-            0 if fitting.use_aparam_as_mask else fitting.numb_aparam,
-            getattr(model.descriptor, "add_chg_spin_ebd", False),
-            frozenset(name for name, default in defaults.items() if default is not None),
+            type_map=model.type_map,
+            numb_fparam=fitting.numb_fparam,
+            numb_aparam=0 if fitting.use_aparam_as_mask else fitting.numb_aparam,
+            charge_spin=getattr(model.descriptor, "add_chg_spin_ebd", False),
+            optional=frozenset(name for name, default in defaults.items() if default is not None),
         )
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
-        """Those that the model reads."""
-        taken = (self.numb_fparam, self.numb_aparam, self.charge_spin)
-        return tuple(name for name, on in zip(PARAMETERS, taken, strict=True) if on)
+        """The names of the parameters that the model reads."""
+        taken = {"fparam": self.numb_fparam, "aparam": self.numb_aparam, "charge_spin": self.charge_spin}
+        return tuple(name for name in PARAMETERS if taken[name])
 
-
-__all__ = ["Needs", "System", "exclusion", "systems_of"]
-
-_ATOMS_IN_MEMORY, _FRAMES_IN_MEMORY = 100_000, 1000
+    @cached_property
+    def ignored(self) -> frozenset[str]:
+        """The fields of a record that are neither checked nor kept."""
+        unused = frozenset(PARAMETERS) - set(self.parameters)
+        return unused if self.labels else unused | {*LABELS, *ABOUT_LABELS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +107,7 @@ class System:
 
     Attributes:
         name: Its path, as the user would recognise it.
-        n_atoms: The most that a frame has, padding included.
+        n_atoms: The most atoms that a frame has, padding included.
         rows: (frames,) its frames' numbers in `source`, rising.
         types: The model's type for each of the source's; −1 where it has none.
         convention: How the source has written its virials. Frames come with them corrected.
@@ -124,7 +127,7 @@ class System:
 
     @cached_property
     def periodic(self) -> bool:
-        """Whether any frame is, in any direction."""
+        """Whether any frame is periodic in any direction."""
         return self.count("box") > 0
 
     @cached_property
@@ -133,12 +136,19 @@ class System:
         return {label: count for label in LABELS if (count := self.count(label))}
 
     def count(self, field: str) -> int:
+        """Return the number of frames that have a field."""
         return sum(count for contents, count in self._contents.items() if contents & BIT[field])
 
+    def has(self, field: str) -> NDArray[np.bool_]:
+        """Return whether each frame has a field."""
+        return self.source.contents[self.rows] & BIT[field] > 0
+
     def sizes(self) -> NDArray[np.integer[Any]]:
+        """Return the number of atoms in each frame."""
         return self.source.sizes(self.rows)
 
     def only(self, kept: NDArray[np.bool_]) -> "System":
+        """Return the system with only the frames for which `kept` is true."""
         return self if kept.all() else replace(self, rows=self.rows[kept])
 
     def frames(self, indices: Sequence[int]) -> list[Frame]:
@@ -147,12 +157,13 @@ class System:
         return [self._frame(row, record) for row, record in zip(rows, self.source.read(rows), strict=True)]
 
     def portions(self) -> Iterator[range]:
-        """All indices, in runs whose frames fit in memory."""
+        """Yield the indices of all frames, in runs that fit in memory."""
         step = min(_FRAMES_IN_MEMORY, math.ceil(_ATOMS_IN_MEMORY / self.n_atoms))
         for start in range(0, self.n_frames, step):
             yield range(start, min(start + step, self.n_frames))
 
     def all_frames(self) -> Iterator[Frame]:
+        """Yield every frame in order, with only a bounded number in memory."""
         for indices in self.portions():
             yield from self.frames(indices)
 
@@ -161,27 +172,43 @@ class System:
         return Counter(self.source.contents[self.rows].tolist())
 
     def _frame(self, row: int, record: Record) -> Frame:
-        own = self.source.types_of(row, record, len(self.types))
-        atype, faults = self.types[own], []
+        atype = self._model_types(row, record)
+        values = self._checked_values(row, record, len(atype))
+        from_stress = values.pop("from_stress", None) is not None
+        labels = {label: values.pop(label) for label in LABELS if label in values}
+        if VIRIAL.name in labels:
+            labels[VIRIAL.name] = self.convention.corrected(labels[VIRIAL.name], from_stress=from_stress)
+        factors = zip(WEIGHTED_LABELS, values.pop("label_weights", ()), strict=False)
+        weights = {label: float(factor) for label, factor in factors if factor != 1 and label in labels}
+        file, number = self.source.locate(row)
+        structure = Structure(atype=atype, origin=f"{file} frame {number}", **values)
+        return Frame(structure, labels, (self.source.name, row), weights)
+
+    def _model_types(self, row: int, record: Record) -> Ints:
+        """Return the model's type of each atom, and refuse the elements that the model lacks."""
+        source_types = self.source.types_of(row, record, len(self.types))
+        atype = self.types[source_types]
         if atype.min() < 0:
             assert self.source.elements is not None
             file, frame = self.source.locate(row, "atype")
-            foreign = listed(self.source.elements[kind] for kind in np.unique(own[atype < 0]))
+            foreign = listed(self.source.elements[index] for index in np.unique(source_types[atype < 0]))
             raise UserError(
                 f"{file}: frame {frame} has {foreign}, but the model's "
                 f"type_map has only {', '.join(self.needs.type_map)}. Add what is missing to type_map."
             )
+        return atype
 
+    def _checked_values(self, row: int, record: Record, n_atoms: int) -> dict[str, Any]:
+        """Return the fields that the model needs in their shapes, or raise all of their faults."""
         values: dict[str, Any] = {}
-        for name, shape in _shapes(len(atype), self.needs.numb_fparam, self.needs.numb_aparam).items():
+        faults = []
+        for name, shape in _shapes(n_atoms, self.needs.numb_fparam, self.needs.numb_aparam).items():
             array = record.get(name)
-            if array is None or (name in PARAMETERS and name not in self.needs.parameters):
-                continue
-            if name in (*LABELS, *ABOUT_LABELS) and not self.needs.labels:
+            if array is None or name in self.needs.ignored:
                 continue
             if array.size != math.prod(shape):
                 setting = f" and numb_{name} {shape[-1]}" if name in ("fparam", "aparam") else ""
-                fault = f"has {array.size} values of {name}; {len(atype)} atoms{setting} take {shape or 1}"
+                fault = f"has {array.size} values of {name}; {n_atoms} atoms{setting} take {shape or 1}"
                 faults.append(self._fault(row, name, fault))
             elif not np.isfinite(array).all():
                 fault = f"holds {array[~np.isfinite(array)][0]} in {name}, and every value must be finite"
@@ -198,20 +225,10 @@ class System:
                 'an empty file named nopbc beside type.raw, or write pbc="F F F" in XYZ)'
             )
             faults.append(self._fault(row, "box", fault))
-        if (values.get("label_weights", np.ones(1)) < 0).any():
+        if "label_weights" in values and (values["label_weights"] < 0).any():
             faults.append(self._fault(row, "label_weights", "has a negative weight"))
         refuse_all(faults)
-
-        from_stress = values.pop("from_stress", None) is not None
-        if "virial" in values:
-            values["virial"] = self.convention.corrected(values["virial"], from_stress=from_stress)
-        labels = {label: values.pop(label) for label in LABELS if label in values}
-        factors = zip(WEIGHTED_LABELS, values.pop("label_weights", ()), strict=False)
-        weights = {label: float(factor) for label, factor in factors if factor != 1 and label in labels}
-        origin = "{} frame {}".format(*self.source.locate(row))
-        return Frame(
-            Structure(atype=atype, origin=origin, **values), labels, (self.source.name, row), weights
-        )
+        return values
 
     def _fault(self, row: int, field: str, fault: str) -> UserError:
         file, frame = self.source.locate(row, field)
@@ -220,15 +237,16 @@ class System:
 
 
 def exclusion(frames: Mapping[str, Sequence[int]]) -> str:
-    """The line of an input that leaves these frames out."""
+    """Return the line of an input that leaves these frames out."""
     return f'"exclude_frames": {json.dumps(frames, ensure_ascii=False)}'
 
 
 def systems_of(source: Source, needs: Needs) -> list[System]:
+    """Return the systems of a source, with its types mapped to those of the model."""
     source.check_types(needs.type_map)
     index = {name: number for number, name in enumerate(needs.type_map)}
     types = np.array([index.get(name, -1) for name in source.elements or needs.type_map], np.int64)
-    return [System(*group, source, types, needs) for group in source.groups()]
+    return [System(group.name, group.n_atoms, group.rows, source, types, needs) for group in source.groups()]
 
 
 @lru_cache(1024)

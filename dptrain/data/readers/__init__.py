@@ -1,1 +1,1 @@
-"""One reader for each format. Each makes a `Source`."""
+"""One reader for each format of data. Each makes a `Source`."""

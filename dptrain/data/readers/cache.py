@@ -17,6 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from dptrain.errors import UserError
 from dptrain.files import cache_root, flush_to_disk, usual_cache_root
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # Raise it when a reader would make something else of the same file.
 _VERSION = 4
+# The log announces a pass over a file of at least this size.
 _ANNOUNCED_BYTES = 2**22
 _NOTE = "original.json"
 
@@ -36,10 +38,25 @@ _WRITE_ERRORS = (OSError, RuntimeError)
 _in_use: set[Path] = set()
 
 
-def state_of(path: Path) -> list[int]:
-    """Return what changes whenever the file's content does."""
+class FileState(NamedTuple):
+    """The facts about a file that change whenever its content does."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+class _Usage(NamedTuple):
+    """A folder of the cache, with its time of last use and its size in bytes."""
+
+    last_use: float
+    size: int
+    folder: Path
+
+
+def state_of(path: Path) -> FileState:
     status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return FileState(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def cached(original: Path, settings: object, write: Callable[[Path], None]) -> Path:
@@ -51,20 +68,21 @@ def cached(original: Path, settings: object, write: Callable[[Path], None]) -> P
     is_in_usual = usual is not None and os.path.exists(usual / name)  # noqa: PTH110
     path = (usual if usual and is_in_usual else cache_root()) / name
     if not path.exists():
-        if state[0] >= _ANNOUNCED_BYTES:
+        if state.size >= _ANNOUNCED_BYTES:
             log.info(f"Indexing {original}. Later starts will find the result in {path.parent}.")
         try:
             _store(path, original, state, write)
         except _WRITE_ERRORS as error:
             log.info(f"{path.parent} cannot take the index of {original} ({error}), so it is not kept.")
-            return _store_for_now(name, original, state, write)
+            return _store_temporarily(name, original, state, write)
     with suppress(OSError):  # the cache may be read-only
         os.utime(path.parent)
     _in_use.add(path.parent)
     return path
 
 
-def _store(path: Path, original: Path, state: list[int], write: Callable[[Path], None]) -> None:
+def _store(path: Path, original: Path, state: FileState, write: Callable[[Path], None]) -> None:
+    """Write a result and its note, in place of any earlier result in that folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for old in path.parent.iterdir():
         if old.stem != path.name:
@@ -81,7 +99,8 @@ def _store(path: Path, original: Path, state: list[int], write: Callable[[Path],
         scratch.unlink(missing_ok=True)
 
 
-def _store_for_now(name: Path, original: Path, state: list[int], write: Callable[[Path], None]) -> Path:
+def _store_temporarily(name: Path, original: Path, state: FileState, write: Callable[[Path], None]) -> Path:
+    """Write a result into a temporary folder that is removed when the process ends."""
     try:
         path = _folder_of_this_process() / name
         _store(path, original, state, write)
@@ -113,12 +132,13 @@ def trim() -> None:
                 if _is_outdated(folder) or time.time() - last_use > MAX_IDLE_SECONDS:
                     shutil.rmtree(folder)
                 else:
-                    kept.append((last_use, sum(file.stat().st_size for file in folder.iterdir()), folder))
-        total = sum(size for _, size, _ in kept)
-        for _, size, folder in sorted(kept):
-            if total > MAX_BYTES and folder not in _in_use:
-                shutil.rmtree(folder, ignore_errors=True)
-                total -= size
+                    size = sum(file.stat().st_size for file in folder.iterdir())
+                    kept.append(_Usage(last_use, size, folder))
+        total = sum(usage.size for usage in kept)
+        for usage in sorted(kept):
+            if total > MAX_BYTES and usage.folder not in _in_use:
+                shutil.rmtree(usage.folder, ignore_errors=True)
+                total -= usage.size
 
 
 def _is_outdated(folder: Path) -> bool:
@@ -128,7 +148,7 @@ def _is_outdated(folder: Path) -> bool:
     except (OSError, ValueError):  # it is being written, or an earlier release left none
         return False
     try:
-        return state_of(Path(note["path"])) != note["state"]
+        return list(state_of(Path(note["path"]))) != note["state"]
     except OSError:
         return True
 

@@ -14,36 +14,45 @@ import numpy as np
 from pydantic import BaseModel
 
 from dptrain.config.limits import MAX_TYPES
+from dptrain.data.faults import cause, changed_in_use, few_of, refuse_all
 from dptrain.data.predictions import CREDIT, CREDIT_KEY, frame_is_predicted
 from dptrain.data.readers.cache import cached, state_of
-from dptrain.data.readers.dft_steps import DFT_KEYS, LeftOut, Remark, Steps
 from dptrain.data.readers.file_kinds import DECOMPRESSION_ERRORS, DFT_KINDS, VASP_KINDS, FileKind
 from dptrain.data.readers.hdf5 import H5PY_ERRORS, Hdf5File, fixed_text
-from dptrain.data.readers.label_keys import Entry, FileWideError, Labeller
+from dptrain.data.readers.label_keys import FileWideError, LabelFinder, Unread
 from dptrain.data.readers.packed import Packed, PackWriter, create
+from dptrain.data.readers.parsed import DFT_KEYS, LeftOut, ParsedFrame, Remark, Step, Steps
 from dptrain.data.readers.xyz import read_xyz
-from dptrain.data.source import BIT, LABELS, Record, cause, changed_in_use, few_of, refuse_all
-from dptrain.data.subset import Subset
+from dptrain.data.source import BIT, Record, Source, Subset
 from dptrain.errors import UserError
+from dptrain.targets import LABELS
 
 MAX_FAULTS = 100
-_FINDINGS = "dptrain_findings"
+# The attribute of a copy that holds its `ParseNotes`.
+_NOTES_ATTRIBUTE = "dptrain_findings"
 
 
-class Findings(BaseModel):
-    """What parsing a file showed besides its frames. It is kept with the copy, so every start reports it."""
+class ParseNotes(BaseModel):
+    """What parsing a file showed besides its frames. It is kept with the copy, so every start reports it.
+
+    Attributes:
+        n_frames: The number of frames in the file, including those that are left out.
+        left_out: The numbers of the frames that are left out, by the reason.
+        predicted: The numbers of the frames whose labels are a model's predictions.
+        remarks: The text of each `Remark`.
+        unread_columns, unread_keys, warnings: What the `LabelFinder` noted.
+    """
 
     n_frames: int = 0
-    left_out: dict[str, list[int]] = {}  # frame numbers by reason
+    left_out: dict[str, list[int]] = {}
     predicted: list[int] = []
     remarks: list[str] = []
-    # These three are the Labeller's.
     unread_columns: list[str] = []
     unread_keys: list[str] = []
     warnings: list[str] = []
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """How a file is to be read.
 
     Attributes:
@@ -56,35 +65,36 @@ class Reading(NamedTuple):
     keep_unreadable: bool = False
 
 
-class Converted(Subset):
+class ConvertedFile(Subset):
     """A packed copy that stands in for a file.
 
     Args:
         in_memory: Whether the copy is made anew in memory, and not kept in the cache.
     """
 
-    def __init__(self, path: Path, kind: FileKind, reading: Reading, *, in_memory: bool) -> None:
+    def __init__(self, path: Path, kind: FileKind, options: ReadOptions, *, in_memory: bool) -> None:
         if path.stat().st_size == 0:
             raise UserError(f"{path} is empty. Write or copy it again.")
         self._path = path
         self._kind = kind
-        self._reading = reading
+        self._options = options
         self._state = state_of(path)
         self._copy: Hdf5File | None = None
         self._renewing = threading.Lock()
         if in_memory:
-            _convert(path, kind, reading, content := io.BytesIO())
+            content = io.BytesIO()
+            _convert(path, kind, options, content)
             with h5py.File(content) as root:
-                self.findings = Findings.model_validate_json(root.attrs[_FINDINGS])
+                self.notes = ParseNotes.model_validate_json(root.attrs[_NOTES_ATTRIBUTE])
             packed = Packed(str(path), content) if self._has_frames() else None
         else:
             packed = self._open_cached()
 
-        kept = np.ones(self.findings.n_frames, bool)
-        for frames in self.findings.left_out.values():
+        kept = np.ones(self.notes.n_frames, bool)
+        for frames in self.notes.left_out.values():
             kept[frames] = False
         stored_rows = np.where(kept, np.cumsum(kept) - 1, -1)
-        super().__init__(str(path), packed, stored_rows, np.array(self.findings.predicted, np.int64))
+        super().__init__(str(path), packed, stored_rows, np.array(self.notes.predicted, np.int64))
 
     def answers_to(self, label: str, key: str) -> bool:
         """Return whether this entry of `label_keys` gave any frame its label."""
@@ -107,11 +117,12 @@ class Converted(Subset):
         return super().read(rows)
 
     def _has_frames(self) -> bool:
-        return self.findings.n_frames > sum(map(len, self.findings.left_out.values()))
+        return self.notes.n_frames > sum(map(len, self.notes.left_out.values()))
 
     def _open_cached(self) -> Packed | None:
-        settings = json.dumps(self._reading, sort_keys=True)
-        write = partial(_convert, self._path, self._kind, self._reading)
+        """Open the copy in the cache, after making it if need be; return None if it has no frames."""
+        settings = json.dumps(self._options, sort_keys=True)
+        write = partial(_convert, self._path, self._kind, self._options)
         copy = cached(self._path, settings, write)
         try:
             return self._open_copy(copy)
@@ -122,20 +133,28 @@ class Converted(Subset):
     def _open_copy(self, path: Path) -> Packed | None:
         self._copy = Hdf5File.at(path)
         with self._copy.opened() as root:
-            self.findings = Findings.model_validate_json(root.attrs[_FINDINGS])
+            self.notes = ParseNotes.model_validate_json(root.attrs[_NOTES_ATTRIBUTE])
         return Packed(str(self._path), self._copy) if self._has_frames() else None
 
 
-def omissions(sources: Sequence[Converted]) -> list[str]:
+def unread_in(sources: Sequence[Source]) -> Unread:
+    """Return the columns and keys that were put to no use in any of the sources."""
+    all_notes = [source.notes for source in sources if isinstance(source, ConvertedFile)]
+    columns = dict.fromkeys(name for notes in all_notes for name in notes.unread_columns)
+    keys = dict.fromkeys(name for notes in all_notes for name in notes.unread_keys)
+    return Unread(list(columns), list(keys))
+
+
+def omissions(sources: Sequence[ConvertedFile]) -> list[str]:
     """Return a sentence for each reason why steps were left out of these files, and for each remark."""
     frames_by_reason: dict[str, list[tuple[str, list[int]]]] = defaultdict(list)
     files_by_remark: dict[str, list[str]] = defaultdict(list)
     for source in sources:
-        for reason, frames in source.findings.left_out.items():
+        for reason, frames in source.notes.left_out.items():
             frames_by_reason[reason].append((source.name, frames))
-        for remark in source.findings.remarks:
+        for remark in source.notes.remarks:
             files_by_remark[remark].append(source.name)
-    sentences = [warning for source in sources for warning in source.findings.warnings]
+    sentences = [warning for source in sources for warning in source.notes.warnings]
     for reason, files in frames_by_reason.items():
         count = sum(len(frames) for _, frames in files)
         places = [
@@ -146,64 +165,66 @@ def omissions(sources: Sequence[Converted]) -> list[str]:
     return sentences + [f"{remark}: {few_of(names)}." for remark, names in files_by_remark.items()]
 
 
-def _convert(path: Path, kind: FileKind, reading: Reading, target: Path | io.BytesIO) -> None:
+def _convert(path: Path, kind: FileKind, options: ReadOptions, target: Path | io.BytesIO) -> None:
     """Write the packed copy of a file. The values of its frames are checked later, when they are read."""
     # A DFT reader has already chosen the energy, and the other keys of `label_keys` are meant for XYZ files.
-    has_own_keys = kind in DFT_KINDS and reading.keys is not None
-    labeller = Labeller(path, {} if has_own_keys else reading.keys)
+    has_own_keys = kind in DFT_KINDS and options.keys is not None
+    finder = LabelFinder(path, {} if has_own_keys else options.keys)
     with create(target) as file:
-        copy = _Copy(path, reading, labeller, PackWriter(file))
+        converter = _Converter(path, options, finder, PackWriter(file))
         try:
-            for step in _steps(path, kind, reading.keys):
-                copy.take(step)
+            for step in _steps(path, kind, options.keys):
+                converter.take(step)
         except FileWideError as error:
-            copy.faults.append(error)
+            converter.faults.append(error)
         except UserError as error:  # the reader cannot go on
-            copy.note_fault(error)
-            copy.findings.n_frames += 1
-        refuse_all(copy.faults)
-        copy.finish()
-        file.attrs[_FINDINGS] = fixed_text(copy.findings.model_dump_json())
+            converter.note_fault(error)
+            converter.notes.n_frames += 1
+        refuse_all(converter.faults)
+        converter.finish()
+        file.attrs[_NOTES_ATTRIBUTE] = fixed_text(converter.notes.model_dump_json())
 
 
-class _Copy:
-    """Takes a file's steps one by one. Frames of one size and periodicity make a system."""
+class _Converter:
+    """Writes the steps of a parser into a packed copy. Frames of one size and periodicity make a system."""
 
-    def __init__(self, path: Path, reading: Reading, labeller: Labeller, writer: PackWriter) -> None:
-        self.findings = Findings()
+    def __init__(self, path: Path, options: ReadOptions, finder: LabelFinder, writer: PackWriter) -> None:
+        self.notes = ParseNotes()
         self.faults: list[UserError] = []
         self._path = path
-        self._reading = reading
-        self._labeller = labeller
+        self._options = options
+        self._finder = finder
         self._writer = writer
         self._elements: dict[str, int] = {}
         self._systems: dict[str, int] = {}
         self._last: tuple[Record, int] | None = None  # the last sound frame, and its system
 
-    def take(self, step: Entry | LeftOut | Remark | UserError) -> None:
+    def take(self, step: Step) -> None:
+        """Write a frame, or note why it is left out."""
         if isinstance(step, Remark):
-            if step.text not in self.findings.remarks:
-                self.findings.remarks.append(step.text)
+            if step.text not in self.notes.remarks:
+                self.notes.remarks.append(step.text)
             return
-        if isinstance(step, LeftOut) and step.entry is not None and self._reading.keys is None:
-            step = step.entry
+        if isinstance(step, LeftOut) and step.parsed is not None and self._options.keys is None:
+            step = step.parsed
         try:
             if isinstance(step, UserError):
                 raise step
             if isinstance(step, LeftOut):
-                self.findings.left_out.setdefault(step.reason, []).append(self.findings.n_frames)
+                self.notes.left_out.setdefault(step.reason, []).append(self.notes.n_frames)
             else:
-                self._add(step, self.findings.n_frames)
+                self._add(step, self.notes.n_frames)
         except FileWideError:
             raise
         except UserError as error:
             self.note_fault(error)
-        self.findings.n_frames += 1
+        self.notes.n_frames += 1
         if len(self.faults) == MAX_FAULTS:
             raise FileWideError(f"{self._path} was not read beyond these {MAX_FAULTS} faulty frames.")
 
     def note_fault(self, error: UserError) -> None:
-        if not self._reading.keep_unreadable or self._last is None:
+        """Keep the fault for the refusal of the file or, with `keep_unreadable`, write a stand-in frame."""
+        if not self._options.keep_unreadable or self._last is None:
             self.faults.append(error)
             return
         last, system = self._last
@@ -212,34 +233,36 @@ class _Copy:
         self._writer.add(stand_in, system, partial(str, self._path))
 
     def finish(self) -> None:
+        """Complete the copy, and refuse a file whose labels are in doubt or that has no frames."""
         if self._systems:
-            self._labeller.finish()
-            self.findings.unread_columns = self._labeller.unread_columns
-            self.findings.unread_keys = self._labeller.unread_keys
-            self.findings.warnings = self._labeller.warnings
+            self._finder.finish()
+            self.notes.unread_columns = self._finder.unread_columns
+            self.notes.unread_keys = self._finder.unread_keys
+            self.notes.warnings = self._finder.warnings
             self._writer.finish(list(self._elements), declared=False)
-        elif not (self.findings.left_out or self.findings.remarks):
+        elif not (self.notes.left_out or self.notes.remarks):
             raise UserError(f"{self._path} has no frames.")
 
-    def _add(self, entry: Entry, frame: int) -> None:
-        if not entry.elements:
+    def _add(self, parsed: ParsedFrame, frame: int) -> None:
+        if not parsed.elements:
             raise UserError(f"{self._path}: frame {frame} has no atoms.")
-        record = self._labeller.record(entry, frame)
+        record = self._finder.record(parsed, frame)
         elements = self._elements
-        record["atype"] = np.array([elements.setdefault(name, len(elements)) for name in entry.elements])
+        record["atype"] = np.array([elements.setdefault(name, len(elements)) for name in parsed.elements])
         if len(elements) > MAX_TYPES:
             raise FileWideError(f"{self._path} names more than the limit of {MAX_TYPES:,} elements.")
-        name = f"{len(entry.elements)}-atoms{'' if entry.pbc.any() else '-nopbc'}"
+        name = f"{len(parsed.elements)}-atoms{'' if parsed.pbc.any() else '-nopbc'}"
         if name not in self._systems:
-            self._systems[name] = self._writer.add_system(name, len(entry.elements))
-        self._writer.add(record, self._systems[name], partial("{}: frame {}".format, self._path, frame))
+            self._systems[name] = self._writer.add_system(name, len(parsed.elements))
+        self._writer.add(record, self._systems[name], lambda: f"{self._path}: frame {frame}")
         self._last = record, self._systems[name]
-        if frame_is_predicted(entry.info, self._reading.keys or {}):
-            self.findings.predicted.append(frame)
+        if frame_is_predicted(parsed.info, self._options.keys or {}):
+            self.notes.predicted.append(frame)
 
 
 def _steps(path: Path, kind: FileKind, keys: Mapping[str, str] | None) -> Steps:
-    """Yield what the file's reader does. ASE and dpdata take a second to import, so they load only here."""
+    """Yield the steps of the file's parser."""
+    # ASE and dpdata take a second to import, so they load only here.
     try:
         if kind == "xyz":
             yield from read_xyz(path, labels=keys is not None)
@@ -258,7 +281,8 @@ def _steps(path: Path, kind: FileKind, keys: Mapping[str, str] | None) -> Steps:
         raise UserError(f"{path} is cut short or cannot be read ({cause(error)}). Copy it again.") from error
 
 
-def _read_trajectory(path: Path) -> Iterator[Entry]:
+def _read_trajectory(path: Path) -> Iterator[ParsedFrame]:
+    """Yield the frames of one of ASE's `.traj` files."""
     from ase.io import iread
 
     frame = 0
@@ -278,7 +302,9 @@ def _read_trajectory(path: Path) -> Iterator[Entry]:
                 info[CREDIT_KEY] = f"{CREDIT} dptrain's calculator"
             if (atoms.numbers < 0).any():  # ASE would count from the end of its table
                 raise ValueError("an atomic number is negative")
-            yield Entry(atoms.get_chemical_symbols(), atoms.positions, atoms.cell[:], atoms.pbc, info, arrays)
+            yield ParsedFrame(
+                atoms.get_chemical_symbols(), atoms.positions, atoms.cell[:], atoms.pbc, info, arrays
+            )
             frame += 1
     except Exception as error:  # ASE's parsers fail in every way that Python has
         raise UserError(

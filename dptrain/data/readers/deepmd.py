@@ -13,24 +13,23 @@ from numpy.typing import NDArray
 
 from dptrain.config.findings import shortened
 from dptrain.config.limits import MAX_TYPES
+from dptrain.data.faults import listed, refuse_all, reporting
 from dptrain.data.readers.folder import Array, Folder
 from dptrain.data.source import (
     EXAMPLES,
-    LABELS,
     PARAMETERS,
-    Group,
     Record,
+    Shapes,
     Source,
+    SystemRows,
     contents_of,
     frame_shapes,
-    listed,
-    refuse_all,
-    reporting,
     without_padding,
 )
 from dptrain.data.system import Needs
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats, Ints
+from dptrain.targets import LABELS
 
 # Reading a set as if these files were absent would train on something else than the user means.
 REFUSED = {
@@ -38,29 +37,51 @@ REFUSED = {
     "spin": "spin models are not supported, and a model without the spins would be another one. "
     "Train it with DeePMD-kit",
 }
+_TYPES_IN_MEMORY = 1_000_000
 
 
-class Set:
-    """Arrays that are known to agree in their frame and atom counts.
+class FrameSet:
+    """The arrays of one `set.*` folder, or the `.raw` files of a system, which agree in frames and atoms.
 
     Attributes:
-        files: By field. The mixed-type layout also has `atype`.
+        files: The array of each field. The mixed-type layout also has `atype`.
     """
 
     def __init__(self, folder: Folder, suffix: str, n_atoms: int, periodic: bool, needs: Needs) -> None:
-        self.name, self._n_atoms = folder.name, n_atoms
-        faults: list[UserError] = []
-        required = ["coord", *["box"] * periodic, *(p for p in needs.parameters if p not in needs.optional)]
-        wanted = [*required, *(PARAMETERS if needs.everything else needs.parameters)]
-        wanted += [*LABELS, "atype"] if needs.labels else ["atype"]
+        self.name = folder.name
+        self.files: dict[str, Array] = {}
+        self._n_atoms = n_atoms
         shapes = frame_shapes(n_atoms, needs.numb_fparam, needs.numb_aparam) | {"atype": (n_atoms,)}
+        faults = self._open_files(folder, suffix, _wanted_fields(needs, periodic=periodic), shapes)
+        if "coord" in self.files:
+            with reporting(faults.append):
+                self.n_frames = _count_frames(self.files["coord"], n_atoms)
+                if needs.everything:
+                    shapes |= self._shapes_of_parameters()
+                for name, file in self.files.items():
+                    if not _fits(file, self.n_frames, shapes[name]):
+                        faults.append(self._misfit(name, shapes[name]))
+        refuse_all(faults)
+        self._widths = [math.prod(shapes[name]) for name in self.files]
 
+    def read(self, rows: Sequence[int], atype: Ints) -> list[Record]:
+        """Return the records of these frames. `atype` serves unless the set has types for each frame."""
+        columns = [file.rows(rows, n) for file, n in zip(self.files.values(), self._widths, strict=True)]
+        records = [
+            {"atype": atype, **dict(zip(self.files, row, strict=True))} for row in zip(*columns, strict=True)
+        ]
+        return list(map(without_padding, records)) if "atype" in self.files else records
+
+    def _open_files(
+        self, folder: Folder, suffix: str, wanted: Mapping[str, bool], shapes: Shapes
+    ) -> list[UserError]:
+        """Open the arrays of the wanted fields, and return the faults."""
+        faults = []
         present = folder.entries().keys()
         for name, reason in REFUSED.items():
             if name + suffix in present:
                 faults.append(UserError(f"{self.name}/{name}{suffix}: {reason}."))
-        self.files: dict[str, Array] = {}
-        for name in dict.fromkeys(wanted):
+        for name, is_required in wanted.items():
             stems = {"real_atom_types"} if name == "atype" else {name, name.replace("atom_", "atomic_")}
             spellings = sorted(present & {stem + suffix for stem in stems})
             if len(spellings) > 1:
@@ -69,35 +90,18 @@ class Set:
             elif spellings:
                 with reporting(faults.append):
                     self.files[name] = folder.array(spellings[0])
-            elif name in required:
+            elif is_required:
                 why = _why_required(name, shapes[name])
                 faults.append(UserError(f"{self.name}/{name}{suffix} is missing. {why}"))
-        if "coord" in self.files:
-            with reporting(faults.append):
-                self.n_frames = _count_frames(self.files["coord"], n_atoms)
-                if needs.everything:
-                    shapes |= self._shapes_of_parameters()
-                faults += [self._misfit(name, shapes[name]) for name in self._misfits(shapes)]
-        refuse_all(faults)
-        self._widths = [math.prod(shapes[name]) for name in self.files]
+        return faults
 
-    def read(self, rows: Sequence[int], atype: Ints) -> list[Record]:
-        """`atype` serves the frames that have none of their own."""
-        columns = [file.rows(rows, n) for file, n in zip(self.files.values(), self._widths, strict=True)]
-        records = [
-            {"atype": atype, **dict(zip(self.files, row, strict=True))} for row in zip(*columns, strict=True)
-        ]
-        return list(map(without_padding, records)) if "atype" in self.files else records
-
-    def _shapes_of_parameters(self) -> dict[str, tuple[int, ...]]:
+    def _shapes_of_parameters(self) -> Shapes:
+        """Return the shapes that `fparam` and `aparam` have in the files."""
         sizes = {name: math.prod(file.shape) // self.n_frames for name, file in self.files.items()}
         return {
             "fparam": (sizes.get("fparam", 0),),
             "aparam": (self._n_atoms, sizes.get("aparam", 0) // self._n_atoms),
         }
-
-    def _misfits(self, shapes: dict[str, tuple[int, ...]]) -> list[str]:
-        return [name for name, file in self.files.items() if not _fits(file, self.n_frames, shapes[name])]
 
     def _misfit(self, name: str, shape: tuple[int, ...]) -> UserError:
         setting = f" and numb_{name} is {shape[-1]}" if name in ("fparam", "aparam") else ""
@@ -105,6 +109,16 @@ class Set:
             f"{self.files[name].path} has shape {self.files[name].shape}, but coord has {self.n_frames} "
             f"frames of {self._n_atoms} atoms{setting}, so it should be {(self.n_frames, math.prod(shape))}."
         )
+
+
+def _wanted_fields(needs: Needs, *, periodic: bool) -> dict[str, bool]:
+    """Return the fields to read, each with whether a set must have it."""
+    required = ["coord", "box"] if periodic else ["coord"]
+    required += [name for name in needs.parameters if name not in needs.optional]
+    wanted = [*required, *(PARAMETERS if needs.everything else needs.parameters)]
+    if needs.labels:
+        wanted += LABELS
+    return {name: name in required for name in [*wanted, "atype"]}
 
 
 def _count_frames(coord: Array, n_atoms: int) -> int:
@@ -128,7 +142,7 @@ def _why_required(name: str, shape: tuple[int, ...]) -> str:
 
 
 def _fits(file: Array, n_frames: int, frame_shape: tuple[int, ...]) -> bool:
-    """Whether an array holds these frames. Size alone would let a transposed array through."""
+    """Return whether an array holds these frames. Size alone would let a transposed array through."""
 
     def long_axes(axes: tuple[int, ...]) -> list[int]:
         return [length for length in axes if length != 1]
@@ -142,14 +156,12 @@ def _fits(file: Array, n_frames: int, frame_shape: tuple[int, ...]) -> bool:
     return any(long_axes(file.shape) == long_axes(layout) for layout in layouts)
 
 
-_TYPES_IN_MEMORY = 1_000_000
-
-
 class DeepmdSystem(Source):
     """A folder with `type.raw`. Frames are numbered through its sorted sets."""
 
     def __init__(self, folder: Folder, needs: Needs) -> None:
-        self.name, entries = folder.name, folder.entries()
+        self.name = folder.name
+        entries = folder.entries()
         faults: list[UserError] = []
         self.elements = None
         if "type_map.raw" in entries:
@@ -165,33 +177,43 @@ class DeepmdSystem(Source):
             raise UserError(
                 f"{self.name} has type.raw but no frames. They belong in set.000/coord.npy or in coord.raw."
             )
-        self._sets: list[Set] = []
-        for part, suffix in [(folder.child(name), ".npy") for name in names] or [(folder, ".raw")]:
+        if names:
+            set_folders = [folder.child(name) for name in names]
+            suffix = ".npy"
+        else:
+            set_folders = [folder]
+            suffix = ".raw"
+        is_periodic = "nopbc" not in entries
+        self._sets: list[FrameSet] = []
+        for set_folder in set_folders:
             with reporting(faults.append):
-                self._sets.append(Set(part, suffix, len(words), "nopbc" not in entries, needs))
-        plain = [part for part in self._sets if "atype" not in part.files]
+                self._sets.append(FrameSet(set_folder, suffix, len(words), is_periodic, needs))
+        plain = [frame_set for frame_set in self._sets if "atype" not in frame_set.files]
         if 0 < len(plain) < len(self._sets):
             faults.append(UserError(f"{plain[0].name}/real_atom_types.npy is missing; other sets have it."))
         refuse_all(faults)
 
-        self._mixed, counts = not plain, [part.n_frames for part in self._sets]
+        self._mixed = not plain
+        counts = [frame_set.n_frames for frame_set in self._sets]
         self._starts = list(accumulate(counts[:-1], initial=0))
-        self.contents = np.array([contents_of(part.files) for part in self._sets], np.uint16).repeat(counts)
+        self.contents = np.array(
+            [contents_of(frame_set.files) for frame_set in self._sets], np.uint16
+        ).repeat(counts)
 
     def read(self, rows: Sequence[int]) -> list[Record]:
         if len(self._sets) == 1:
             return self._sets[0].read(rows, self._atype)
-        places_by_set = defaultdict(list)
-        for place, row in enumerate(rows):
-            places_by_set[bisect_right(self._starts, row) - 1].append(place)
+        positions_by_set = defaultdict(list)
+        for position, row in enumerate(rows):
+            positions_by_set[bisect_right(self._starts, row) - 1].append(position)
         records: dict[int, Record] = {}
-        for number, places in places_by_set.items():
-            own = [rows[place] - self._starts[number] for place in places]
-            records.update(zip(places, self._sets[number].read(own, self._atype), strict=True))
-        return [records[place] for place in range(len(rows))]
+        for number, positions in positions_by_set.items():
+            own = [rows[position] - self._starts[number] for position in positions]
+            records.update(zip(positions, self._sets[number].read(own, self._atype), strict=True))
+        return [records[position] for position in range(len(rows))]
 
-    def groups(self) -> list[Group]:
-        return [Group(self.name, len(self._atype), np.arange(len(self.contents)))]
+    def groups(self) -> list[SystemRows]:
+        return [SystemRows(self.name, len(self._atype), np.arange(len(self.contents)))]
 
     def sizes(self, rows: Ints) -> NDArray[np.integer[Any]]:
         return self._real_sizes[rows] if self._mixed else np.full(len(rows), len(self._atype))
@@ -201,17 +223,21 @@ class DeepmdSystem(Source):
             return dict.fromkeys(self._atype.tolist(), range(min(EXAMPLES, len(self.contents))))
         examples: dict[int, list[int]] = defaultdict(list)
         for first, types in self._types_by_frame():
-            for kind in np.unique(types[(types >= 0) & (types < MAX_TYPES)]).astype(int).tolist():
-                if missing := EXAMPLES - len(examples[kind]):
-                    examples[kind] += (first + np.flatnonzero((types == kind).any(1))[:missing]).tolist()
+            for atom_type in np.unique(types[(types >= 0) & (types < MAX_TYPES)]).astype(int).tolist():
+                if missing := EXAMPLES - len(examples[atom_type]):
+                    examples[atom_type] += (
+                        first + np.flatnonzero((types == atom_type).any(1))[:missing]
+                    ).tolist()
         return examples
 
     def locate(self, row: int, field: str | None = None) -> tuple[str, int]:
         if field == "elements":
             return f"{self.name}/type_map.raw", row
         number = bisect_right(self._starts, row) - 1
-        part = self._sets[number]
-        return str(part.files[field].path) if field in part.files else part.name, row - self._starts[number]
+        frame_set = self._sets[number]
+        return str(
+            frame_set.files[field].path
+        ) if field in frame_set.files else frame_set.name, row - self._starts[number]
 
     def check_types(self, type_map: list[str]) -> None:
         super().check_types(type_map)
@@ -229,12 +255,12 @@ class DeepmdSystem(Source):
         return np.concatenate([(types != -1).sum(1) for _, types in self._types_by_frame()])
 
     def _types_by_frame(self) -> Iterator[tuple[int, Floats]]:
-        """Blocks of (frames, atoms) mixed types, each with the number of its first frame."""
+        """Yield blocks of (frames, atoms) mixed types, each with the number of its first frame."""
         step = math.ceil(_TYPES_IN_MEMORY / len(self._atype))
-        for start, part in zip(self._starts, self._sets, strict=True):
-            for first in range(0, part.n_frames, step):
-                rows = range(first, min(first + step, part.n_frames))
-                yield start + first, part.files["atype"].rows(rows, len(self._atype))
+        for start, frame_set in zip(self._starts, self._sets, strict=True):
+            for first in range(0, frame_set.n_frames, step):
+                rows = range(first, min(first + step, frame_set.n_frames))
+                yield start + first, frame_set.files["atype"].rows(rows, len(self._atype))
 
 
 def _words(folder: Folder, name: str, expected: str) -> list[str]:
@@ -244,6 +270,7 @@ def _words(folder: Folder, name: str, expected: str) -> list[str]:
 
 
 def _types(words: list[str], folder: str) -> Ints:
+    """Parse the words of type.raw."""
     index = {}
     for word in dict.fromkeys(words):
         try:

@@ -17,19 +17,19 @@ from dpdata.formats.cp2k.output import Cp2kSystems
 from dpdata.formats.gaussian.log import to_system_data as parse_gaussian
 from dpdata.unit import EnergyConversion, PressureConversion
 
-from dptrain.data.readers.dft_steps import (
+from dptrain.data.faults import cause
+from dptrain.data.readers.file_kinds import FileKind, is_compressed, open_bytes
+from dptrain.data.readers.parsed import (
     CUT_SHORT,
     NO_FORCES,
     UNCONVERGED,
     LeftOut,
+    ParsedFrame,
     Remark,
     Steps,
-    dft_entry,
+    dft_frame,
     elements_of_atoms,
 )
-from dptrain.data.readers.file_kinds import FileKind, is_compressed, open_bytes
-from dptrain.data.readers.label_keys import Entry
-from dptrain.data.source import cause
 from dptrain.errors import UserError
 
 _ABACUS_STEP = re.compile(
@@ -63,12 +63,12 @@ def read_dft_output(path: Path, kind: FileKind) -> Steps:
         ) from error
 
 
-def _parsed(format_name: str, source: object) -> Any:
+def _dpdata_arrays(format_name: str, source: object) -> Any:
     """Return dpdata's arrays as the run has them. A `LabeledSystem` would rotate some cells."""
     return Format.get_formats()[format_name]().from_labeled_system(source)
 
 
-def _entries(data: Mapping[str, Any], *, signed_volume: bool = True, pbc: Any = True) -> Iterator[Entry]:
+def _frames(data: Mapping[str, Any], *, signed_volume: bool = True, pbc: Any = True) -> Iterator[ParsedFrame]:
     """Yield dpdata's frames.
 
     Args:
@@ -83,12 +83,13 @@ def _entries(data: Mapping[str, Any], *, signed_volume: bool = True, pbc: Any = 
             determinant = np.linalg.det(cell)
             pressure = data["virials"][frame] / (determinant if signed_volume else abs(determinant))
         forces = data["forces"][frame] if len(data.get("forces", ())) else None
-        yield dft_entry(
+        yield dft_frame(
             elements, data["coords"][frame], cell, energy=energy, forces=forces, pressure=pressure, pbc=pbc
         )
 
 
 def _read_abacus(path: Path, log: str) -> Steps:
+    """Yield the steps of an ABACUS run, from its log and the INPUT and STRU above it."""
     folder = path.absolute().parent.parent
     if not (folder / "INPUT").is_file():
         raise UserError(f"{path} can be read only with the INPUT and STRU of its run, in {folder}.")
@@ -107,23 +108,23 @@ def _read_abacus(path: Path, log: str) -> Steps:
         energies = energies[-1:]
     elif calculation == "md":
         energies = energies[:: md.get_coord_dump_freq(settings)]
-    entries: list[Entry] = []
+    frames: list[ParsedFrame] = []
     if any(energies):
-        data = _parsed(f"abacus/{calculation}", str(folder))
-        entries = list(_entries(data, signed_volume=calculation != "scf"))
+        data = _dpdata_arrays(f"abacus/{calculation}", str(folder))
+        frames = list(_frames(data, signed_volume=calculation != "scf"))
         if _is_left_handed(Path(structure)):
-            entries = [_inverted(entry) if np.linalg.det(entry.cell) > 0 else entry for entry in entries]
+            frames = [_inverted(parsed) if np.linalg.det(parsed.cell) > 0 else parsed for parsed in frames]
     # dpdata does not say which steps it dropped, so its frames are recognised by their energies.
     n_found = 0
     for energy in energies:
         if energy is None:
             yield LeftOut(UNCONVERGED)
-        elif n_found < len(entries) and entries[n_found].info["energy"] == float(energy):
-            yield entries[n_found]
+        elif n_found < len(frames) and frames[n_found].info["energy"] == float(energy):
+            yield frames[n_found]
             n_found += 1
         else:
             yield LeftOut(NO_FORCES)
-    if n_found < len(entries):
+    if n_found < len(frames):
         raise ValueError("its frames do not match the energies in the log")
 
 
@@ -132,12 +133,13 @@ def _is_left_handed(structure: Path) -> bool:
     return bool(np.linalg.det(stru.parse_lattice_vectors_block(blocks["LATTICE_VECTORS"])) < 0)
 
 
-def _inverted(entry: Entry) -> Entry:
+def _inverted(parsed: ParsedFrame) -> ParsedFrame:
     """Undo what dpdata does to a left-handed STRU: it inverts the cell and the atoms, but not the forces."""
-    return entry._replace(cell=-entry.cell, positions=-entry.positions)
+    return parsed._replace(cell=-parsed.cell, positions=-parsed.positions)
 
 
 def _read_cp2k(path: Path, log: str) -> Steps:
+    """Yield the steps of a single point or an MD run of CP2K."""
     periodicity = _CP2K_PERIODICITY.search(log)
     pbc = [periodicity is None or axis in periodicity[1] for axis in "XYZ"]
     if re.search(r"GLOBAL\| Run type +MD", log):
@@ -163,16 +165,17 @@ def _read_cp2k(path: Path, log: str) -> Steps:
     else:
         if (unit := re.search(r"FORCES\| Atomic forces \[(.*)\]", rest)) and unit[1] != "hartree/bohr":
             raise ValueError(f"its forces are in {unit[1]}, and not in hartree/bohr")
-        data = _parsed("cp2k/output", str(path))
+        data = _dpdata_arrays("cp2k/output", str(path))
         if stress := _CP2K_STRESS.search(rest):  # dpdata knows only the older layout, "STRESS TENSOR [GPa]"
             rows = np.array([line.split()[2:] for line in stress[2].splitlines()], np.float64)
             pressure = rows * PressureConversion(stress[1], "eV/angstrom^3").value()
             data["virials"] = [pressure * np.linalg.det(data["cells"][0])]
-        (entry,) = _entries(data, pbc=pbc)
-        yield entry._replace(elements=_cp2k_elements(last_run))
+        (parsed,) = _frames(data, pbc=pbc)
+        yield parsed._replace(elements=_cp2k_elements(last_run))
 
 
 def _read_cp2k_md(path: Path, log: str, pbc: list[bool]) -> Steps:
+    """Yield the steps of an MD run, from its log and the trajectory beside it."""
     if "INITIAL POTENTIAL ENERGY[hartree]" not in log:
         raise UserError(
             f"{path} is a restarted MD run or one of a newer CP2K, which dpdata does not read. "
@@ -180,16 +183,17 @@ def _read_cp2k_md(path: Path, log: str, pbc: list[bool]) -> Steps:
         )
     project = re.search(r"GLOBAL\| Project name +(\S+)", log)
     trajectories = sorted(path.parent.glob("*pos*.xyz"))
-    own = [each for each in trajectories if project and each.name.startswith(f"{project[1]}-pos-")]
-    if len(own or trajectories) != 1:
+    own = [file for file in trajectories if project and file.name.startswith(f"{project[1]}-pos-")]
+    candidates = own or trajectories
+    if len(candidates) != 1:
         raise UserError(f"{path} is an MD run, and needs its trajectory PROJECT-pos-1.xyz beside it.")
     loops = log.split("ENERGY| Total")[:-1]
     elements = _cp2k_elements(log)
-    steps = Cp2kSystems(str(path), str((own or trajectories)[0]))
+    steps = Cp2kSystems(str(path), str(candidates[0]))
     for loop, data in zip(loops, steps, strict=False):  # a killed run has begun one more loop
-        (entry,) = _entries(data, pbc=pbc)
-        entry = entry._replace(elements=elements)
-        yield LeftOut(UNCONVERGED, entry) if _cp2k_is_unconverged(loop) else entry
+        (parsed,) = _frames(data, pbc=pbc)
+        parsed = parsed._replace(elements=elements)
+        yield LeftOut(UNCONVERGED, parsed) if _cp2k_is_unconverged(loop) else parsed
 
 
 def _cp2k_elements(log: str) -> list[str]:
@@ -200,11 +204,12 @@ def _cp2k_elements(log: str) -> list[str]:
 
 
 def _cp2k_is_unconverged(loop: str) -> bool:
-    """Return the last verdict in a step's output, which may have several inner loops."""
+    """Return whether the last of a step's inner SCF loops failed to converge."""
     return loop.rfind("SCF run NOT converged") > loop.rfind("SCF run converged")
 
 
 def _read_espresso(path: Path, log: str) -> Steps:
+    """Yield the single point of pw.x, from its output and the input beside it."""
     way_out = f"Convert it with `ase convert -i espresso-out {path} frames.xyz`."
     is_unconverged = "convergence NOT achieved" in log
     # dpdata would join the structure in the input and the first forces to the last energy.
@@ -219,22 +224,23 @@ def _read_espresso(path: Path, log: str) -> Steps:
     else:
         names = (path.name.replace("out", "in"), f"{path.stem}.in", f"{path.stem}.pwi")
         inputs = [path.with_name(name) for name in names if name != path.name]
-        if not (found := [each for each in inputs if each.is_file()]):
+        if not (found := [file for file in inputs if file.is_file()]):
             raise UserError(
                 f"{path} needs its input {inputs[0].name} beside it, for the structure. {way_out}"
             )
         try:
-            data = _parsed("qe/pw/scf", [str(found[0]), str(path)])
+            data = _dpdata_arrays("qe/pw/scf", [str(found[0]), str(path)])
         except (RuntimeError, ValueError, IndexError) as error:
             raise UserError(
                 f"dpdata cannot read {path} with {found[0]} ({cause(error)}). {way_out}"
             ) from error
         if hybrid := _ESPRESSO_HYBRID_ENERGY.findall(log):  # dpdata would take an earlier loop's energy
             data["energies"] = [float(hybrid[-1]) * EnergyConversion("rydberg", "eV").value()]
-        yield from _entries(data)
+        yield from _frames(data)
 
 
 def _read_gaussian(path: Path, log: str) -> Steps:
+    """Yield each geometry of a Hartree-Fock or DFT job of Gaussian."""
     if _GAUSSIAN_BEYOND_SCF.search(log):
         raise UserError(
             f"{path} uses a method beyond Hartree-Fock and plain DFT. dpdata would take its SCF energy, "
@@ -249,7 +255,7 @@ def _read_gaussian(path: Path, log: str) -> Steps:
             data = parse_gaussian(io.StringIO(step))
             n_vectors = 0 if data["nopbc"] else len(data["cells"][0])
             data["cells"] = [np.vstack([data["cells"][0][:n_vectors], np.zeros((3 - n_vectors, 3))])]
-            yield from _entries(data, pbc=np.arange(3) < n_vectors)
+            yield from _frames(data, pbc=np.arange(3) < n_vectors)
         elif " SCF Done" in step:
             yield LeftOut(NO_FORCES)
     if not re.search(r"(Normal|Error) termination", log):

@@ -42,6 +42,7 @@ _FIRST_LINES: dict[FileKind, re.Pattern[bytes]] = {
     ),
 }
 _HEAD_BYTES = 2**16
+_TAR_MAGIC = slice(257, 262)
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -70,6 +71,7 @@ def head_of(path: Path) -> bytes:
 
 
 def kind_by_name(name: str) -> FileKind | None:
+    """Return the kind of file that a name stands for, or None if the name does not tell."""
     return next((kind for kind, pattern in _NAMES.items() if re.fullmatch(pattern, name.lower())), None)
 
 
@@ -83,6 +85,6 @@ def kind_of(path: Path) -> FileKind | None:
     if kind := kind_by_name(path.name):
         return kind
     head = head_of(path)
-    if head[257:262] == b"ustar":  # a tar archive shows the first lines of its first member
+    if head[_TAR_MAGIC] == b"ustar":  # a tar archive shows the first lines of its first member
         return None
     return next((kind for kind, pattern in _FIRST_LINES.items() if pattern.search(head)), None)

@@ -12,8 +12,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dptrain.data.readers.array_file import ArrayFile
-from dptrain.data.source import as_floats, cause, changed_in_use, listed
+from dptrain.data.faults import cause, changed_in_use, listed
+from dptrain.data.readers.folder import ArrayFile
+from dptrain.data.source import as_floats
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 
@@ -37,6 +38,7 @@ class Hdf5File:
 
     @classmethod
     def at(cls, path: Path) -> "Hdf5File":
+        """Return the file as it is now."""
         status = path.stat()
         if status.st_size == 0:
             raise UserError(f"{path} is empty. Write or copy it again.")
@@ -44,6 +46,7 @@ class Hdf5File:
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
+        """Yield the root group, and turn what h5py raises in the block into a `UserError`."""
         try:
             yield _open(self)
         except H5PY_ERRORS as error:
@@ -63,15 +66,15 @@ def _open(file: Hdf5File) -> Any:
 
 # h5py's low-level calls take a fraction of the time of its classes, and a file may have thousands of systems.
 def member(group: Any, name: str, place: str, file_length: int) -> Any:
-    """The low-level object of a child of a low-level group, unless the file does not hold its content."""
+    """Return a child of a low-level group, and refuse one whose content the file does not hold."""
     node = _child(group, name, place)
-    if isinstance(node, h5py.h5d.DatasetID) and _lies_elsewhere(node, place, file_length):
-        raise _link_refused(place)
+    if isinstance(node, h5py.h5d.DatasetID):
+        _check_storage(node, place, file_length)
     return node
 
 
 def _child(group: Any, name: str, place: str) -> Any:
-    """Without a look at a dataset's content."""
+    """Return a child of a low-level group and refuse a link, without a look at a dataset's content."""
     key = name.encode(errors="surrogateescape")
     if not group.links.exists(key):
         raise UserError(f"{place} does not exist. Its group has {listed(_names(group)[:10]) or 'nothing'}.")
@@ -84,34 +87,37 @@ def _link_refused(place: str) -> UserError:
     return UserError(f"{place} is a link, and links in HDF5 are not followed. Copy the data into the file.")
 
 
-def _lies_elsewhere(dataset: Any, place: str, file_length: int) -> bool:
-    """Also refuse values that were never written, for which HDF5 would give zeros."""
-    shape, stored = dataset.shape, dataset.get_storage_size()
+def _check_storage(dataset: Any, place: str, file_length: int) -> None:
+    """Refuse values that lie in another file, and unwritten ones, for which HDF5 would give zeros."""
+    shape = dataset.shape
+    stored = dataset.get_storage_size()
     n_bytes = 0 if shape is None else math.prod(shape) * dataset.get_type().get_size()
     if stored and (offset := dataset.get_offset()) is not None:
-        whole = n_bytes <= stored <= file_length - offset
+        is_filled = n_bytes <= stored <= file_length - offset
     else:
         layout = dataset.get_create_plist()
         if layout.get_layout() == h5py.h5d.VIRTUAL or layout.get_external_count():
-            return True
-        whole = n_bytes <= stored
+            raise _link_refused(place)
+        is_filled = n_bytes <= stored
         if n_bytes and layout.get_layout() == h5py.h5d.CHUNKED:
             chunks = math.prod(
                 -(-length // step) for length, step in zip(shape, layout.get_chunk(), strict=True)
             )
-            whole = dataset.get_num_chunks() == chunks
-            if whole and n_bytes > _MAX_COMPRESSION * file_length:
+            is_filled = dataset.get_num_chunks() == chunks
+            if is_filled and n_bytes > _MAX_COMPRESSION * file_length:
                 raise UserError(
                     f"{place} unpacks to over {_MAX_COMPRESSION} times the size of its file, which is the "
                     "limit. Write it again, with gzip or without compression."
                 )
-    if not whole:
+    if not is_filled:
         raise UserError(f"{place} of shape {shape} was never filled, or only in part. Write the file again.")
-    return False
 
 
 def fixed_text(text: str) -> np.bytes_:
-    """For an attribute. A `str` goes to a heap without checksums, damage to which can make HDF5 hang."""
+    """Return text as a string of fixed length, for an attribute.
+
+    A `str` goes to a heap without checksums, damage to which can make HDF5 hang.
+    """
     return np.bytes_(text.encode())
 
 
@@ -122,20 +128,26 @@ def _names(group: Any) -> list[str]:
 
 
 class Hdf5Array:
-    """A dataset that only HDF5 can read: chunked, compressed or of a rare type."""
+    """An `Array` that only HDF5 can read: chunked, compressed or of a rare type."""
 
     def __init__(self, file: Hdf5File, path: str, shape: tuple[int, ...]) -> None:
-        self._file, self.path, self.shape = file, path, shape
+        self.path = path
+        self.shape = shape
+        self._file = file
         self._key = path.removeprefix(f"{file.path}#").encode(errors="surrogateescape")
 
     def rows(self, indices: Sequence[int], width: int) -> Floats:
-        values, inner = np.empty((len(indices), width)), math.prod(self.shape[1:])
+        """Return (len(indices), width) float64 copies, from the array seen as rows of `width`."""
+        values = np.empty((len(indices), width))
+        inner = math.prod(self.shape[1:])
         with self._file.opened() as root:
-            dataset, done = h5py.Dataset(h5py.h5d.open(root.id, self._key), readonly=True), 0
+            dataset = h5py.Dataset(h5py.h5d.open(root.id, self._key), readonly=True)
+            done = 0
             # Each run of frames is read at once, so that a compressed chunk is not unpacked for every one.
-            for offset, run in groupby(index - place for place, index in enumerate(indices)):
+            for offset, run in groupby(index - position for position, index in enumerate(indices)):
                 length = len(list(run))
-                start, count = (offset + done) * width, length * width
+                start = (offset + done) * width
+                count = length * width
                 first, skipped = divmod(start, inner)
                 block = dataset[first : math.ceil((start + count) / inner)] if self.shape else dataset[()]
                 values[done : done + length] = as_floats(block).ravel()[skipped:][:count].reshape(-1, width)
@@ -144,16 +156,20 @@ class Hdf5Array:
 
 
 class Hdf5Folder:
-    """A low-level group. It holds the file open, and is kept only while a system is being opened."""
+    """A `Folder` that is a group. It holds the file open, and is kept only while a system is being opened."""
 
     def __init__(self, file: Hdf5File, group: Any, name: str) -> None:
-        self.file, self.group, self.name = file, group, name
-        self._prefix = f"{name}{'#' * (name == str(file.path))}/"
+        self.file = file
+        self.group = group
+        self.name = name
+        is_root = name == str(file.path)
+        self._prefix = f"{name}#/" if is_root else f"{name}/"
         with file.opened():
-            self._entries = {each: each.endswith((".npy", ".raw", "nopbc")) for each in _names(group)}
+            self._entries = {entry: entry.endswith((".npy", ".raw", "nopbc")) for entry in _names(group)}
 
     @classmethod
     def at(cls, path: Path, inside: str) -> "Hdf5Folder":
+        """Open the group at the path `inside` a file."""
         file = Hdf5File.at(path)
         with file.opened() as root:
             folder = cls(file, h5py.h5g.open(root.id, b"/"), str(path))
@@ -170,6 +186,7 @@ class Hdf5Folder:
         return Hdf5Folder(self.file, group, self._place(name))
 
     def subfolders(self) -> Iterator["Hdf5Folder"]:
+        """Yield the groups inside it that are not sets, in sorted order."""
         for name, is_file in sorted(self.entries().items()):
             if is_file or name.startswith("set."):
                 continue
@@ -179,12 +196,14 @@ class Hdf5Folder:
                 yield Hdf5Folder(self.file, node, self._place(name))
 
     def array(self, name: str) -> ArrayFile | Hdf5Array:
-        dataset, place = self._member(name), self._place(name)
+        dataset = self._member(name)
+        place = self._place(name)
         with self.file.opened():
             if isinstance(dataset, h5py.h5d.DatasetID) and (shape := dataset.shape) is not None:
-                stored, offset = dataset.get_type(), dataset.get_offset()
-                for plain, dtype in _PLAIN_TYPES if offset is not None else ():
-                    if stored == plain:  # the numbers lie in the file as they would in a .npy
+                stored = dataset.get_type()
+                offset = dataset.get_offset()
+                for plain, dtype in _PLAIN_TYPES:
+                    if offset is not None and stored == plain:  # the numbers lie as they would in a .npy
                         return ArrayFile(place, self.file.path, self.file.length, shape, dtype, False, offset)
                 if dataset.dtype.kind in "fiub":
                     return Hdf5Array(self.file, place, shape)
@@ -198,13 +217,14 @@ class Hdf5Folder:
                 raise UserError(
                     f"{self._place(name)} should be a dataset of at most {_MAX_TEXT_BYTES >> 20} MiB."
                 )
-            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, entries := np.empty(shape, dataset.dtype))
+            entries = np.empty(shape, dataset.dtype)
+            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, entries)
             return [
-                each.decode() if isinstance(each, bytes) else str(each) for each in entries.ravel().tolist()
+                word.decode() if isinstance(word, bytes) else str(word) for word in entries.ravel().tolist()
             ]
 
     def identity(self) -> int:
-        """The same under every name that the group has."""
+        """Return a number that is the same under every name that the group has."""
         with self.file.opened():
             return hash(self.group)
 

@@ -1,4 +1,4 @@
-"""Which of a frame's keys holds a label, and what to advise where a file leaves that open."""
+"""Choosing the key that holds a label in each frame, and advising the user where a file leaves that open."""
 
 import json
 import re
@@ -23,13 +23,15 @@ _USUAL = {
     "stress": "stress",
     "ref_stress": "stress",
 }
-_KINDS = {"energy": ("energy",), "force": ("force",), "virial": ("virial", "stress")}
+# The labels that files keep under keys of their own choice, each with the kinds of key that can give it.
+KEY_KINDS = {"energy": ("energy",), "force": ("force",), "virial": ("virial", "stress")}
 _PLURAL_ENDING = re.compile(r"(?<=force)s$|(?<=virial)s$|(?<=stress)es$")
 _DOUBTFUL_SIGN = (
     "Their sign is in doubt. To train on them too, give them a tensor of the same key and sign as the others."
 )
 
 Relation = Literal["equal", "opposite", "different"]
+"""How the values of two keys for one label compare in a frame."""
 
 
 class Key(NamedTuple):
@@ -50,16 +52,18 @@ class _Conflict(NamedTuple):
 class KeyChoice:
     """Chooses the keys of one label in each frame of a file, and remembers what that left out.
 
+    Args:
+        chosen: The user's `label_keys`. A value may list keys with commas, the preferred one first.
+
     Attributes:
         label: energy, force or virial. Stresses count as virials.
     """
 
     def __init__(self, path: Path, label: str, chosen: Mapping[str, str]) -> None:
-        """`chosen` is the user's `label_keys`. A value may list keys with commas, the preferred one first."""
         self.label = label
         self._path = path
         self._chosen: list[Key] = []
-        for kind in chosen.keys() & _KINDS[label]:
+        for kind in chosen.keys() & KEY_KINDS[label]:
             first, *others = (name.strip() for name in chosen[kind].split(","))
             # A list for the virial may go on with `stress`, and one for the stress with `virial`.
             self._chosen = [Key(first, kind), *(self._usual(name) or Key(name, kind) for name in others)]
@@ -81,7 +85,7 @@ class KeyChoice:
         return [], usual
 
     def note_agreement(self, frame: int, keys: Sequence[Key], relations: Collection[Relation]) -> None:
-        """Take the keys that give a frame its label, and how the others relate to the first."""
+        """Record the keys that give a frame its label, and how the others relate to the first."""
         if not self._chosen:
             self._key_sets[tuple(keys)] += 1
         if self._conflict is None and set(relations) - {"equal"}:
@@ -89,12 +93,12 @@ class KeyChoice:
             self._conflict = _Conflict(frame, tuple(keys), opposite)
 
     def note_beside(self, key: Key, relation: Relation) -> None:
-        """Take how a key that is passed over relates to the chosen one of the same frame."""
+        """Record how a key that is passed over relates to the chosen one of the same frame."""
         if relation != "equal":
             self._relations.setdefault(_spelling(key.name), relation)
 
     def note_unlabelled(self, keys: Sequence[Key]) -> None:
-        """Take the usual keys of a frame that has none of the chosen ones."""
+        """Record the usual keys of a frame that has none of the chosen ones."""
         self._key_sets[tuple(keys)] += 1
 
     def conflict(self) -> tuple[str, list[Key]] | None:
@@ -157,16 +161,17 @@ class KeyChoice:
         return warnings
 
     def _usual(self, name: str) -> Key | None:
+        """Return the key if its name is a usual one for this label."""
         kind = _USUAL.get(_spelling(name), "")
-        return Key(name, kind) if kind in _KINDS[self.label] else None
+        return Key(name, kind) if kind in KEY_KINDS[self.label] else None
 
 
 def advice(chosen: Mapping[str, str], changes: Iterable[Sequence[Key]]) -> str:
     """Write out all of `label_keys`, with the keys of some labels changed, as flags and for an input."""
     table = dict(chosen)
     for keys in changes:
-        if keys[0].kind in _KINDS["virial"]:
-            table = {kind: names for kind, names in table.items() if kind not in _KINDS["virial"]}
+        if keys[0].kind in KEY_KINDS["virial"]:
+            table = {kind: names for kind, names in table.items() if kind not in KEY_KINDS["virial"]}
         table[keys[0].kind] = ",".join(dict.fromkeys(key.name for key in keys))
     flags = " ".join(f"--label-key {shlex.quote(f'{kind}={names}')}" for kind, names in table.items())
     return f'{flags} or, beside "systems", "label_keys": {json.dumps(table, ensure_ascii=False)}'

@@ -14,16 +14,16 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
+from dptrain.data.faults import cause
 from dptrain.data.readers.cache import cached
 from dptrain.data.readers.deepmd import REFUSED
 from dptrain.data.source import (
     BIT,
     FIELDS,
-    Group,
     Record,
     Source,
+    SystemRows,
     as_floats,
-    cause,
     contents_of,
     examples_from,
     examples_table,
@@ -34,10 +34,20 @@ from dptrain.data.source import (
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
 
-_NAMES = {"coords": "coord", "cells": "box", "energies": "energy", "forces": "force", "virials": "virial"}
-_NAMES |= {"atom_types": "atype", "atype": "atype"} | {name: name for name in FIELDS if name != "pbc"}
-_NAMES |= {name.replace("atom_", "atomic_"): name for name in FIELDS if name.startswith("atom_")}
+# The field that each key of a stored frame holds.
+_FIELD_OF_KEY = {
+    "coords": "coord",
+    "cells": "box",
+    "energies": "energy",
+    "forces": "force",
+    "virials": "virial",
+    "atom_types": "atype",
+    "atype": "atype",
+    **{name: name for name in FIELDS if name != "pbc"},
+    **{name.replace("atom_", "atomic_"): name for name in FIELDS if name.startswith("atom_")},
+}
 
+# A database of up to this many frames is indexed at every start.
 FRAMES_WITHOUT_CACHE = 10_000
 _MALFORMED = (KeyError, TypeError, ValueError, OverflowError)
 
@@ -48,53 +58,66 @@ _opening = threading.Lock()
 
 
 class Lmdb(Source):
-    """Its metadata does not say which frames have which labels or elements, so one pass indexes them."""
+    """A database of frames in DeePMD-kit's layout.
+
+    Its metadata does not say which frames have which labels or elements, so one pass indexes them.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.name, self._file = str(path), path / "data.mdb" if path.is_dir() else path
+        self.name = str(path)
+        self._file = path / "data.mdb" if path.is_dir() else path
         if not self._file.is_file() or (status := self._file.stat()).st_size == 0:
             raise UserError(f"{self._file} is missing or empty. Write or copy it again.")
-        self._identity = status.st_dev, status.st_ino
+        self._identity = (status.st_dev, status.st_ino)
         with self._transaction() as transaction:
-            facts = self._unpack(transaction, b"__metadata__", "__metadata__")
-            self._n_frames, self._format = facts["nframes"], facts.get("frame_idx_fmt", "012d")
-            self.elements, ids = facts.get("type_map") or None, facts.get("frame_system_ids")
-            if not isinstance(self.elements, list | None) or {*map(type, self.elements or ())} - {str}:
-                raise ValueError("type_map is not a list of names")
-            self._ids = None if ids is None else _array(ids)
-            if type(self._n_frames) is not int or (
-                self._ids is not None and not np.isfinite(self._ids).all()
-            ):
-                raise ValueError("nframes and frame_system_ids should be whole numbers")
-            if self._n_frames < 1:
-                raise UserError(f"{self.name} has no frames.")
-            if self._ids is not None and len(self._ids) != self._n_frames:
-                raise UserError(f"{self.name} has {self._n_frames} frames, but {len(self._ids)} system ids.")
-            if len(self._format) > 4:
-                raise ValueError("frame_idx_fmt is not like 012d")
-            if transaction.get(self._key(self._n_frames)) is not None:
-                raise UserError(
-                    f"{self.name} holds more frames than its nframes, {self._n_frames}. Write it again."
-                )
+            self._read_metadata(transaction)
         if self._n_frames <= FRAMES_WITHOUT_CACHE:
             index = self._index()
         else:
             with np.load(cached(self._file, "lmdb", self._save_index)) as saved:
                 index = dict(saved)
-        self._atoms, self.contents = index["atoms"], index["contents"]
+        self._atoms = index["atoms"]
+        self.contents = index["contents"]
         self._examples = examples_from(index["examples"])
+
+    def _read_metadata(self, transaction: Any) -> None:
+        metadata = self._unpack(transaction, b"__metadata__", "__metadata__")
+        self._n_frames = metadata["nframes"]
+        self._key_format = metadata.get("frame_idx_fmt", "012d")
+        self.elements = metadata.get("type_map") or None
+        names = self.elements or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise ValueError("type_map is not a list of names")
+        ids = metadata.get("frame_system_ids")
+        self._system_ids = None if ids is None else _array(ids)
+        has_sound_ids = self._system_ids is None or np.isfinite(self._system_ids).all()
+        if type(self._n_frames) is not int or not has_sound_ids:
+            raise ValueError("nframes and frame_system_ids should be whole numbers")
+        if self._n_frames < 1:
+            raise UserError(f"{self.name} has no frames.")
+        if self._system_ids is not None and len(self._system_ids) != self._n_frames:
+            raise UserError(
+                f"{self.name} has {self._n_frames} frames, but {len(self._system_ids)} system ids."
+            )
+        if len(self._key_format) > 4:
+            raise ValueError("frame_idx_fmt is not like 012d")
+        if transaction.get(self._key(self._n_frames)) is not None:
+            raise UserError(
+                f"{self.name} holds more frames than its nframes, {self._n_frames}. Write it again."
+            )
 
     def read(self, rows: Sequence[int]) -> list[Record]:
         with self._transaction() as transaction:
             return [self._record(transaction, row) for row in rows]
 
-    def groups(self) -> list[Group]:
-        """By the file's system ids or, if it has none, by size and periodicity."""
-        keys = 2 * self._atoms + (self.contents & BIT["box"] > 0) if self._ids is None else self._ids
+    def groups(self) -> list[SystemRows]:
+        """Group the frames by the file's system ids or, if it has none, by size and periodicity."""
+        is_periodic = self.contents & BIT["box"] > 0
+        keys = 2 * self._atoms + is_periodic if self._system_ids is None else self._system_ids
         parts = rows_by_key(keys)
         names = [f"{self.name}#{number}" for number in range(len(parts))] if len(parts) > 1 else [self.name]
         return [
-            Group(name, max(1, int(self._atoms[rows].max())), rows)
+            SystemRows(name, max(1, int(self._atoms[rows].max())), rows)
             for name, rows in zip(names, parts, strict=True)
         ]
 
@@ -105,7 +128,9 @@ class Lmdb(Source):
         return self._examples
 
     def _index(self) -> dict[str, Any]:
-        atoms, contents = array("i"), array("H")
+        """Read every frame, and return the arrays of the index."""
+        atoms = array("i")
+        contents = array("H")
         examples: dict[int, list[int]] = {}
         with self._transaction() as transaction:
             for row in range(self._n_frames):
@@ -121,15 +146,17 @@ class Lmdb(Source):
             np.savez(file, **self._index())
 
     def _key(self, row: int) -> bytes:
-        return format(row, self._format).encode()
+        return format(row, self._key_format).encode()
 
     def _record(self, transaction: Any, row: int) -> Record:
-        stored, record = self._unpack(transaction, self._key(row), f"frame {row}"), {}
+        stored = self._unpack(transaction, self._key(row), f"frame {row}")
+        record = {}
         for key, value in stored.items():
             if key in REFUSED:
                 raise UserError(f"{self.name}: frame {row} has {key}: {REFUSED[key]}.")
-            if (name := _NAMES.get(key)) and value is not None:
+            if (name := _FIELD_OF_KEY.get(key)) and value is not None:
                 try:
+                    # A flag such as find_energy = 0 marks the value as a placeholder.
                     flag = stored.get(f"find_{name}", stored.get(f"find_{key}"))
                     if flag is None or _array(flag).any():
                         record[name] = _array(value)
@@ -153,19 +180,9 @@ class Lmdb(Source):
 
     @contextmanager
     def _transaction(self) -> Iterator[Any]:
+        """Yield a transaction, and turn what a damaged database raises in the block into a `UserError`."""
         try:
-            with _opening:
-                if (database := _databases.get(self._identity)) is None:
-                    database = lmdb.open(str(self._file), subdir=False, readonly=True, lock=False)
-                    # Reading past the end of a mapped file would kill the process.
-                    if (
-                        self._file.stat().st_size
-                        < (database.info()["last_pgno"] + 1) * database.stat()["psize"]
-                    ):
-                        database.close()
-                        raise UserError(f"{self._file} is cut short. Write or copy it again.")
-                    _databases[self._identity] = database
-                    _recent.append(database)
+            database = self._database()
             with database.begin() as transaction:
                 yield transaction
         except (lmdb.Error, *_MALFORMED) as error:
@@ -174,12 +191,27 @@ class Lmdb(Source):
                 "Write it again."
             ) from error
 
+    def _database(self) -> Any:
+        with _opening:
+            if (database := _databases.get(self._identity)) is not None:
+                return database
+            database = lmdb.open(str(self._file), subdir=False, readonly=True, lock=False)
+            # Reading past the end of a mapped file would kill the process.
+            n_bytes = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+            if self._file.stat().st_size < n_bytes:
+                database.close()
+                raise UserError(f"{self._file} is cut short. Write or copy it again.")
+            _databases[self._identity] = database
+            _recent.append(database)
+            return database
+
 
 def _with_text_keys(table: dict[Any, Any]) -> dict[str, Any]:
     return {key.decode() if isinstance(key, bytes) else key: value for key, value in table.items()}
 
 
 def _array(value: Any) -> NDArray[np.float64]:
+    """Return a number, a list or an encoded array as a flat array."""
     if isinstance(value, dict):
         value = _with_text_keys(value)
         value = np.frombuffer(value["data"], np.dtype(value["type"])).reshape(value.get("shape", -1))

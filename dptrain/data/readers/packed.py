@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -26,27 +26,30 @@ from dptrain.data.source import (
     BIT,
     FIELDS,
     PER_ATOM,
-    Group,
     Record,
     Source,
+    SystemRows,
     as_floats,
     contents_of,
     examples_from,
     examples_table,
     frame_shapes,
     note_examples,
+    parameter_width,
     rows_by_key,
 )
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats, Ints
 
+# The attribute of the root group by which a packed file is known.
 MARK = "dptrain_pack"
 # Format 2 adds the fields of `ABOUT_LABELS`. A file without them is still written as format 1.
 FORMAT = 2
+# The number of values that are written at once.
 _CHUNK = 2**16
 
 
-class _Facts(BaseModel, strict=True):
+class _Metadata(BaseModel, strict=True):
     """The JSON under `MARK`, besides the format."""
 
     elements: Annotated[list[str], Field(min_length=1)] | None
@@ -54,8 +57,16 @@ class _Facts(BaseModel, strict=True):
     widths: dict[str, Annotated[int, Field(ge=0, lt=2**31)]]
 
 
+class _Span(NamedTuple):
+    """Where one field starts and stops within a frame's values."""
+
+    field: str
+    start: int
+    stop: int
+
+
 class PackWriter:
-    """Takes frames one by one, and keeps only a few bytes of each in memory."""
+    """Writes a packed file. It takes frames one by one, and keeps only a few bytes of each in memory."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
@@ -68,13 +79,15 @@ class PackWriter:
         self._n_pending = 0
 
     def add_system(self, name: str, n_atoms: int) -> int:
+        """Begin a system, and return its number."""
         self._systems.append((name, n_atoms))
         return len(self._systems) - 1
 
     def add(self, record: Record, system: int, place: Callable[[], str]) -> None:
+        """Append a frame to the system of this number. `place` names the frame in an error."""
         n_atoms = len(record["atype"])
         for name in record.keys() & {"fparam", "aparam"}:
-            self._widths.setdefault(name, record[name].size // (n_atoms if name == "aparam" else 1))
+            self._widths.setdefault(name, parameter_width(record, name))
         contents = contents_of(record)
         note_examples(self._examples, len(self._columns["atoms"]), record["atype"])
         for name, start, stop in _layout(n_atoms, contents, *_widths(self._widths)):
@@ -85,12 +98,14 @@ class PackWriter:
                 )
             self._pending.append(record[name].ravel())
             self._n_pending += stop - start
-        for column, value in zip(self._columns.values(), (n_atoms, contents, system), strict=True):
-            column.append(value)
+        self._columns["atoms"].append(n_atoms)
+        self._columns["contents"].append(contents)
+        self._columns["system"].append(system)
         if self._n_pending >= _CHUNK:
             self._flush()
 
     def finish(self, elements: list[str] | None, *, declared: bool) -> None:
+        """Write the index and the metadata. The arguments become the attributes of the `Source`."""
         self._flush()
         for name, column in self._columns.items():
             self._file[name] = np.asarray(column)
@@ -99,22 +114,24 @@ class PackWriter:
         self._file["examples"] = examples_table(self._examples)
         added_in_format_2 = sum(BIT[name] for name in ABOUT_LABELS)
         number = 2 if (np.asarray(self._columns["contents"]) & added_in_format_2).any() else 1
-        facts = {"format": number, "elements": elements, "declared": declared, "widths": self._widths}
-        self._file.attrs[MARK] = fixed_text(json.dumps(facts))
+        metadata = {"format": number, "elements": elements, "declared": declared, "widths": self._widths}
+        self._file.attrs[MARK] = fixed_text(json.dumps(metadata))
 
     def _flush(self) -> None:
         if self._pending:
             start = len(self._values)
             self._values.resize((start + self._n_pending,))
             self._values[start:] = np.concatenate(self._pending, dtype=np.float64)
-        self._pending, self._n_pending = [], 0
+        self._pending = []
+        self._n_pending = 0
 
 
 class Packed(Source):
     """A packed file, under the `name` of whatever it stands for. Its index takes 18 bytes a frame."""
 
     def __init__(self, name: str, file: Hdf5File | io.BytesIO) -> None:
-        self.name, self._values = name, None
+        self.name = name
+        self._values = None  # they are kept only for a file in memory
         if isinstance(file, Hdf5File):
             self._file = file
             with file.opened() as root:
@@ -134,18 +151,24 @@ class Packed(Source):
         stored = json.loads(root.attrs[MARK])
         if stored["format"] > FORMAT:
             raise UserError(f"{self.name} was packed by a newer dptrain. Upgrade, or pack the data again.")
-        facts = _Facts.model_validate(stored)
-        self.elements, self.declared, self._widths = facts.elements, facts.declared, facts.widths
-        self._atoms, self._system = dataset("atoms", "i")[()], dataset("system", "i")[()]
+        metadata = _Metadata.model_validate(stored)
+        self.elements = metadata.elements
+        self.declared = metadata.declared
+        self._widths = metadata.widths
+        self._atoms = dataset("atoms", "i")[()]
+        self._system = dataset("system", "i")[()]
         self.contents = dataset("contents", "iu")[()].astype(np.uint16)
         self._names = [name.decode("unicode_escape") for name in dataset("system_names", "S")[()].tolist()]
-        system_atoms, examples = dataset("system_atoms", "i")[()], dataset("examples", "i", 2)[()]
-        self._system_atoms, self._examples = system_atoms.tolist(), examples_from(examples)
+        system_atoms = dataset("system_atoms", "i")[()]
+        examples = dataset("examples", "i", 2)[()]
+        self._system_atoms = system_atoms.tolist()
+        self._examples = examples_from(examples)
 
         atoms = self._atoms.astype(np.int64)
         lengths = atoms.copy()
         for name, shape in frame_shapes(1, *_widths(self._widths)).items():
-            lengths += (self.contents & BIT[name] > 0) * math.prod(shape) * (atoms if name in PER_ATOM else 1)
+            n_rows = atoms if name in PER_ATOM else 1
+            lengths += np.where(self.contents & BIT[name], n_rows * math.prod(shape), 0)
         self._ends = np.cumsum(lengths)
         if (
             dataset("values", "f").shape != (lengths.sum(),)
@@ -168,12 +191,12 @@ class Packed(Source):
     def _record(self, values: Floats, row: int) -> Record:
         layout = _layout(self._atoms.item(row), self.contents.item(row), *_widths(self._widths))
         end = self._ends.item(row)
-        flat = as_floats(values[end - layout[-1][2] : end])
+        flat = as_floats(values[end - layout[-1].stop : end])
         return {name: flat[start:stop] for name, start, stop in layout}
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[SystemRows]:
         names = [f"{self.name}#{name}" for name in self._names] if len(self._names) > 1 else [self.name]
-        return list(map(Group, names, self._system_atoms, rows_by_key(self._system)))
+        return list(map(SystemRows, names, self._system_atoms, rows_by_key(self._system)))
 
     def sizes(self, rows: Ints) -> NDArray[np.integer[Any]]:
         return self._atoms[rows]
@@ -183,6 +206,7 @@ class Packed(Source):
 
 
 def create(target: Path | io.BytesIO) -> Any:
+    """Open a new HDF5 file for a `PackWriter`."""
     return h5py.File(target, "w", libver=CHECKED_LAYOUT, locking=False)
 
 
@@ -193,13 +217,14 @@ def _values(file: Hdf5File) -> Any:
 
 
 def _widths(widths: Mapping[str, int]) -> tuple[int, int]:
+    """Return `numb_fparam` and `numb_aparam`."""
     return widths.get("fparam", 0), widths.get("aparam", 0)
 
 
 @lru_cache(4096)
-def _layout(n_atoms: int, contents: int, numb_fparam: int, numb_aparam: int) -> list[tuple[str, int, int]]:
-    """Where each field starts and stops within a frame's values."""
+def _layout(n_atoms: int, contents: int, numb_fparam: int, numb_aparam: int) -> list[_Span]:
+    """Return the spans of the fields of a frame, in their order."""
     shapes = frame_shapes(n_atoms, numb_fparam, numb_aparam)
     sizes = {"atype": n_atoms} | {name: math.prod(shapes[name]) for name in FIELDS if contents & BIT[name]}
     stops = accumulate(sizes.values())
-    return [(name, stop - size, stop) for (name, size), stop in zip(sizes.items(), stops, strict=True)]
+    return [_Span(name, stop - size, stop) for (name, size), stop in zip(sizes.items(), stops, strict=True)]

@@ -17,20 +17,20 @@ import numpy as np
 from ase.units import GPa
 from dpdata.formats.vasp import outcar, xml
 
-from dptrain.data.readers.dft_steps import (
+from dptrain.data.faults import cause
+from dptrain.data.readers.file_kinds import open_bytes
+from dptrain.data.readers.parsed import (
     CUT_SHORT,
     MACHINE_LEARNED,
     NO_FORCES,
     UNCONVERGED,
     LeftOut,
+    ParsedFrame,
     Remark,
     Steps,
-    dft_entry,
+    dft_frame,
     elements_of_atoms,
 )
-from dptrain.data.readers.file_kinds import open_bytes
-from dptrain.data.readers.label_keys import Entry
-from dptrain.data.source import cause
 from dptrain.errors import UserError
 
 # dpdata checks what it reads with assertions, and otherwise fails wherever a number is missing.
@@ -66,12 +66,13 @@ class _Run:
 
     def machine_learned(self, *, before_ab_initio: bool) -> list[LeftOut]:
         """Return the steps since the last ab initio one."""
-        own_predictions = int(before_ab_initio and self.predicts_first)
+        own_predictions = 1 if before_ab_initio and self.predicts_first else 0
         count = max(0, self.n_predictions - own_predictions - self.n_steps)
         self.n_steps += count
         return [LeftOut(MACHINE_LEARNED)] * count
 
     def end(self) -> Steps:
+        """Yield the last machine-learned steps, and a remark if the run did not finish."""
         yield from self.machine_learned(before_ab_initio=False)
         if not self.finished:
             yield CUT_SHORT
@@ -85,7 +86,8 @@ def read_outcar(path: Path, *, free_energy: bool) -> Steps:
     """
     run: _Run | None = None
     lines: list[str] = []  # since the run or the latest electronic iteration began
-    earlier_steps = iterations = 0
+    earlier_steps = 0
+    iterations = 0
     with io.TextIOWrapper(open_bytes(path), encoding="utf-8", errors="replace") as file:
         for line in file:
             if line.startswith(" vasp.") or (run is not None and line.startswith(" POTCAR:")):
@@ -127,6 +129,7 @@ def read_outcar(path: Path, *, free_energy: bool) -> Steps:
 
 
 def _run_of(head: list[str], path: Path) -> tuple[_Run, list[Remark]]:
+    """Parse the head of an OUTCAR, and return dpdata's warnings about it as remarks."""
     # VASP 6.3 and earlier omit the TITEL of a repeated potential. Without TITELs dpdata reads the POTCAR
     # lines, which name every potential twice.
     if sum("POTCAR:" in line for line in head) > 2 * sum("TITEL" in line for line in head):
@@ -147,7 +150,7 @@ def _run_of(head: list[str], path: Path) -> tuple[_Run, list[Remark]]:
 
 def _outcar_step(
     lines: list[str], run: _Run, place: str, converged: bool, free_energy: bool
-) -> Entry | LeftOut | UserError:
+) -> ParsedFrame | LeftOut | UserError:
     """Parse the lines from a step's last electronic iteration to its energy(sigma->0)."""
     text = _OVERFLOWED_STRESS.sub("in kB" + " nan" * 6, _TOUCHING_MINUS.sub(" -", "".join(lines)))
     try:
@@ -158,7 +161,7 @@ def _outcar_step(
             return LeftOut(NO_FORCES if converged else UNCONVERGED)
         if not cell:
             raise ValueError("it has no cell")
-        entry = dft_entry(
+        parsed = dft_frame(
             run.elements,
             positions,
             cell[-3:],
@@ -168,7 +171,7 @@ def _outcar_step(
         )
     except _PARSE_ERRORS as error:
         return _damaged(place, error) if converged else LeftOut(UNCONVERGED)
-    return entry if converged else LeftOut(UNCONVERGED, entry)
+    return parsed if converged else LeftOut(UNCONVERGED, parsed)
 
 
 def read_vasprun(path: Path, *, free_energy: bool) -> Steps:
@@ -184,7 +187,7 @@ def read_vasprun(path: Path, *, free_energy: bool) -> Steps:
         elif section.tag == "atominfo":
             try:
                 names, atom_types = xml.analyze_atominfo(section)
-                elements = elements_of_atoms(names, [kind - 1 for kind in atom_types])
+                elements = elements_of_atoms(names, [number - 1 for number in atom_types])
             except _PARSE_ERRORS as error:
                 raise _damaged(f"{path}: the list of atoms", error) from error
         elif section.tag == "structure" and "name" not in section.attrib:
@@ -227,7 +230,8 @@ def _sections(path: Path) -> Iterator[ElementTree.Element | Remark]:
 
 def _vasprun_step(
     step: ElementTree.Element, elements: list[str], parameters: ElementTree.Element, free_energy: bool
-) -> Entry | LeftOut:
+) -> ParsedFrame | LeftOut:
+    """Parse one <calculation>."""
     if step.find("varray[@name='forces']") is None or step.find("energy/i[@name='e_fr_energy']") is None:
         return LeftOut(NO_FORCES)
     if not (iterations := step.findall("scstep")):
@@ -240,14 +244,14 @@ def _vasprun_step(
     if not free_energy:
         # VASP 5 writes a wrong e_0_energy for the step. That of the last iteration lacks dispersion terms,
         # as does the free energy beside it.
-        energy += _number(iterations[-1], "energy/i[@name='e_0_energy']") - _number(
-            iterations[-1], "energy/i[@name='e_fr_energy']"
-        )
+        last_extrapolated = _number(iterations[-1], "energy/i[@name='e_0_energy']")
+        last_free = _number(iterations[-1], "energy/i[@name='e_fr_energy']")
+        energy += last_extrapolated - last_free
     pressure = None
     if kilobars is not None:  # its two triangles differ by numerical noise
         pressure = (np.triu(kilobars) + np.triu(kilobars, 1).T) * (0.1 * GPa)
-    entry = dft_entry(elements, fractions @ cell, cell, energy=energy, forces=forces, pressure=pressure)
-    return entry if converged else LeftOut(UNCONVERGED, entry)
+    parsed = dft_frame(elements, fractions @ cell, cell, energy=energy, forces=forces, pressure=pressure)
+    return parsed if converged else LeftOut(UNCONVERGED, parsed)
 
 
 def _number(element: ElementTree.Element, query: str) -> float:

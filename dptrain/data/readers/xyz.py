@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dptrain.config.findings import shortened
+from dptrain.data.faults import cause
 from dptrain.data.readers.file_kinds import DECOMPRESSION_ERRORS, open_bytes
-from dptrain.data.readers.label_keys import Entry
-from dptrain.data.source import cause
+from dptrain.data.readers.parsed import ParsedFrame
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 
@@ -67,7 +67,7 @@ class Line(NamedTuple):
     text: str
 
 
-def read_xyz(path: Path, *, labels: bool) -> Iterator[Entry | UserError]:
+def read_xyz(path: Path, *, labels: bool) -> Iterator[ParsedFrame | UserError]:
     """Yield each frame, or what is wrong with it. A wrong count of atoms spoils only its own frame.
 
     Args:
@@ -79,9 +79,9 @@ def read_xyz(path: Path, *, labels: bool) -> Iterator[Entry | UserError]:
             for frame, block in enumerate(_frames(file)):
                 place = f"{path}, line {block[0].number}: frame {frame}"
                 try:
-                    comment, rows = _divided(block, place)
+                    comment, rows = _comment_and_atoms(block, place)
                     info = _keys(comment, labels=labels) if "=" in comment else {}
-                    yield _entry(info, _columns(info, rows, path, frame, labels=labels))
+                    yield _parsed_frame(info, _columns(info, rows, path, frame, labels=labels))
                 except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
                     yield UserError(f"{place} is not valid extended XYZ: {cause(error)}.")
                 except UserError as error:
@@ -135,7 +135,7 @@ def _header_length(block: list[Line]) -> int:
 def _blocks(file: Iterable[str]) -> Iterator[list[Line]]:
     """Yield the lines that are not blank, from one count of atoms to the next."""
     block: list[Line] = []
-    room = 0
+    room = 0  # the lines of a whole frame, as its count gives them
     try:
         for number, line in enumerate(file, 1):
             if line.isspace():
@@ -157,7 +157,7 @@ def _blocks(file: Iterable[str]) -> Iterator[list[Line]]:
         yield block
 
 
-def _divided(block: list[Line], place: str) -> tuple[str, list[Line]]:
+def _comment_and_atoms(block: list[Line], place: str) -> tuple[str, list[Line]]:
     """Return a frame's line of keys, and the lines of its atoms."""
     number, first = block[0]
     if number == 1 and "\0" in first:
@@ -207,7 +207,7 @@ def _keys(comment: str, *, labels: bool) -> dict[str, Any]:
 
 
 def _hides_pairs(pair: re.Match[str]) -> bool:
-    """Whether a value opens a quote or bracket that leaves it unclear where the later pairs begin."""
+    """Return whether a value opens a quote or bracket that leaves it unclear where the later pairs begin."""
     if not pair["value"]:
         return False
     if pair["enclosed"]:  # it may have been closed by the quote that opens a later value
@@ -229,6 +229,7 @@ def _value(text: str) -> Any:
 
 
 def _reals(words: Iterable[str]) -> Floats:
+    """Parse numbers, whose exponents may be Fortran's."""
     line = " ".join(words).translate(_FORTRAN_EXPONENTS)
     return np.loadtxt([line], comments=None, ndmin=1)
 
@@ -239,13 +240,13 @@ def _columns(
     """Return the values of the atoms by the names in `Properties`, each as (atoms, width)."""
     parts = str(info.get("properties", _PLAIN_COLUMNS)).split(":")
     names = parts[::3]
-    names = [name if (usual := _OWN_COLUMNS.get(name.lower(), name)) in names else usual for name in names]
+    names = [_usual_name(name, names) for name in names]
     kinds = [kind.upper() for kind in parts[1::3]]
     widths = [int(width) for width in parts[2::3]]
     if len(parts) % 3 or len(set(names)) < len(names) or min(widths) < 1 or set(kinds) - set("RISL"):
         raise ValueError("Properties should name each column once, as in species:S:1:pos:R:3:forces:R:3")
 
-    table = [line.split() for _, line in rows]
+    table = [row.text.split() for row in rows]
     width = sum(widths)
     is_plain = "properties" not in info
     for (number, _), words in zip(rows, table, strict=True):
@@ -278,6 +279,12 @@ def _columns(
     return arrays
 
 
+def _usual_name(name: str, names: list[str]) -> str:
+    """Return the specification's name for a column, unless another column has that name."""
+    usual = _OWN_COLUMNS.get(name.lower(), name)
+    return name if usual in names else usual
+
+
 def _check_numbers(
     name: str, values: list[tuple[str, ...]], rows: list[Line], path: Path, frame: int
 ) -> None:
@@ -292,7 +299,8 @@ def _check_numbers(
             ) from error
 
 
-def _entry(info: dict[str, Any], arrays: dict[str, Any]) -> Entry:
+def _parsed_frame(info: dict[str, Any], arrays: dict[str, Any]) -> ParsedFrame:
+    """Take the elements, positions and cell out of a frame's keys and columns."""
     from ase.data import chemical_symbols
 
     if "pos" not in arrays or not arrays.keys() & {"species", "Z"}:
@@ -313,4 +321,4 @@ def _entry(info: dict[str, Any], arrays: dict[str, Any]) -> Entry:
         raise ValueError("Lattice should be three vectors of three numbers")
     # Flat or nested, the numbers go vector after vector. Three alone are the diagonal.
     cell = np.diag(cell) if cell.shape == (3,) else cell.reshape(3, 3)
-    return Entry(elements, arrays.pop("pos"), cell, np.broadcast_to(pbc.astype(bool), 3), info, arrays)
+    return ParsedFrame(elements, arrays.pop("pos"), cell, np.broadcast_to(pbc.astype(bool), 3), info, arrays)

@@ -1,12 +1,15 @@
-"""What the readers of DFT output yield: a frame for each ionic step, or the reason why it is left out."""
+"""What the parsers of XYZ, `.traj` and DFT output yield: each frame, or the reason why it is left out.
+
+The helpers that the parsers of DFT output share are here too.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dptrain.data.readers.label_keys import Entry
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 
@@ -24,11 +27,27 @@ DFT_KEYS = {
 }
 
 
+class ParsedFrame(NamedTuple):
+    """A frame as a file has it, before its labels are looked for.
+
+    Attributes:
+        info: The values of the whole frame, under the file's keys.
+        arrays: The values of its atoms, under the file's names of columns.
+    """
+
+    elements: list[str]
+    positions: Floats
+    cell: Floats
+    pbc: NDArray[np.bool_]
+    info: dict[str, Any]
+    arrays: dict[str, Any]
+
+
 class LeftOut(NamedTuple):
-    """A step whose labels are no reference. `entry` serves the commands that need only its structure."""
+    """A step whose labels are no reference. `parsed` serves the commands that need only its structure."""
 
     reason: str
-    entry: Entry | None = None
+    parsed: ParsedFrame | None = None
 
 
 class Remark(NamedTuple):
@@ -37,7 +56,9 @@ class Remark(NamedTuple):
     text: str
 
 
-Steps = Iterator[Entry | LeftOut | Remark | UserError]
+Step = ParsedFrame | LeftOut | Remark | UserError
+"""One result of a parser. An error stands for a damaged frame, after which the parser goes on."""
+Steps = Iterator[Step]
 
 CUT_SHORT = Remark("The run did not finish or its output is cut short, so only complete steps are read")
 
@@ -51,10 +72,10 @@ def elements_of_atoms(names: Iterable[Any], atom_types: Iterable[int]) -> list[s
     for name in map(str, names):
         symbol = re.match(r"[A-Z][a-z]?(?![A-Za-z])", name)
         elements.append(symbol[0] if symbol else name)
-    return [elements[kind] for kind in atom_types]
+    return [elements[atom_type] for atom_type in atom_types]
 
 
-def dft_entry(
+def dft_frame(
     elements: list[str],
     positions: Any,
     cell: Any,
@@ -63,7 +84,7 @@ def dft_entry(
     forces: Any,
     pressure: Floats | None = None,
     pbc: Any = True,
-) -> Entry:
+) -> ParsedFrame:
     """Return a step as a frame, in eV and Å.
 
     Args:
@@ -75,4 +96,4 @@ def dft_entry(
     if pressure is not None and np.any(pbc) and not np.isnan(pressure).any():
         info["virial"] = abs(np.linalg.det(cell)) * pressure
     arrays = {} if forces is None else {"forces": np.array(forces, np.float64)}
-    return Entry(elements, np.array(positions, np.float64), cell, np.broadcast_to(pbc, 3), info, arrays)
+    return ParsedFrame(elements, np.array(positions, np.float64), cell, np.broadcast_to(pbc, 3), info, arrays)
