@@ -23,6 +23,7 @@ SHARED = (DescriptorBase, DataConfig)
 
 
 def code(names: Iterable[str]) -> str:
+    """Return the names as a list of Markdown code spans."""
     return ", ".join(f"`{name}`" for name in names)
 
 
@@ -35,43 +36,47 @@ dptrain reads the input of DeePMD-kit 3.2.0, with its key names, aliases and def
 
 | Topic | Rule |
 | --- | --- |
-| Format | JSON (`.json`) or YAML (`.yaml`, `.yml`), in UTF-8. In YAML, `1e-3` is a number, and the entries \
-of `type_map` and `systems` are always names, `No` and `001` included. |
+| Format | JSON (`.json`) or YAML (`.yaml`, `.yml`), in UTF-8. In YAML, `1e-3` is a number. The entries \
+of `type_map` and `systems` are always read as names, even `No` and `001`. |
 | Comments | `$schema` and the keys that start with `_` are dropped. |
 | Numbers | `1e6` is a valid integer. NaN, infinities and booleans are not numbers. In YAML, `010` is ten. |
 | Unknown and repeated keys | Refused, and so is a key given beside its alias. A key may be repeated with \
 the same value. |
-| Keys without effect | Accepted and left out of `out.json`, with a line in the log unless they have their \
+| Keys without effect | Accepted, and left out of `out.json`. The log names each one that is not at its \
 default. |
 | Keys of missing features | Refused, unless they are null or have the value that turns the feature off. |
 | Limits | See [limits.md](limits.md). |
 | Activations | {code(ACTIVATIONS)}, and `silut` or `custom_silu` with an optional threshold (`silut:10.0`; \
 3.0 if left out). Case does not matter. |
-| Capacities (`sel`, `nsel`, `e_sel`, …) | `"auto:RATIO"` is the largest neighbour count in the training \
-data times the ratio ({AUTO_RATIO} for `"auto"`), rounded up to a multiple of 4 and never below the count. \
-A number below the count is raised as `"auto"` would, unless `model.truncate_neighbors` is set. |
+| Capacities (`sel`, `nsel`, `e_sel`, …) | `"auto:RATIO"` multiplies the largest neighbour count in the \
+training data by the ratio, and `"auto"` by {AUTO_RATIO}. The result is rounded up to a multiple of 4, and \
+is never below the count. A number below the count is raised to what `"auto"` would give, unless \
+`model.truncate_neighbors` is set. |
 | Several tasks | `model.model_dict`, `shared_dict`, `loss_dict`, `training.data_dict`, `model_prob` and \
 `num_epoch_dict` are in [fine-tuning.md](fine-tuning.md#several-tasks). |
 | Loss terms | A term is on only if both its `start_pref` and its `limit_pref` are above 0. |
-| Old layouts | Under `training`, `warmup_*` move to `learning_rate`, and `opt_type` and the optimiser's \
-options move to `optimizer`. If `training.systems` is given, it moves to `training_data` with `batch_size`, \
-`auto_prob` and `sys_probs`, and `decay_rate` sets `stop_lr`. The keys of an input of DeePMD-kit 0, which \
-has `use_smooth` and no sections, move to their sections. |
+| Old layouts | Keys that older versions had under `training` are moved: `warmup_*` to `learning_rate`, and \
+`opt_type` with the optimiser's options to `optimizer`. An input with `training.systems` is of version 1. \
+That key, `batch_size`, `auto_prob` and `sys_probs` move to `training_data`, and `decay_rate` sets \
+`stop_lr`. An input with `use_smooth` and no sections is of version 0, and its keys move to today's \
+sections. |
 """
 
 
 def subsections(annotation: Any) -> list[type[Section]]:
+    """List the sections that a field with this annotation may hold."""
     members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     return [member for member in members if inspect.isclass(member) and issubclass(member, Section)]
 
 
 def accepted(annotation: Any, metadata: list[Any]) -> str:
-    """The values of a field, in the words of its error messages."""
+    """Describe the values of a field, in the words of its error messages."""
     if expected := [item.words for item in metadata if isinstance(item, Expect)]:
         return expected[-1]
     if subsections(annotation):
         return "a table"
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         return accepted(arguments[0], list(arguments[1:]))
     if origin is Literal:
@@ -82,13 +87,14 @@ def accepted(annotation: Any, metadata: list[Any]) -> str:
 
 
 def default(field: FieldInfo) -> str:
+    """Return a field's entry in the column of defaults."""
     if field.is_required():
         return "required"
     return "`{}`" if field.default_factory else f"`{json.dumps(field.default)}`"
 
 
 def table(section: type[Section], inherited: type[Section]) -> list[str]:
-    """The keys of `section`, without those that it has unchanged from `inherited`."""
+    """Return the table of a section's keys, without those that it has unchanged from `inherited`."""
     lines = ["| Key | Default | Values | Meaning |", "| --- | --- | --- | --- |"]
     for name, field in section.model_fields.items():
         if name in inherited.model_fields and inherited.model_fields[name].description == field.description:
@@ -97,14 +103,14 @@ def table(section: type[Section], inherited: type[Section]) -> list[str]:
         if name == "type" and section is DescriptorBase:
             continue
         values = code(section.type_names()) if name == "type" else accepted(field.annotation, field.metadata)
-        needed = name == "type" and issubclass(section, DescriptorBase)
-        lines.append(
-            f"| {names} | {'required' if needed else default(field)} | {values} | {field.description} |"
-        )
+        selects_descriptor = name == "type" and issubclass(section, DescriptorBase)
+        if_left_out = "required" if selects_descriptor else default(field)
+        lines.append(f"| {names} | {if_left_out} | {values} | {field.description} |")
     return lines + [f"| `{name}` | | true or false | {text} |" for name, text in section.folded.items()]
 
 
 def foreign_keys(section: type[Section]) -> list[str]:
+    """Return the paragraphs on the keys that a section accepts without effect, and on those it refuses."""
     inert: dict[str, list[str]] = {}
     refused: dict[str, list[str]] = {}
     for name, rule in section.foreign.items():
@@ -115,16 +121,19 @@ def foreign_keys(section: type[Section]) -> list[str]:
         else:
             off = f"`{json.dumps(rule.default)}`"
             refused.setdefault(rule.feature, []).append(f"`{name}` unless {off}")
-    if others := OTHER_DESCRIPTORS if section is DescriptorBase else section.other_types:
-        refused["other values of `type`"] = [code(others)]
-    return [
-        f"\n**{title}:** " + "; ".join(f"{', '.join(names)} ({why})" for why, names in groups.items()) + "."
-        for title, groups in (("No effect", inert), ("Refused", refused))
-        if groups
-    ]
+    other_types = OTHER_DESCRIPTORS if section is DescriptorBase else section.other_types
+    if other_types:
+        refused["other values of `type`"] = [code(other_types)]
+
+    paragraphs = []
+    for title, names_by_reason in (("No effect", inert), ("Refused", refused)):
+        if groups := [f"{', '.join(names)} ({reason})" for reason, names in names_by_reason.items()]:
+            paragraphs.append(f"\n**{title}:** {'; '.join(groups)}.")
+    return paragraphs
 
 
 def chapter(section: type[Section], inherited: type[Section] = Section) -> list[str]:
+    """Return the lines on a section, followed by those on the sections inside it."""
     title = f"`{section.place}`" if section.place else "Top level"
     if inherited is DescriptorBase:
         title += f": {section.model_fields['type'].default}"
@@ -143,6 +152,7 @@ def chapter(section: type[Section], inherited: type[Section] = Section) -> list[
 
 
 def render() -> str:
+    """Return the whole page."""
     return INTRODUCTION + "\n".join(chapter(Input)) + "\n"
 
 

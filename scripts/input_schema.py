@@ -1,7 +1,7 @@
 """Write docs/input.schema.json, for editors, from dptrain/config. Run it after changing a key.
 
-It knows keys, aliases and kinds of value, and must pass every input with sections that dptrain takes. Rules
-between keys are left to dptrain.
+The schema knows keys, aliases and kinds of value, and leaves the rules between keys to dptrain. It must pass
+every input that dptrain takes, apart from those of DeePMD-kit 0, which have no sections.
 """
 
 import inspect
@@ -25,8 +25,8 @@ Schema = dict[str, Any]
 NULL = {"type": "null"}
 COMMENTS = {r"^(_|\$schema$)": {}}
 
-# What validators turn into a key's own type, which pydantic cannot tell.
-ALSO: dict[str, Schema] = {
+# The further values that a key takes because a validator converts them. pydantic's schema lacks these.
+CONVERTED_VALUES: dict[str, Schema] = {
     "systems": {"type": "string"},
     "precision": {"const": "default"},
     "ln_eps": NULL,
@@ -40,11 +40,13 @@ ALSO: dict[str, Schema] = {
 
 
 def table(properties: Schema, **rest: Any) -> Schema:
+    """Return the schema of a table that has only these keys, and comments."""
     closed = {"patternProperties": COMMENTS, "additionalProperties": False}
     return {"type": "object", **rest, "properties": properties, **closed}
 
 
 def by_name(value: Schema, description: str) -> Schema:
+    """Return the schema of a table whose keys are the user's, such as the names of tasks."""
     named = {"patternProperties": COMMENTS, "additionalProperties": value}
     return {"description": description, "type": ["object", "null"], **named}
 
@@ -53,13 +55,14 @@ def reference(name: str) -> Schema:
     return {"$ref": f"#/definitions/{name}"}
 
 
-class Generator:
-    """Refers to sections, and keeps them in `sections` as tables of all the keys that they take."""
+class SectionSchemaGenerator:
+    """Makes the schemas of sections, and collects them in `sections` by the names of their classes."""
 
     def __init__(self) -> None:
         self.sections: dict[str, Schema] = {}
 
     def section(self, section: type[Section]) -> Schema:
+        """Add a section with all the keys that it takes, and return a reference to it."""
         if section.__name__ not in self.sections:
             keys = {name: self.field(name, field) for name, field in section.model_fields.items()}
             if "type" in keys:
@@ -77,6 +80,7 @@ class Generator:
         return reference(section.__name__)
 
     def field(self, name: str, field: FieldInfo) -> Schema:
+        """Return the schema of one key, with its description."""
         members = get_args(field.annotation) or (field.annotation,)
         if field.annotation == DescriptorConfig:
             schema = self.descriptor()
@@ -84,15 +88,17 @@ class Generator:
             inner = self.section(members[0])
             schema = {"if": NULL, "else": inner} if type(None) in members else {"allOf": [inner]}
         else:
-            schema = TypeAdapter(field.rebuild_annotation()).json_schema(schema_generator=Values)
-            if name in ALSO:
-                schema = {"anyOf": [schema, ALSO[name]]}
+            schema = TypeAdapter(field.rebuild_annotation()).json_schema(
+                schema_generator=ValueSchemaGenerator
+            )
+            if name in CONVERTED_VALUES:
+                schema = {"anyOf": [schema, CONVERTED_VALUES[name]]}
             if not field.is_required() and field.default_factory is None:
                 schema["default"] = field.default
         return {"description": field.description, **schema}
 
     def descriptor(self) -> Schema:
-        """`type` picks the keys. A union would complain once for each descriptor."""
+        """Return a schema in which `type` picks the keys. A union would complain once for each descriptor."""
         kinds = get_args(DescriptorConfig)
         choices = [
             {
@@ -106,6 +112,7 @@ class Generator:
 
     @staticmethod
     def foreign(rule: Inert | Unsupported) -> Schema:
+        """Return the schema of a key of DeePMD-kit that dptrain does not use."""
         if isinstance(rule, Inert):
             return {"description": f"No effect: {rule.reason}.", "doNotSuggest": True}
         refusal = f"dptrain does not support {rule.feature}."
@@ -115,50 +122,53 @@ class Generator:
         return {"description": refusal, "enum": off, "doNotSuggest": True}
 
 
-class Values(GenerateJsonSchema):
-    """The schema of a key that is not a section."""
+class ValueSchemaGenerator(GenerateJsonSchema):
+    """Makes the schema of a key that is not a section."""
 
     def generate_inner(self, schema: Any) -> Schema:
-        """pydantic leaves the bounds that follow a validator under its own names."""
+        """Give JSON Schema's names to the bounds that follow a validator, where pydantic leaves its own."""
         result = super().generate_inner(schema)
         for theirs, standard in self.ValidationsMapping.numeric.items():
             if theirs in result:
                 result[standard] = result.pop(theirs)
-        # Those of 64-bit integers would only be noise.
+        # The bounds of 64-bit integers would only be noise.
         return {key: value for key, value in result.items() if value not in (2**63, -(2**63))}
 
     def dict_schema(self, schema: Any) -> Schema:
-        """A table of values may hold comments too."""
+        """Let a table of values hold comments too."""
         result = super().dict_schema(schema)
         return result | {"patternProperties": result.get("patternProperties", {}) | COMMENTS}
 
 
 def add_old_layouts(keys: dict[str, Schema]) -> None:
-    """The keys that `legacy.modernise` moves out of `training`."""
-    moved = {name: keys["DataConfig"][name] for name in legacy._V1_DATA_KEYS}
-    moved |= {name: keys["LearningRateConfig"][name] for name in legacy._WARMUP_KEYS}
-    moved |= {name: keys["OptimizerConfig"].get(name, {}) for name in legacy._OPTIMIZER_KEYS}
+    """Add the keys that `legacy.modernise` moves out of `training`."""
+    moved = {name: keys["DataConfig"][name] for name in legacy.V1_DATA_KEYS}
+    moved |= {name: keys["LearningRateConfig"][name] for name in legacy.WARMUP_KEYS}
+    moved |= {name: keys["OptimizerConfig"].get(name, {}) for name in legacy.OPTIMIZER_KEYS}
     moved["opt_type"] = keys["OptimizerConfig"]["type"]
     keys["TrainingConfig"] |= {name: schema | {"doNotSuggest": True} for name, schema in moved.items()}
 
 
 def add_tasks(keys: dict[str, Schema]) -> None:
-    """The keys that `multi_task.take_apart` deals out."""
-    model, training, number = keys["ModelConfig"], keys["TrainingConfig"], {"type": "number", "minimum": 0}
-    for name in multi_task._SHAREABLE:  # a string names an entry of shared_dict
+    """Add the keys of a multi-task input, which `multi_task.split_tasks` reads."""
+    model = keys["ModelConfig"]
+    training = keys["TrainingConfig"]
+    number = {"type": "number", "minimum": 0}
+    for name in multi_task.SHAREABLE_PARTS:  # a string names an entry of shared_dict
         own = dict(model[name])
         model[name] = {"description": own.pop("description"), "if": {"type": "string"}, "else": own}
     model["model_dict"] = by_name(reference("ModelConfig"), "A model section for each of several tasks.")
     model["shared_dict"] = by_name({"type": ["object", "array"]}, "Parts that several tasks name.")
     keys["Input"]["loss_dict"] = by_name(reference("LossConfig"), "A loss section for each task.")
-    data = table({name: training[name] for name in multi_task._PER_TASK})
+    data = table({name: training[name] for name in multi_task.DATA_DICT_KEYS})
     training["data_dict"] = by_name(data, "The data of each task.")
     training["model_prob"] = by_name(number, "The weight with which a step draws each task.")
     training["num_epoch_dict"] = by_name(number, "Epochs for each task.")
 
 
 def render() -> str:
-    generator = Generator()
+    """Return the text of the whole file."""
+    generator = SectionSchemaGenerator()
     generator.section(Input)
     keys = {name: schema["properties"] for name, schema in generator.sections.items()}
     add_old_layouts(keys)

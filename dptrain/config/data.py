@@ -15,26 +15,32 @@ from dptrain.config.virials import ShearOrder, StressUnit, VirialSign
 
 PROBABILITY_TOLERANCE = 1e-6
 KEYED_LABELS = ("energy", "force", "virial", "stress")
+"""The labels for which `label_keys` can name a key."""
+SET_PREFIX: ForeignKeys = {"set_prefix": Inert("every set.* folder is read")}
 
 
 def _listed(systems: Any) -> Any:
+    """Turn a single path into a list of one."""
     return [systems] if isinstance(systems, str) else systems
 
 
 def _atoms_for_mix(size: Any) -> Any:
-    """DeePMD-kit's "mix:N" fills a batch with up to N atoms, as "atoms:N" does."""
+    """Rewrite DeePMD-kit's "mix:N" as "atoms:N". Both fill a batch with up to N atoms."""
     return re.sub("^mix:", "atoms:", size) if isinstance(size, str) else size
 
 
 def _one_tensor(keys: dict[str, str]) -> dict[str, str]:
+    """Refuse label keys that name both a virial and a stress."""
     if keys.keys() >= {"virial", "stress"}:
         raise ValueError("virial and stress are one label; give the key of one")
     return keys
 
 
 def _auto_prob(style: str) -> str:
+    """Check the value of `auto_prob`, and return it without white space."""
     name, *blocks = "".join(style.split()).split(";")
-    if name != "prob_sys_size" and (name != "prob_uniform" or blocks):
+    is_known = name == "prob_sys_size" or (name == "prob_uniform" and not blocks)
+    if not is_known:
         guess = nearest(name, ["prob_sys_size", "prob_uniform"])
         hint = f'; did you mean "{guess}"?' if guess and guess != name else ""
         raise ValueError(
@@ -42,10 +48,10 @@ def _auto_prob(style: str) -> str:
         )
     weights = []
     for block in blocks:
-        match = re.fullmatch(rf"([0-9]+):([0-9]+):({NUMBER})", block)
-        if not match or int(match[1]) >= int(match[2]):
+        match = re.fullmatch(rf"(?P<start>[0-9]+):(?P<end>[0-9]+):(?P<weight>{NUMBER})", block)
+        if not match or int(match["start"]) >= int(match["end"]):
             raise ValueError(f'the block "{block}" must be START:END:WEIGHT, with START < END and WEIGHT ≥ 0')
-        weights.append(float(match[3]))
+        weights.append(float(match["weight"]))
     if blocks and not any(weights):
         raise ValueError("needs a block with a weight above 0")
     return ";".join([name, *blocks])
@@ -74,8 +80,6 @@ LabelKeys = Annotated[
 FramesBySystem = Annotated[dict[str, list[Count]], Expect('a table such as {"data/water": [4, 17]}')]
 AutoProb = Annotated[str, Expect("a string"), AfterValidator(_auto_prob)]
 
-SET_PREFIX: ForeignKeys = {"set_prefix": Inert("every set.* folder is read")}
-
 
 class DataConfig(Section):
     """Where frames come from, and how batches are drawn from them."""
@@ -87,48 +91,54 @@ class DataConfig(Section):
     }
 
     systems: Annotated[Systems, FreeOnResume] = Field(
-        description="Files, folders to search for systems, or globs of either."
+        description="The data: files, folders to search for systems, or glob patterns of either."
     )
     rglob_patterns: Annotated[Patterns | None, FreeOnResume] = Field(
-        None, description="Keep only systems that match one of these."
+        None, description="Keep only the systems that match one of these patterns."
     )
     batch_size: BatchSize = Field(
         "auto",
-        description="Frames in a batch; a list has one entry per system. auto:N is the fewest frames with at "
-        "least N atoms (auto: 32), max:N the most with at most N, and filter:N also drops larger systems. "
-        "mixed:N takes N frames from any systems; atoms:N (or mix:N) and edges:N (dptrain only) as many as "
-        "fit in N.",
+        description="Number of frames in a batch. A list has one entry for each system. auto:N takes the "
+        "fewest frames that have at least N atoms, and auto means auto:32. max:N takes the most frames that "
+        "have at most N atoms, and filter:N also drops the systems whose frames are larger. mixed:N takes N "
+        "frames from any systems. atoms:N (or mix:N) takes as many frames from any systems as fit in N "
+        "atoms, and edges:N (dptrain only) as many as fit in N edges.",
     )
     auto_prob: AutoProb = Field(
         "prob_sys_size",
-        description="Draw systems by their number of batches (prob_sys_size) or equally (prob_uniform). "
-        "prob_sys_size;0:2:0.7;2:5:0.3 gives systems 0 and 1 together 70%, and systems 2 to 4 the rest.",
+        description="How often each system is drawn: in proportion to its number of batches (prob_sys_size), "
+        "or equally (prob_uniform). prob_sys_size;0:2:0.7;2:5:0.3 gives 70% to systems 0 and 1 together, "
+        "and 30% to systems 2 to 4.",
     )
     sys_probs: Numbers | None = Field(
-        None, description="Probability of each system, overriding auto_prob. Negative entries share the rest."
+        None,
+        description="Probability of each system. It overrides auto_prob. Systems with a negative entry share "
+        "the probability that is left.",
     )
     exclude_frames: Annotated[FramesBySystem, FreeOnResume, ComparedWhole] = Field(
-        {}, description="dptrain only. Frames to leave out, by their folder or file; they count from 0."
+        {},
+        description="dptrain only. For each folder or file, the indices of the frames to leave out. Frames "
+        "count from 0.",
     )
     label_keys: Annotated[LabelKeys, ComparedWhole] = Field(
         {},
-        description="dptrain only. The keys that hold the labels in XYZ, .traj and VASP files. Of "
-        "several keys with commas between them, the first that a frame has counts.",
+        description="dptrain only. The keys that hold the labels in XYZ, .traj and VASP files. A label may "
+        "have several keys, with commas between them; each frame then uses the first that it has.",
     )
     stress_unit: Annotated[StressUnit | None, FreeOnResume] = Field(
         None,
-        description="dptrain only. The unit of the stresses in XYZ and .traj files. Without it they are in "
-        "eV/Å³, and very large ones stop the run.",
+        description="dptrain only. The unit of the stresses in XYZ and .traj files. If it is not given, they "
+        "are read as eV/Å³, and very large ones stop the run.",
     )
     virial_sign: Annotated[VirialSign | None, FreeOnResume] = Field(
         None,
-        description="dptrain only. opposite turns the sign of the stresses and virials. as_given confirms it "
-        "against the forces.",
+        description="dptrain only. opposite flips the sign of the stresses and virials. as_given keeps their "
+        "sign, even if the check against the forces doubts it.",
     )
     shear_order: Annotated[ShearOrder | None, FreeOnResume] = Field(
         None,
-        description="dptrain only. The shear terms that the data holds in the places of yz, xz and xy. "
-        '"yz xz xy" confirms the order against the forces.',
+        description='dptrain only. The shear terms that the data holds in the places of yz, xz and xy. "yz '
+        'xz xy" keeps their order, even if the check against the forces doubts it.',
     )
 
     def problems(self) -> Problems:
@@ -143,15 +153,15 @@ class DataConfig(Section):
 
 
 class ValidationDataConfig(DataConfig):
-    """Frames that are not trained on, whose errors stand beside the training errors."""
+    """Frames that are not trained on. The learning curve shows their errors beside the training errors."""
 
     place: ClassVar[str] = "training.validation_data"
     aliases: ClassVar[dict[str, str]] = DataConfig.aliases | {"numb_batch": "numb_btch"}
     foreign: ClassVar[ForeignKeys] = SET_PREFIX
 
     systems: Annotated[AnySystems, FreeOnResume] = Field(
-        [], description="As for training. Left out with validation_fraction."
+        [], description="The data, given as in training_data. Leave it out if validation_fraction is set."
     )
     numb_btch: Annotated[Size, AtMost(1_000_000)] = Field(
-        1, description="Batches averaged for each row of the learning curve."
+        1, description="Number of batches whose errors are averaged for each row of the learning curve."
     )

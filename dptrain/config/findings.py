@@ -21,16 +21,17 @@ _PLAIN_WORDS = {
 
 
 def shown(value: object) -> str:
-    """A value as the user would write it in JSON, cut short if it is long."""
+    """Return a value as the user would write it in JSON, cut short if it is long."""
     return shortened(json.dumps(value, default=str, ensure_ascii=False))
 
 
 def shortened(text: str) -> str:
+    """Cut a text to the length that a message has room for."""
     return text if len(text) <= MAX_SHOWN_CHARACTERS else text[: MAX_SHOWN_CHARACTERS - 1] + "…"
 
 
 def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The known spelling that is closest to `word`, whatever its case; None if none is close."""
+    """Return the known spelling that is closest to `word`, whatever its case, or None if none is close."""
     spellings = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(shortened(str(word)).lower(), spellings, n=1, cutoff=cutoff)
     return spellings[matches[0]] if matches else None
@@ -43,34 +44,47 @@ def one_of(value: object, choices: list[str]) -> str:
 
 
 def joined(*keys: object) -> str:
-    """The dotted path of a key."""
+    """Return the dotted path of a key. The path of the top level is empty, and is left out."""
     return ".".join(shortened(str(key)) for key in keys if key != "")
 
 
 @dataclass
 class Findings:
-    """Gathers problems instead of stopping at the first, so that one edit can mend them all."""
+    """The problems of an input, and the notes on it.
+
+    Checks gather them here instead of stopping at the first problem, so that one edit can mend them all.
+    """
 
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def refuse(self, path: str, value: object, reason: str) -> None:
+        """Add a problem with the value of the key at `path`."""
         self.problems.append(f"{path or 'the input'} = {shown(value)}: {reason}")
 
-    def absorb(self, error: ValidationError, root: str) -> None:
+    def add_validation_error(self, error: ValidationError, root: str) -> None:
         """Add pydantic's errors, whose locations start at the section `root`."""
         for item in error.errors(include_url=False):
-            path, value, context = joined(root, *item["loc"]), item["input"], item.get("ctx", {})
+            path = joined(root, *item["loc"])
+            value = item["input"]
+            context = item.get("ctx", {})
             if item["type"] == "missing":
                 self.problems.append(f"{path} is required")
             elif item["type"] == "literal_error":
-                self.refuse(path, value, one_of(value, re.findall(r"'([^']*)'", context["expected"])))
+                choices = re.findall(r"'([^']*)'", context["expected"])
+                self.refuse(path, value, one_of(value, choices))
             elif item["type"] == "value_error":
                 self.refuse(path, value, str(context["error"]))
             else:
                 self.refuse(path, value, _PLAIN_WORDS.get(item["type"], item["msg"]))
 
+    def drop_repeats(self) -> None:
+        """Keep only the first of equal problems, and of equal notes."""
+        self.problems = list(dict.fromkeys(self.problems))
+        self.notes = list(dict.fromkeys(self.notes))
+
     def error(self, source: str) -> UserError:
+        """Return the error that lists the problems. `source` names the input in it."""
         if len(self.problems) == 1:
             return UserError(f"{source}: {self.problems[0]}")
         lines = self.problems[:MAX_LISTED]

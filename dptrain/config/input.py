@@ -1,4 +1,4 @@
-"""The whole input of a training, and its tasks."""
+"""The whole input of one task (`Input`), and the tasks of a run with what they share (`Plan`)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,7 @@ from pydantic import Field
 from dptrain.config.findings import Findings
 from dptrain.config.legacy import modernise
 from dptrain.config.loss import LossConfig
+from dptrain.config.marks import PerTask
 from dptrain.config.model import ModelConfig
 from dptrain.config.optimizer import LearningRateConfig, OptimizerConfig
 from dptrain.config.section import (
@@ -24,6 +25,9 @@ from dptrain.config.training import TrainingConfig, ValidatingConfig
 
 SINGLE_TASK = ""
 """The name of the only task of an input without `model_dict`, and of its branch in a checkpoint."""
+
+DATA_KEYS = tuple(key for key in TrainingConfig.model_fields if PerTask in TrainingConfig.marks_of(key))
+"""The keys of `training` in which the tasks of a run differ, besides their numbers of epochs."""
 
 
 def task_prefix(task: str) -> str:
@@ -48,10 +52,12 @@ class Input(Section):
         "nvnmd": Unsupported("NVNMD", is_off=_is_disabled),
     }
 
-    model: ModelConfig = Field(description="What is trained.")
-    learning_rate: LearningRateConfig = Field(description="The rate at each step.")
-    loss: LossConfig = Field(default_factory=LossConfig, description="What is minimised.")
-    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig, description="How it is minimised.")
+    model: ModelConfig = Field(description="The model that is trained.")
+    learning_rate: LearningRateConfig = Field(description="The learning rate at each step.")
+    loss: LossConfig = Field(default_factory=LossConfig, description="The loss that is minimised.")
+    optimizer: OptimizerConfig = Field(
+        default_factory=OptimizerConfig, description="The rule that updates the weights."
+    )
     training: TrainingConfig = Field(description="The data and the run.")
     validating: ValidatingConfig = Field(
         default_factory=ValidatingConfig, description="Validation on the whole set, and early stopping."
@@ -60,7 +66,8 @@ class Input(Section):
     @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
         modernise(keys, findings)
-        validating, training = keys.get("validating"), keys.get("training")
+        validating = keys.get("validating")
+        training = keys.get("training")
         if not (isinstance(validating, dict) and isinstance(training, dict)):
             return  # the schema says what is wrong, if anything
         if validating.get("ema_full_validation") is True and not training.get("enable_ema"):
@@ -73,18 +80,16 @@ class Input(Section):
         steps = self.training.numb_steps
         if steps and self.learning_rate.warmup_steps >= steps:
             yield "learning_rate.warmup_steps", f"must be less than training.numb_steps ({steps})"
-        logs = [self.validating.log_file(of_average=each) for each in (False, True)]
+        logs = [self.validating.log_file(of_average=False), self.validating.log_file(of_average=True)]
         if self.validating.active and Path(self.training.disp_file) in logs:
             yield "validating.full_val_file", "needs another name than training.disp_file"
 
 
-DATA_KEYS = ("training_data", "validation_data", "validation_fraction", "validation_seed")
-
-
 class Link(NamedTuple):
-    """An entry of `shared_dict`.
+    """A part of the model that several tasks share, as an entry of `shared_dict` declares it.
 
     Attributes:
+        name: The key of the entry.
         part: "descriptor" or "fitting_net".
         levels: For each task that names it, 0 to share all its weights, or 1 for the type embedding only.
     """
@@ -96,9 +101,10 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Each task has a whole input of its own. They differ only in the model, the loss and the data.
+    """The tasks of a run, and what they share.
 
     Attributes:
+        tasks: A whole input for each task, by its name. They differ only in the model, the loss and the data.
         model_prob: The weight with which each task is drawn; empty if that is left to the data.
     """
 
@@ -113,42 +119,67 @@ class Plan:
 
     @property
     def common(self) -> Input:
-        """For the keys that all tasks have alike."""
+        """An input from which to read the keys that all tasks have alike."""
         return next(iter(self.tasks.values()))
 
     @property
     def models(self) -> dict[str, ModelConfig]:
-        return {name: config.model for name, config in self.tasks.items()}
+        """The `model` section of each task, in a new dict."""
+        return {task: config.model for task, config in self.tasks.items()}
 
     def with_models(self, models: Mapping[str, ModelConfig]) -> "Plan":
-        tasks = {name: each.model_copy(update={"model": models[name]}) for name, each in self.tasks.items()}
+        """Return a copy in which the tasks have these `model` sections."""
+        tasks = {
+            task: config.model_copy(update={"model": models[task]}) for task, config in self.tasks.items()
+        }
         return replace(self, tasks=tasks)
 
     def descriptor_groups(self) -> list[list[str]]:
-        """The tasks, grouped by the `descriptor` section that they have in common."""
+        """Group the tasks by the `descriptor` section that they have in common."""
         groups = [list(link.levels) for link in self.links if link.part == "descriptor"]
-        return groups + [[name] for name in self.tasks if not any(name in group for group in groups)]
+        alone = [task for task in self.tasks if not any(task in group for group in groups)]
+        return groups + [[task] for task in alone]
 
     def as_input(self) -> dict[str, Any]:
-        """Plain data that reads back as this plan."""
-        dumps = {name: config.model_dump(mode="json") for name, config in self.tasks.items()}
-        for name, model in self.models.items():
-            dumps[name]["model"] |= {"finetune_head": model.finetune_head} if model.finetune_head else {}
+        """Return plain data that reads back as this plan, as `out.json` holds it."""
+        dumps = {task: config.model_dump(mode="json") for task, config in self.tasks.items()}
+        for task, model in self.models.items():
+            if model.finetune_head:  # a dump leaves it out
+                dumps[task]["model"]["finetune_head"] = model.finetune_head
         if not self.is_multi_task:
             return dumps[SINGLE_TASK]
-        models = {name: dump.pop("model") for name, dump in dumps.items()}
-        shared = {"type_map": self.common.model.type_map}
-        for model in models.values():
+
+        # What differs between the tasks is taken out of their dumps. Then any of them holds the rest.
+        model_dict = {}
+        loss_dict = {}
+        data_dict = {}
+        epochs = {}
+        for task, dump in dumps.items():
+            model_dict[task] = dump.pop("model")
+            loss_dict[task] = dump.pop("loss")
+            data_dict[task] = {key: dump["training"].pop(key) for key in DATA_KEYS}
+            epochs[task] = dump["training"].pop("numb_epoch")
+        common = next(iter(dumps.values()))
+        common["training"]["data_dict"] = data_dict
+        if any(epochs.values()):
+            common["training"]["num_epoch_dict"] = epochs
+        else:
+            common["training"]["model_prob"] = self.model_prob
+        shared_dict = self._move_shared_parts(model_dict)
+        return {
+            "model": {"shared_dict": shared_dict, "model_dict": model_dict},
+            "loss_dict": loss_dict,
+            **common,
+        }
+
+    def _move_shared_parts(self, model_dict: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """Replace the shared parts in `model_dict` by names, and return the `shared_dict` that has them."""
+        shared_dict = {"type_map": self.common.model.type_map}
+        for model in model_dict.values():
             model["type_map"] = "type_map"
         for link in self.links:
-            key = f"{link.name}_" if link.name == "type_map" else link.name
-            for name, level in link.levels.items():
-                shared[key] = models[name][link.part]
-                models[name][link.part] = f"{key}:{level}" if level else key
-        losses = {name: dump.pop("loss") for name, dump in dumps.items()}
-        data = {name: {key: dump["training"].pop(key) for key in DATA_KEYS} for name, dump in dumps.items()}
-        epochs = {name: dump["training"].pop("numb_epoch") for name, dump in dumps.items()}
-        whole = next(iter(dumps.values()))
-        mix = {"num_epoch_dict": epochs} if any(epochs.values()) else {"model_prob": self.model_prob}
-        whole["training"] |= {"data_dict": data, **mix}
-        return {"model": {"shared_dict": shared, "model_dict": models}, "loss_dict": losses, **whole}
+            entry = "type_map_" if link.name == "type_map" else link.name  # that name is taken
+            for task, level in link.levels.items():
+                shared_dict[entry] = model_dict[task][link.part]
+                model_dict[task][link.part] = f"{entry}:{level}" if level else entry
+        return shared_dict

@@ -1,4 +1,4 @@
-"""The ways in: from a file or from plain data to a checked config, or to one message with all problems."""
+"""Turning a file or plain data into a checked input, or into one error that lists all its problems."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from dptrain.config.findings import Findings
-from dptrain.config.input import Input, Plan
-from dptrain.config.legacy import with_sections
+from dptrain.config.input import SINGLE_TASK, Input, Plan
+from dptrain.config.legacy import from_version_0
 from dptrain.config.model import FittingConfig, ModelConfig
-from dptrain.config.multi_task import Part, is_multi_task, problems_between, take_apart
-from dptrain.config.read import plain, read_file
+from dptrain.config.multi_task import RawPlan, RawTask, is_multi_task, problems_between, split_tasks
+from dptrain.config.read import read_file, without_comments
 from dptrain.config.section import Section
 from dptrain.errors import UserError
 
@@ -18,83 +18,104 @@ S = TypeVar("S", bound=Section)
 
 
 def load_plan(path: Path, *, pretrain_script: bool = False) -> tuple[Plan, list[str]]:
-    """Read a JSON or YAML input. Returns it with a line on each accepted key that has no effect."""
+    """Read a JSON or YAML input, and check it as `parse_plan` does."""
     return parse_plan(read_file(path), str(path), pretrain_script=pretrain_script)
 
 
 def parse_plan(raw: dict[str, Any], source: str, *, pretrain_script: bool = False) -> tuple[Plan, list[str]]:
-    """Check a whole input, which is left unchanged. `source` names it in errors.
+    """Check a whole input, and return it with notes for the user, as on keys that have no effect.
 
-    With `pretrain_script`, the descriptors are stand-ins that hold nothing of the input but `trainable`.
+    Args:
+        raw: It is left unchanged.
+        source: Names the input in errors.
+        pretrain_script: Whether a stored model will give the options of the nets. The descriptors are then
+            placeholders, which hold nothing of the input but `trainable`.
     """
     findings = Findings()
-    raw = with_sections(plain(raw, source, "", findings), findings)
-    parts, links, weights = take_apart(raw, findings) if is_multi_task(raw) else ({"": Part(raw, {})}, [], {})
-    if findings.problems and is_multi_task(raw):
-        raise findings.error(source)
+    raw = from_version_0(without_comments(raw, source, "", findings), findings)
+    if is_multi_task(raw):
+        raw_plan = split_tasks(raw, findings)
+        if findings.problems:
+            raise findings.error(source)
+    else:
+        raw_plan = RawPlan({SINGLE_TASK: RawTask(raw, {})}, links=[], model_prob={})
+
     tasks = {}
-    for name, part in parts.items():
-        own = Findings()
-        if (
-            task := _validate(Input, _with_stand_in(part.raw) if pretrain_script else part.raw, own)
-        ) is not None:
-            model = task.model.with_lone_atoms()
-            own.notes += model.notes_on_lone_atoms()
-            tasks[name] = task.model_copy(update={"model": model})
-        findings.problems += map(part.relocated, own.problems)
-        findings.notes += map(part.relocated, own.notes)
-    plan = Plan(tasks, links, weights)
-    if not findings.problems and is_multi_task(raw):
-        findings.problems += problems_between(plan, stand_ins=pretrain_script)
-    elif not findings.problems and plan.common.validating.active and not plan.common.training.validation_data:
-        findings.problems.append("validating needs training.validation_data or training.validation_fraction")
+    for task, raw_task in raw_plan.tasks.items():
+        if (config := _parse_task(raw_task, findings, pretrain_script=pretrain_script)) is not None:
+            tasks[task] = config
+    plan = Plan(tasks, raw_plan.links, raw_plan.model_prob)
+
+    if not findings.problems:
+        if plan.is_multi_task:
+            findings.problems += problems_between(plan, stand_ins=pretrain_script)
+        elif plan.common.validating.active and not plan.common.training.validation_data:
+            findings.problems.append(
+                "validating needs training.validation_data or training.validation_fraction"
+            )
+    # What is found in a section that the tasks have in common is found once for each of them.
+    findings.drop_repeats()
     if findings.problems:
-        raise Findings(list(dict.fromkeys(findings.problems))).error(source)
-    return plan, list(dict.fromkeys(findings.notes))
+        raise findings.error(source)
+    return plan, findings.notes
 
 
 def parse_model(raw: dict[str, Any], source: str) -> ModelConfig:
     """Check the `model` section of an input, which is left unchanged. `source` names it in errors."""
     findings = Findings()
-    model = _validate(ModelConfig, plain(raw, source, ModelConfig.place, findings), findings)
+    model = _validate(ModelConfig, without_comments(raw, source, ModelConfig.place, findings), findings)
     if model is None or findings.problems:
         raise findings.error(source)
     return model
 
 
 def parse_stored_model(raw: dict[str, Any], source: str) -> ModelConfig:
-    """As `parse_model`, for a model that has weights: nothing is left for data to decide."""
+    """Check the `model` section of a model that has weights, in which nothing is left for data to decide."""
     model = parse_model(raw, source)
-    if not model.type_map or any(
-        isinstance(each.sel, str) for each in model.descriptor.neighbor_lists().values()
-    ):
+    has_automatic_sel = any(
+        isinstance(request.sel, str) for request in model.descriptor.neighbor_lists().values()
+    )
+    if not model.type_map or has_automatic_sel:
         raise UserError(f"{source} is damaged: its model lacks a type_map, or numbers for its sel.")
     return model
 
 
+def _parse_task(raw_task: RawTask, findings: Findings, *, pretrain_script: bool) -> Input | None:
+    """Check one task's input, and add what is found under the paths that the user wrote."""
+    task_findings = Findings()
+    keys = _with_stand_in(raw_task.keys) if pretrain_script else raw_task.keys
+    config = _validate(Input, keys, task_findings)
+    if config is not None:
+        model = config.model.with_lone_atoms()
+        task_findings.notes += model.notes_on_lone_atoms()
+        config = config.model_copy(update={"model": model})
+    findings.problems += map(raw_task.relocated, task_findings.problems)
+    findings.notes += map(raw_task.relocated, task_findings.notes)
+    return config
+
+
 def _validate(section: type[S], raw: Any, findings: Findings) -> S | None:
+    """Return the checked section, or None if its values are too wrong to make one."""
     try:
         return section.model_validate(raw, context=findings)
     except ValidationError as error:
-        findings.absorb(error, section.place)
+        findings.add_validation_error(error, section.place)
         return None
 
 
 def _with_stand_in(raw: Any) -> Any:
-    if not isinstance(raw, dict) or not isinstance(model := raw.get("model", {}), dict):
-        return raw
+    """Return an input with a valid placeholder for its descriptor, which a stored model's will replace."""
+    model = raw.get("model", {}) if isinstance(raw, dict) else None
+    if not isinstance(model, dict):
+        return raw  # the schema says what is wrong
     given = model.get("descriptor")
-    descriptor = {
-        "type": "dpa1",
-        "trainable": given.get("trainable", True) if isinstance(given, dict) else True,
-    }
+    trainable = given.get("trainable", True) if isinstance(given, dict) else True
+    descriptor = {"type": "dpa1", "trainable": trainable}
+
     fitting = model.get("fitting_net", {})
-    if (
-        isinstance(fitting, dict)
-        and isinstance(flags := fitting.get("trainable"), list)
-        and "n_neuron" not in fitting
-    ):
-        fitting = {
-            "neuron": FittingConfig().neuron[:1] * (len(flags) - 1)
-        } | fitting  # the stored net decides
+    has_flag_per_layer = isinstance(fitting, dict) and isinstance(fitting.get("trainable"), list)
+    if has_flag_per_layer and "n_neuron" not in fitting:
+        # The stored net decides the depth. Until it is read, the placeholder has as many layers as flags.
+        n_hidden_layers = len(fitting["trainable"]) - 1
+        fitting = {"neuron": FittingConfig().neuron[:1] * n_hidden_layers} | fitting
     return raw | {"model": model | {"descriptor": descriptor, "fitting_net": fitting}}

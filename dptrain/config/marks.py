@@ -3,8 +3,8 @@
 A mark stands on the field of its key, as in `seed: Annotated[Seed | None, InitOnly, Untraced]`. It must be in
 the outermost `Annotated`, and not inside a union. A mark on a section holds for all the keys in it.
 
-Each mark allows something, so a key without marks gets the safe treatment. It cannot change once a model has
-weights or a run has begun, and each of its values gets a compiled program of its own.
+A key without marks gets the safe treatment. It cannot change once a model has weights or a run has begun, and
+in a model each of its values gets a compiled program of its own.
 """
 
 
@@ -43,6 +43,10 @@ class Untraced(Mark):
 
     Models that differ only in such keys share one program. The tasks of a run often do.
     """
+
+
+class PerTask(Mark):
+    """A key of `training` that a multi-task input gives for each task, in `data_dict`."""
 
 
 class ComparedWhole(Mark):

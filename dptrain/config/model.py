@@ -35,15 +35,32 @@ from dptrain.config.values import (
 )
 from dptrain.errors import UserError
 
+_PAIR_TABLE_ONLY = "it acts only with use_srtab"
+_BRIDGING_ONLY = "it acts only with bridging_method"
+
+
+def _names_no_layer(names: Any) -> bool:
+    return isinstance(names, list) and all(name is None for name in names)
+
+
+def _scalar(bias: Any) -> Any:
+    """Unwrap an energy that is given as a vector of one component, which DeePMD-kit also takes."""
+    return bias[0] if isinstance(bias, list) and len(bias) == 1 else bias
+
+
 HiddenWidths = Annotated[
     list[Size], Expect("a list of integers ≥ 1"), MaxEntries(MAX_LAYERS), AtMost(MAX_WIDTH)
 ]
 Trainable = Annotated[bool | list[bool], Expect("true, false or a list of them")]
 AtomEnergies = Annotated[list[float | None], Expect("a list of one number or null per type")]
-
-
-def _names_no_layer(names: Any) -> bool:
-    return isinstance(names, list) and all(name is None for name in names)
+TypeMap = Annotated[
+    list[Text], Field(min_length=1), Expect("a list of one or more names"), MaxEntries(MAX_TYPES)
+]
+PresetBias = Annotated[
+    dict[Annotated[str, Field(pattern="^energy$")], list[Annotated[float | None, BeforeValidator(_scalar)]]],
+    Field(min_length=1),
+    Expect('{"energy": [one number or null per type]}'),
+]
 
 
 class FittingConfig(Section):
@@ -68,33 +85,40 @@ class FittingConfig(Section):
         "float64", description='Type of the weights; "default" means float64.'
     )
     trainable: Annotated[Trainable, Changeable] = Field(
-        True, description="False freezes weights; a list covers the output layer too."
+        True,
+        description="False freezes the net's weights. A list has an entry for each hidden layer, and one for "
+        "the output layer.",
     )
     seed: Annotated[Seed | None, InitOnly, FreeOnFinetune, Untraced] = Field(
         None, description="Seed of the initial weights."
     )
-    numb_fparam: WidthOrZero = Field(0, description="Extra inputs per frame, read from fparam.npy.")
-    default_fparam: Annotated[Numbers | None, FreeOnFinetune, Untraced] = Field(
-        None, description="Their values for frames that lack them."
+    numb_fparam: WidthOrZero = Field(
+        0, description="Number of extra inputs for each frame, which are read from fparam.npy."
     )
-    numb_aparam: WidthOrZero = Field(0, description="Extra inputs per atom, read from aparam.npy.")
+    default_fparam: Annotated[Numbers | None, FreeOnFinetune, Untraced] = Field(
+        None, description="The values of fparam for frames that lack them."
+    )
+    numb_aparam: WidthOrZero = Field(
+        0, description="Number of extra inputs for each atom, which are read from aparam.npy."
+    )
     use_aparam_as_mask: bool = Field(False, description="Leave aparam out of the net's input.")
     dim_case_embd: WidthOrZero = Field(
         0, description="Width of the stored vector that marks a multi-task branch."
     )
     atom_ener: AtomEnergies = Field(
         [],
-        description="The energy of a lone atom of each type, in eV; null leaves a type free. "
-        "See model.lone_atom_energies, which these numbers set.",
+        description="The energy of a lone atom of each type, in eV. Null leaves a type free. These numbers "
+        "set model.lone_atom_energies, unless that is given.",
     )
     rcond: Annotated[NonNegative | None, InitOnly, FreeOnFinetune, Untraced] = Field(
-        None, description="Relative cut on singular values in the bias fit."
+        None,
+        description="The fit of the energy bias ignores singular values below this share of the largest one.",
     )
 
     def problems(self) -> Problems:
-        layers = len(self.neuron) + 1
-        if isinstance(self.trainable, list) and len(self.trainable) != layers:
-            yield "trainable", f"needs {layers} entries, one per hidden layer and one for the output layer"
+        n_layers = len(self.neuron) + 1
+        if isinstance(self.trainable, list) and len(self.trainable) != n_layers:
+            yield "trainable", f"needs {n_layers} entries, one per hidden layer and one for the output layer"
         if self.default_fparam is not None and len(self.default_fparam) != self.numb_fparam:
             yield "default_fparam", f"needs as many entries as numb_fparam ({self.numb_fparam})"
 
@@ -103,27 +127,6 @@ class FittingConfig(Section):
         if self.seed is None:
             del script["seed"]
         return script
-
-
-__all__ = ["FittingConfig", "ModelConfig"]
-
-
-def _scalar(bias: Any) -> Any:
-    """DeePMD-kit also takes an energy as a vector of one component."""
-    return bias[0] if isinstance(bias, list) and len(bias) == 1 else bias
-
-
-TypeMap = Annotated[
-    list[Text], Field(min_length=1), Expect("a list of one or more names"), MaxEntries(MAX_TYPES)
-]
-PresetBias = Annotated[
-    dict[Annotated[str, Field(pattern="^energy$")], list[Annotated[float | None, BeforeValidator(_scalar)]]],
-    Field(min_length=1),
-    Expect('{"energy": [one number or null per type]}'),
-]
-
-_PAIR_TABLE_ONLY = "it acts only with use_srtab"
-_BRIDGING_ONLY = "it acts only with bridging_method"
 
 
 class ModelConfig(Section):
@@ -157,35 +160,38 @@ class ModelConfig(Section):
 
     type_map: Annotated[TypeMap, Untraced] = Field(
         [],
-        description="Name of each atom type, in the order of the type indices. If left out, those of the "
-        "model that --init-model or --restart names, or else the elements that the training data names.",
+        description="Name of each atom type, in the order of the type indices. If it is left out, the names "
+        "come from the model that --init-model or --restart names, or else from the elements in the training "
+        "data.",
     )
     descriptor: Annotated[DescriptorConfig, BeforeValidator(select_descriptor)] = Field(
-        description="How an atom's surroundings are described; its `type` selects the other keys."
+        description="How an atom's surroundings are described. Its `type` decides which other keys it takes."
     )
     fitting_net: FittingConfig = Field(description="The net from descriptor to energy.")
     pair_exclude_types: Annotated[TypePairs, FreeOnFinetune, Untraced] = Field(
         [], description="Pairs of types that do not see each other."
     )
     atom_exclude_types: Annotated[TypeIndices, FreeOnFinetune, Untraced] = Field(
-        [], description="Types that are neighbours but have no energy."
+        [], description="Types whose atoms count as neighbours, but have no energy of their own."
     )
     preset_out_bias: Annotated[PresetBias | None, InitOnly, FreeOnFinetune, Untraced] = Field(
-        None, description="Energies of types, in eV, not to be fitted."
+        None,
+        description="The energy bias of each type, in eV. Only the types with null have theirs fitted to the "
+        "data.",
     )
     lone_atom_energies: Annotated[
         AtomEnergies | None, InitOnly, FreeOnInitModel, FreeOnFinetune, Untraced
     ] = Field(
         None,
-        description="dptrain only. The energies, in eV, at which a new run holds atoms without neighbours. "
-        "Null takes them from fitting_net.atom_ener. With [], atom_ener acts as in `dp --pt`, which ignores "
-        "its numbers and subtracts the net's output for a zero descriptor.",
+        description="dptrain only. The energy, in eV, that a new run keeps fixed for an atom of each type "
+        "without neighbours. Null takes these energies from fitting_net.atom_ener. With [], atom_ener acts "
+        "as in `dp --pt`: its numbers are ignored, and the net's output for a zero descriptor is subtracted.",
     )
     data_stat_nbatch: Annotated[Size, InitOnly, FreeOnFinetune, Untraced] = Field(
-        10, description="Batches of each system used for the statistics."
+        10, description="Number of batches from each system on which the statistics are computed."
     )
     data_stat_protect: Annotated[Positive, InitOnly, FreeOnFinetune, Untraced] = Field(
-        0.01, description="Floor on the deviation of fparam and aparam."
+        0.01, description="Lower bound on the standard deviations by which fparam and aparam are divided."
     )
     truncate_neighbors: Annotated[bool, Changeable] = Field(
         False,
@@ -194,7 +200,8 @@ class ModelConfig(Section):
     finetune_head: Annotated[str, Expect("a string")] | None = Field(
         None,
         exclude=True,  # it belongs to a command, and not to the model that is stored
-        description='The branch that --finetune starts from; "RANDOM" takes only a descriptor.',
+        description='The branch from which --finetune starts. "RANDOM" takes only a descriptor, and makes a '
+        "new fitting net.",
     )
 
     @classmethod
@@ -205,12 +212,12 @@ class ModelConfig(Section):
 
     @property
     def cutoff(self) -> float:
-        """That of the longest neighbour list, in Å."""
-        return max(each.rcut for each in self.descriptor.neighbor_lists().values())
+        """The cutoff of the longest neighbour list, in Å."""
+        return max(request.rcut for request in self.descriptor.neighbor_lists().values())
 
     @property
     def precision(self) -> str:
-        """The lower of the descriptor's and the fitting net's."""
+        """The lower of the precisions of the descriptor and the fitting net."""
         return min(self.descriptor.precision, self.fitting_net.precision)
 
     def preset_energies(self) -> dict[int, float]:
@@ -275,6 +282,7 @@ class ModelConfig(Section):
             yield "model.fitting_net.atom_ener holds at default_chg_spin, or else at charge 0 and spin 1"
 
     def _has_fitting_inputs(self) -> bool:
+        """Return whether the fitting net reads fparam or aparam."""
         fitting = self.fitting_net
         return bool(fitting.numb_fparam or (fitting.numb_aparam and not fitting.use_aparam_as_mask))
 
@@ -282,24 +290,27 @@ class ModelConfig(Section):
         return self.descriptor.type == "se_e2_a" and self.descriptor.set_davg_zero
 
     def keys_by_type(self) -> list[str]:
-        """The keys whose meaning depends on the order of `type_map`."""
-        return [*(key for key, used in self._type_indices().items() if used), *self._lists_by_type()]
+        """List the keys whose meaning depends on the order of `type_map`."""
+        with_indices = [key for key, indices in self._type_indices().items() if indices]
+        return [*with_indices, *self._lists_by_type()]
 
     def problems(self) -> Problems:
-        if not (types := len(self.type_map)):
-            return  # they are looked for once the data has given the types
+        n_types = len(self.type_map)
+        if n_types == 0:
+            return  # the section is checked again once the data has given the types
         if repeated := [name for name, count in Counter(self.type_map).items() if count > 1]:
             yield "type_map", f"names {', '.join(repeated)} more than once"
-        for key, used in self._type_indices().items():
-            if used and max(used) >= types:
-                yield key, f"type_map has no type {max(used)}; its indices run from 0 to {types - 1}"
-        if set(self.atom_exclude_types) >= set(range(types)):
+        for key, indices in self._type_indices().items():
+            if indices and max(indices) >= n_types:
+                yield key, f"type_map has no type {max(indices)}; its indices run from 0 to {n_types - 1}"
+        if set(self.atom_exclude_types) >= set(range(n_types)):
             yield "atom_exclude_types", "leaves no type with an energy"
         for key, length in self._lists_by_type().items():
-            if length != types:
-                yield key, f"needs {types} entries, one for each name in type_map"
+            if length != n_types:
+                yield key, f"needs {n_types} entries, one for each name in type_map"
 
     def _type_indices(self) -> dict[str, list[int]]:
+        """Return the indices of types that each key names."""
         return {
             "pair_exclude_types": [index for pair in self.pair_exclude_types for index in pair],
             "descriptor.exclude_types": [index for pair in self.descriptor.exclude_types for index in pair],
@@ -307,7 +318,7 @@ class ModelConfig(Section):
         }
 
     def _lists_by_type(self) -> dict[str, int]:
-        """The length of each list that has an entry for each type."""
+        """Return the length of each list that has an entry for each type."""
         per_type: dict[str, object] = {
             f"descriptor.{key}": request.sel for key, request in self.descriptor.neighbor_lists().items()
         }

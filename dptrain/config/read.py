@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,14 +21,15 @@ _TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels"
 _REPEATED = "is given more than once, with different values; DeePMD-kit would take the last"
 _FENCE = "remove the lines with ``` that came with the copied text"
 _TAG = "tag:yaml.org,2002:"
-_DECIMAL, _LONGEST_NUMBER = re.compile(r"[-+]?[0-9][0-9_]*$"), 1000
+_DECIMAL = re.compile(r"[-+]?[0-9][0-9_]*$")
+_LONGEST_NUMBER = 1000  # in characters
 # Nobelium is "No" and a folder may be called "001", which YAML would take for false and 1.
 _LISTS_OF_NAMES = re.compile(".*type_map.*|systems")  # in shared_dict, the user names the key
 _NOT_NAMES = (_TAG + "bool", _TAG + "int", _TAG + "float")
 
 
 def read_file(path: Path) -> Any:
-    """The content of a JSON or YAML file. It must pass through `plain` before it is used."""
+    """Return the content of a JSON or YAML file. It must pass through `without_comments` before use."""
     suffix = path.suffix.lower()
     if suffix not in (".json", ".yaml", ".yml"):
         raise UserError(f"{path}: the name of an input must end in .json, .yaml or .yml")
@@ -61,35 +61,47 @@ def read_file(path: Path) -> Any:
         raise UserError(f"{path}: {str(error).splitlines()[0]}") from None
 
 
-def plain(raw: Any, source: str, root: str, findings: Findings) -> Any:
-    """A copy of `raw` without comments, which are `$schema` and the keys that start with an underscore."""
+def without_comments(raw: Any, source: str, root: str, findings: Findings) -> Any:
+    """Return a copy of `raw` without comments, which are `$schema` and the keys that start with `_`.
 
-    def copy(value: Any, path: tuple[object, ...], seen: Iterator[int]) -> Any:
+    It also enforces the limits on depth and size, and refuses the keys that JSON has repeated.
+
+    Args:
+        source: Names the input in errors.
+        root: The dotted path of `raw` within an input.
+    """
+    n_values = count(1)
+
+    def copy(value: Any, path: tuple[object, ...]) -> Any:
         if len(path) > MAX_DEPTH:
             raise UserError(f"{source}: {_TOO_DEEP}")
-        if next(seen) > MAX_VALUES:
+        if next(n_values) > MAX_VALUES:
             raise UserError(f"{source}: {_TOO_MANY}")
         if isinstance(value, _Repeated):
             findings.problems.append(f"{joined(*path)} {_REPEATED}")
             value = value.last
         if isinstance(value, dict):
-            of_paths = path[-1] == "exclude_frames"  # which may start with an underscore too
-            kept = (
-                (str(key), item)
-                for key, item in value.items()
-                if (of_paths and isinstance(item, list)) or not _is_comment(key)
-            )
-            return {key: copy(item, (*path, key), seen) for key, item in kept}
+            table = {}
+            for key, item in value.items():
+                # The name of a folder or file may start with an underscore too.
+                names_a_system = path[-1] == "exclude_frames" and isinstance(item, list)
+                if names_a_system or not _is_comment(key):
+                    table[str(key)] = copy(item, (*path, str(key)))
+            return table
         if isinstance(value, list | tuple):
-            return [copy(item, (*path, index), seen) for index, item in enumerate(value)]
+            return [copy(item, (*path, index)) for index, item in enumerate(value)]
         return value
 
-    return copy(raw, (root,), count(1))
+    return copy(raw, (root,))
 
 
 def _json_cause(error: json.JSONDecodeError) -> str:
-    """The parser says what it expected. People who type JSON need to hear what they wrote."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    """Name the mistake behind a JSON error.
+
+    The parser says what it expected, but people who type JSON need to hear what they wrote.
+    """
+    before = error.doc[: error.pos].rstrip()
+    rest = error.doc[error.pos :]
     if rest.startswith(("//", "/*", "#")):
         return 'it has no comments. Write "_comment": "…" instead, or use YAML'
     if (before.endswith(",") and rest.startswith(("}", "]"))) or re.match(r",\s*[}\]]", rest):
@@ -112,9 +124,11 @@ def _json_cause(error: json.JSONDecodeError) -> str:
 
 
 def _yaml_cause(error: yaml.MarkedYAMLError, text: str) -> str | None:
-    """Name what cannot be seen in an editor. A wrong space after a key is noticed a line later."""
-    at = error.problem_mark.line if error.problem_mark else 0
-    for number, line in list(enumerate(text.split("\n"), 1))[max(0, at - 1) : at + 1]:
+    """Name the mistake behind a YAML error, above all if it cannot be seen in an editor."""
+    error_line = error.problem_mark.line if error.problem_mark else 0
+    # A wrong space after a key is noticed a line later, so the line before is searched too.
+    first_line = max(0, error_line - 1)
+    for number, line in enumerate(text.split("\n")[first_line : error_line + 1], start=first_line + 1):
         if line.startswith("```"):
             return _FENCE
         if re.match(r" *\t", line):
@@ -129,13 +143,14 @@ def _is_comment(key: object) -> bool:
 
 
 class _Repeated:
-    """Stands in for the values of a repeated JSON key until its path is known."""
+    """The value of a JSON key that was given more than once. It is refused when its path is known."""
 
     def __init__(self, last: Any) -> None:
         self.last = last
 
 
 def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a table of a JSON object's pairs, with a `_Repeated` for each key that has several values."""
     table: dict[str, Any] = {}
     for key, value in pairs:
         is_ambiguous = key in table and repr(table[key]) != repr(value)  # true and 1 would be equal
@@ -144,12 +159,17 @@ def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Measures the document while it is still a graph: aliases and merges can expand it exponentially."""
+    """A YAML loader that enforces the limits, and reads names and numbers as users mean them.
+
+    It measures the document while that is still a graph, since aliases and merges can expand it
+    exponentially.
+    """
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._sizes: dict[yaml.Node, int] = {}
-        self._lengths: dict[yaml.Node, int] = {}
+        # What each node stands for once its aliases are written out.
+        self._n_values: dict[yaml.Node, int] = {}
+        self._n_characters: dict[yaml.Node, int] = {}
         self._depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
@@ -160,21 +180,27 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self._depth -= 1
         if is_alias:
-            if node not in self._sizes:
+            if node not in self._n_values:
                 raise yaml.MarkedYAMLError(problem="an anchor contains itself", problem_mark=node.start_mark)
-            return node
+        else:
+            if isinstance(node, yaml.MappingNode):
+                _refuse_repeats(node)
+                _keep_names_as_text(node)
+            self._measure(node)
+        return node
+
+    def _measure(self, node: yaml.Node) -> None:
+        """Record the size of a node whose children are measured, and refuse it if it is past a limit."""
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
-            _tidy_mapping(node)
             children = [child for pair in node.value for child in pair]
-        self._sizes[node] = 1 + sum(self._sizes[child] for child in children)
-        if max(self._sizes[node], len(self._sizes)) > MAX_VALUES:
+        self._n_values[node] = 1 + sum(self._n_values[child] for child in children)
+        if max(self._n_values[node], len(self._n_values)) > MAX_VALUES:
             raise yaml.YAMLError(f"with its aliases written out, {_TOO_MANY}")
-        own = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
-        self._lengths[node] = own + sum(self._lengths[child] for child in children)
-        if self._lengths[node] > MAX_BYTES:
+        own_length = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        self._n_characters[node] = own_length + sum(self._n_characters[child] for child in children)
+        if self._n_characters[node] > MAX_BYTES:
             raise yaml.YAMLError(f"with its aliases written out, {_TOO_LARGE}")
-        return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if node.tag == _TAG + "timestamp":  # no key takes a date, but a folder may be named after one
@@ -199,21 +225,34 @@ def _spelling(node: Any) -> Any:
     return node if isinstance(node, str) else [_spelling(child) for child in node]
 
 
-def _tidy_mapping(node: yaml.MappingNode) -> None:
+def _entries(node: yaml.MappingNode) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
+    """List the keys and values of a mapping, without comments and without keys that are not scalars."""
+    return [
+        (key, value)
+        for key, value in node.value
+        if isinstance(key, yaml.ScalarNode) and not _is_comment(key.value)
+    ]
+
+
+def _refuse_repeats(node: yaml.MappingNode) -> None:
+    """Refuse a mapping that gives one key different values."""
     seen: dict[str, yaml.Node] = {}
-    for key, value in node.value:
-        if not isinstance(key, yaml.ScalarNode) or _is_comment(key.value):
-            continue
+    for key, value in _entries(node):
         if key.value in seen and _spelling(seen[key.value]) != _spelling(value):
             problem = f"{shortened(key.value)} {_REPEATED}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
         seen[key.value] = value
-        if key.tag in _NOT_NAMES:  # a key may be the name of a task or a folder
-            key.tag = _TAG + "str"
+
+
+def _keep_names_as_text(node: yaml.MappingNode) -> None:
+    """Tag the names in a mapping as strings, where YAML would take them for booleans or numbers."""
+    for key, value in _entries(node):
+        names: list[yaml.Node] = [key]  # a key may be the name of a task or a folder
         if _LISTS_OF_NAMES.fullmatch(key.value):
-            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                if item.tag in _NOT_NAMES:
-                    item.tag = _TAG + "str"
+            names += value.value if isinstance(value, yaml.SequenceNode) else [value]
+        for name in names:
+            if name.tag in _NOT_NAMES:
+                name.tag = _TAG + "str"
 
 
 # PyYAML follows YAML 1.1, in which a float needs both a dot and a signed exponent.

@@ -5,9 +5,17 @@ from typing import Any
 
 import yaml
 
-_BATCH_ATOMS, _PASSES, _FEWEST_STEPS, _MOST_STEPS = 200, 8, 2000, 1_000_000
-_HELD_OUT, _MOST_HELD_OUT, _FEWEST_FRAMES = 0.05, 1000, 10
-_MOST_FOR_SE_E2_A = 3
+_BATCH_ATOMS = 200
+_EPOCHS = 8
+_MIN_STEPS = 2000
+_MAX_STEPS = 1_000_000
+_VALIDATION_FRACTION = 0.05
+_MAX_VALIDATION_FRAMES = 1000
+_MIN_FRAMES_TO_SPLIT = 10
+_MAX_ELEMENTS_FOR_SE_E2_A = 3
+# The best learning rate that the study found, and the length of its runs.
+_STUDY_LR = 0.04
+_STUDY_STEPS = 500
 
 
 @dataclass(frozen=True)
@@ -16,7 +24,7 @@ class Outline:
 
     Attributes:
         data_keys: The keys of `training_data` that say where the data is and how to read it.
-        n_atoms: In all frames together.
+        n_atoms: The number of atoms in all frames together.
         labels: Those of energy, force and virial that any frame has.
         parameters: The widths of those of fparam and aparam that every frame has.
         unused: Other inputs that some frames have.
@@ -32,14 +40,15 @@ class Outline:
 
     @property
     def n_steps(self) -> int:
+        """The length of the run: a few epochs, within bounds."""
         batches = min(self.n_frames, self.n_atoms / _BATCH_ATOMS)
-        return int(min(max(_rounded(_PASSES * batches, 2), _FEWEST_STEPS), _MOST_STEPS))
+        return int(min(max(_rounded(_EPOCHS * batches, 2), _MIN_STEPS), _MAX_STEPS))
 
 
 def recipe(data: Outline) -> str:
-    """Commented YAML."""
-    # The study's best rate, for 500 steps. Muon's steps add up, so longer runs take smaller ones.
-    rate = _rounded(0.04 * (500 / data.n_steps) ** 0.4, 1)
+    """Return an input for this data, as YAML with comments."""
+    # Muon's steps add up, so a run that is longer than the study's takes smaller ones.
+    rate = _rounded(_STUDY_LR * (_STUDY_STEPS / data.n_steps) ** 0.4, 1)
     return "\n".join(
         [
             f"# A quick first model for {data.n_frames} frames with {', '.join(data.labels)}.",
@@ -66,17 +75,18 @@ def recipe(data: Outline) -> str:
 
 
 def _model(data: Outline) -> list[str]:
-    kind = [
-        "    type: se_e2_a  # the cheapest, for up to three elements",
-        "    type_one_side: true  # one net per neighbour type, not per pair",
-    ]
-    if len(data.elements) > _MOST_FOR_SE_E2_A:
-        kind = ["    type: se_atten_v2  # DPA1: one net for all elements", "    attn_layer: 0"]
+    if len(data.elements) > _MAX_ELEMENTS_FOR_SE_E2_A:
+        descriptor_type = ["    type: se_atten_v2  # DPA1: one net for all elements", "    attn_layer: 0"]
+    else:
+        descriptor_type = [
+            "    type: se_e2_a  # the cheapest, for up to three elements",
+            "    type_one_side: true  # one net per neighbour type, not per pair",
+        ]
     return [
         "model:",
         f"  type_map: {_quoted(data.elements)}",
         "  descriptor:",
-        *kind,
+        *descriptor_type,
         "    rcut: 6.0  # Å",
         "    rcut_smth: 0.5",
         "    sel: auto  # from the neighbour counts of the data",
@@ -95,24 +105,28 @@ def _model(data: Outline) -> list[str]:
 def _loss(data: Outline) -> list[str]:
     lines = ["loss:  # each weight moves from its start to its limit as the learning rate falls"]
     for label, start in (("energy", 0.02), ("force", 1000), ("virial", 0.02)):
+        term = label[0]
         if label in data.labels:
-            lines += [f"  start_pref_{label[0]}: {start}", f"  limit_pref_{label[0]}: 1"]
-        elif label != "virial":
+            lines += [f"  start_pref_{term}: {start}", f"  limit_pref_{term}: 1"]
+        elif label != "virial":  # which is off by default
             lines += [
-                f"  start_pref_{label[0]}: 0  # no {label} is trained on",
-                f"  limit_pref_{label[0]}: 0",
+                f"  start_pref_{term}: 0  # no {label} is trained on",
+                f"  limit_pref_{term}: 0",
             ]
     return lines
 
 
 def _training(data: Outline) -> list[str]:
-    held_out = _rounded(min(_HELD_OUT, _MOST_HELD_OUT / data.n_frames), 1)
+    validation = []
+    if data.n_frames >= _MIN_FRAMES_TO_SPLIT:
+        fraction = _rounded(min(_VALIDATION_FRACTION, _MAX_VALIDATION_FRAMES / data.n_frames), 1)
+        validation.append(f"  validation_fraction: {fraction}  # held out at random")
     return [
         "training:",
         "  training_data:",
         *(f"    {key}: {_quoted(value)}" for key, value in data.data_keys.items()),
         f"    batch_size: atoms:{_BATCH_ATOMS}  # as many frames as fit, or one",
-        *[f"  validation_fraction: {held_out}  # held out at random"] * (data.n_frames >= _FEWEST_FRAMES),
+        *validation,
         f"  numb_steps: {data.n_steps}",
         f"  disp_freq: {min(1000, data.n_steps // 20)}",
         "  seed: 1",
@@ -120,11 +134,12 @@ def _training(data: Outline) -> list[str]:
 
 
 def _rounded(value: float, digits: int) -> float:
+    """Round to this many significant digits."""
     return float(f"{value:.{digits}g}")
 
 
 def _quoted(value: Any) -> str:
-    """On one line, with all text in quotes."""
+    """Return a value as YAML on one line, with all text in quotes."""
     return yaml.safe_dump(
         value, default_flow_style=True, default_style='"', allow_unicode=True, width=2**31
     ).strip()

@@ -1,4 +1,4 @@
-"""A model's options under another `type_map`."""
+"""Rewriting a model's options for another `type_map`."""
 
 from typing import TypeVar
 
@@ -9,37 +9,44 @@ T = TypeVar("T")
 
 
 def has_slots_per_type(model: ModelConfig) -> bool:
-    """Whether every type has a share of the capacity, and so of each result, even where it is absent."""
+    """Return whether each type has its own share of the capacity.
+
+    A type then has a part in every result, even for structures in which it is absent.
+    """
     return any(request.per_type for request in model.descriptor.neighbor_lists().values())
 
 
 def retyped(model: ModelConfig, names: list[str]) -> ModelConfig:
-    """The keys that go by type follow the names. A new type has no slots, exclusions or preset energy."""
-    old = model.type_map
-    place = {old.index(name): index for index, name in enumerate(names) if name in old}
+    """Return the options with `names` as their `type_map`, and with each key that goes by type rearranged.
 
-    def pairs(given: list[list[int]]) -> list[list[int]]:
-        return [[place[a], place[b]] for a, b in given if a in place and b in place]
+    A new type has no slots, exclusions or preset energy.
+    """
+    old_names = model.type_map
+    new_index = {old_names.index(name): index for index, name in enumerate(names) if name in old_names}
 
-    def entries(given: list[T], blank: T) -> list[T]:
-        return [given[old.index(name)] if name in old else blank for name in names] if given else []
+    def renumbered_pairs(pairs: list[list[int]]) -> list[list[int]]:
+        return [[new_index[a], new_index[b]] for a, b in pairs if a in new_index and b in new_index]
 
-    descriptor = replaced(model.descriptor, "exclude_types", pairs(model.descriptor.exclude_types))
+    def reordered(entries: list[T], for_new_type: T) -> list[T]:
+        if not entries:
+            return []
+        return [entries[old_names.index(name)] if name in old_names else for_new_type for name in names]
+
+    descriptor = replaced(model.descriptor, "exclude_types", renumbered_pairs(model.descriptor.exclude_types))
     for key, request in descriptor.neighbor_lists().items():
         if isinstance(request.sel, list):
-            descriptor = replaced(descriptor, key, entries(request.sel, 0) or "auto")
-    preset = entries(model.preset_out_bias["energy"], None) if model.preset_out_bias else []
-    lone = model.lone_atom_energies
+            descriptor = replaced(descriptor, key, reordered(request.sel, 0) or "auto")
+    atom_ener = reordered(model.fitting_net.atom_ener, None)
+    preset = reordered(model.preset_out_bias["energy"], None) if model.preset_out_bias else []
+    lone_energies = model.lone_atom_energies
     return model.model_copy(
         update={
             "type_map": names,
             "descriptor": descriptor,
-            "fitting_net": replaced(
-                model.fitting_net, "atom_ener", entries(model.fitting_net.atom_ener, None)
-            ),
-            "pair_exclude_types": pairs(model.pair_exclude_types),
-            "atom_exclude_types": [place[each] for each in model.atom_exclude_types if each in place],
-            "lone_atom_energies": None if lone is None else entries(lone, None),
+            "fitting_net": replaced(model.fitting_net, "atom_ener", atom_ener),
+            "pair_exclude_types": renumbered_pairs(model.pair_exclude_types),
+            "atom_exclude_types": [new_index[old] for old in model.atom_exclude_types if old in new_index],
+            "lone_atom_energies": None if lone_energies is None else reordered(lone_energies, None),
             "preset_out_bias": {"energy": preset} if preset else None,
         }
     )
@@ -50,13 +57,11 @@ def with_types_of(model: ModelConfig, stored: ModelConfig) -> ModelConfig:
     dropped = [name for name in stored.type_map if name not in model.type_map]
     if not (dropped and model.type_map and has_slots_per_type(stored)):
         return model
-    longer = retyped(model, [*model.type_map, *dropped])
-    theirs = retyped(stored, longer.type_map)
+    extended = retyped(model, [*model.type_map, *dropped])
 
-    def inherited(pairs: list[list[int]]) -> list[list[int]]:
-        return [pair for pair in pairs if max(pair) >= len(model.type_map)]
-
-    exclusions = longer.descriptor.exclude_types + inherited(theirs.descriptor.exclude_types)
-    if sorted(map(sorted, exclusions)) == sorted(map(sorted, theirs.descriptor.exclude_types)):
-        exclusions = theirs.descriptor.exclude_types
-    return replaced(longer, "descriptor.exclude_types", exclusions)
+    # The input cannot name the pairs that have an appended type, so those are the stored ones.
+    stored_pairs = retyped(stored, extended.type_map).descriptor.exclude_types
+    with_appended_type = [pair for pair in stored_pairs if max(pair) >= len(model.type_map)]
+    pairs = extended.descriptor.exclude_types + with_appended_type
+    differ_only_in_order = sorted(map(sorted, pairs)) == sorted(map(sorted, stored_pairs))
+    return replaced(extended, "descriptor.exclude_types", stored_pairs if differ_only_in_order else pairs)

@@ -1,4 +1,9 @@
-"""The base of every section of the input: aliases, keys that are not ours, and cross-checks."""
+"""The base of every section of the input.
+
+A section is checked in this order: aliases become main names, DeePMD-kit's keys that dptrain does not use and
+unknown keys are taken out, `prepare` rewrites what is left, pydantic checks each value, and last come the
+upper bounds and the rules between keys.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,10 +31,16 @@ NO_DEFAULT: Any = object()
 ONLY_WITH_TASKS = "multi-task keys without model.model_dict"
 NAME_THE_TASKS = "give each task its model there"
 
+# From this similarity on, an unknown key is taken for a misspelling of a known one.
+_CLEARLY_MEANT = 0.85
+
 
 @dataclass(frozen=True)
 class Inert:
-    """A key of DeePMD-kit that cannot change the result here. Off its default it earns a note."""
+    """A key of DeePMD-kit that cannot change the result in dptrain.
+
+    It is accepted. A value other than null or `default` gets a note that gives the `reason`.
+    """
 
     reason: str
     default: Any = NO_DEFAULT
@@ -37,35 +48,24 @@ class Inert:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """A key of DeePMD-kit for a feature that we lack. It passes only with a value that turns that off.
+    """A key of DeePMD-kit for a feature that dptrain lacks. It is refused unless it turns the feature off.
 
     Attributes:
-        default: Null and this value turn it off.
+        default: Null and this value turn the feature off.
         is_off: Recognises other such values.
         advice: What the user can do. It must not lead to another model without saying so.
+        reshapes_section: Whether the key gives the rest of its section another layout. The section is then
+            checked no further, since complaints about it would mislead.
     """
 
     feature: str
     default: Any = NO_DEFAULT
     is_off: Callable[[Any], bool] | None = None
     advice: str = "without this key the input would train another model, so train it with DeePMD-kit"
-    # With such a key the rest of the section has another layout, and complaints about it would mislead.
     reshapes_section: bool = False
 
 
 ForeignKeys = dict[str, Inert | Unsupported]
-
-
-def _is_default(value: object, default: object) -> bool:
-    return value == default and isinstance(value, bool) == isinstance(default, bool)
-
-
-def stop_at(key: str, value: object, reason: str) -> NoReturn:
-    """From inside a validator, refuse `key` and give up on the section that holds it."""
-    raise ValidationError.from_exception_data(
-        "input",
-        [{"type": "value_error", "loc": (key,), "input": value, "ctx": {"error": ValueError(reason)}}],
-    )
 
 
 class Section(BaseModel):
@@ -78,27 +78,28 @@ class Section(BaseModel):
     aliases: ClassVar[dict[str, str]] = {}
     """Other spellings of keys, each with its main name."""
     foreign: ClassVar[ForeignKeys] = {}
+    """Keys that DeePMD-kit has and dptrain does not use, each with its treatment."""
     folded: ClassVar[dict[str, str]] = {}
     """Keys that `prepare` turns into others, each with its description."""
     type_aliases: ClassVar[dict[str, str]] = {}
     """Other spellings of the value of `type`."""
     other_types: ClassVar[tuple[str, ...]] = ()
-    """Values of `type` that DeePMD-kit has and we lack."""
+    """Values of `type` that DeePMD-kit has and dptrain lacks."""
 
     @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
         """Rewrite `keys` in place, under their main names, before their values are checked."""
 
     def problems(self) -> Problems:
-        """What is wrong between values that are each valid."""
+        """Yield what is wrong between values that are each valid."""
         return iter(())
 
     def notes(self) -> Iterator[str]:
-        """What a user may not expect of these values."""
+        """Yield a line on each effect of these values that a user may not expect."""
         return iter(())
 
     def deepmd_script(self) -> dict[str, Any]:
-        """The section in DeePMD-kit's vocabulary, with all its defaults filled in."""
+        """Return the section in DeePMD-kit's vocabulary, with all its defaults filled in."""
         script = self.model_dump(mode="json")
         script |= {key: value.deepmd_script() for key, value in self if isinstance(value, Section)}
         for key, rule in self.foreign.items():
@@ -108,7 +109,7 @@ class Section(BaseModel):
 
     @classmethod
     def type_names(cls) -> list[str]:
-        """Every value of `type` that selects this section."""
+        """List the values of `type` that select this section."""
         return [*get_args(cls.model_fields["type"].annotation), *cls.type_aliases]
 
     @classmethod
@@ -136,14 +137,6 @@ class Section(BaseModel):
                 kept[key] = value.dump_without(mark) if isinstance(value, Section) else dumped
         return kept
 
-    def _past_limits(self) -> Problems:
-        """Yield the first of its bounds that each value is past."""
-        for key, field in type(self).model_fields.items():
-            for bound in field.metadata:
-                if isinstance(bound, AtMost | MaxEntries) and (reason := bound.problem(getattr(self, key))):
-                    yield key, reason
-                    break
-
     @model_validator(mode="wrap")
     @classmethod
     def _check(cls, raw: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
@@ -165,14 +158,17 @@ class Section(BaseModel):
 
     @classmethod
     def _under_main_names(cls, raw: dict[str, Any], findings: Findings) -> dict[str, Any]:
+        """Return a copy in which the keys, and the value of `type`, have their main spellings."""
         keys: dict[str, Any] = {}
-        spelt: dict[str, str] = {}
+        as_written: dict[str, str] = {}
         for key, value in raw.items():
             name = cls.aliases.get(key, key)
             if name in keys:
-                findings.refuse(joined(cls.place, key), value, f"means the same as {spelt[name]}; keep one")
+                reason = f"means the same as {as_written[name]}; keep one"
+                findings.refuse(joined(cls.place, key), value, reason)
             else:
-                keys[name], spelt[name] = value, key
+                keys[name] = value
+                as_written[name] = key
         if "type" in keys and "type" in cls.model_fields:
             check_type(keys["type"], cls.type_names(), cls.other_types)
             keys["type"] = cls.type_aliases.get(keys["type"], keys["type"])
@@ -180,8 +176,11 @@ class Section(BaseModel):
 
     @classmethod
     def _drop_foreign(cls, keys: dict[str, Any], findings: Findings) -> None:
-        for key in [key for key in keys if key in cls.foreign]:
-            rule, value = cls.foreign[key], keys.pop(key)
+        """Take out the keys that are in `foreign`, with a note or a refusal where their value needs one."""
+        foreign_keys = [key for key in keys if key in cls.foreign]
+        for key in foreign_keys:
+            rule = cls.foreign[key]
+            value = keys.pop(key)
             if value is None or _is_default(value, rule.default):
                 continue
             if isinstance(rule, Inert):
@@ -196,52 +195,77 @@ class Section(BaseModel):
 
     @classmethod
     def _drop_unknown(cls, keys: dict[str, Any], findings: Findings) -> None:
-        ours = [*cls.model_fields, *cls.folded]
-        for key in [key for key in keys if key not in ours]:
+        """Take out and refuse the keys that this section does not have."""
+        unknown_keys = [key for key in keys if key not in cls.model_fields and key not in cls.folded]
+        for key in unknown_keys:
             value = keys.pop(key)
-            findings.refuse(joined(cls.place, key), value, "unknown key" + cls._hint(key, findings))
+            if len(findings.problems) >= MAX_LISTED:  # a hint would not be shown, and the search is slow
+                findings.refuse(joined(cls.place, key), value, "unknown key")
+                continue
+            findings.refuse(joined(cls.place, key), value, "unknown key" + cls._hint(key))
             # Going on with the key that was clearly meant avoids a second complaint, that it is missing.
-            if len(findings.problems) <= MAX_LISTED and (
-                meant := nearest(key, cls.model_fields, cutoff=0.85)
-            ):
+            if meant := nearest(key, cls.model_fields, cutoff=_CLEARLY_MEANT):
                 keys.setdefault(meant, value)
 
     @classmethod
-    def _takes(cls, key: str) -> bool:
-        return key in cls.model_fields or key in cls.aliases or key in cls.folded
+    def _usable_keys(cls) -> list[str]:
+        """List the spellings of the keys that have an effect in this section."""
+        return [*cls.model_fields, *cls.folded, *cls.aliases]
 
     @classmethod
-    def _hint(cls, key: str, findings: Findings) -> str:
-        if len(findings.problems) >= MAX_LISTED:  # it would not be shown, and the search is slow
-            return ""
-        known = [*cls.model_fields, *cls.folded, *cls.aliases, *cls.foreign]
-        owners = [other for other in _descendants(Section) if other._takes(key)]
-        if parts := [field.annotation for field in cls.model_fields.values() if field.annotation in owners]:
-            owners = [other for other in owners if other in parts]
+    def _hint(cls, key: str) -> str:
+        """Return the words after "unknown key": where the key belongs, or which one was meant."""
+        owners = [section for section in all_sections() if key in section._usable_keys()]
+        field_types = [field.annotation for field in cls.model_fields.values()]
+        inner_owners = [section for section in owners if section in field_types]
+        owners = inner_owners or owners
         # A key of another type of descriptor is no slip, and a similar name would have another meaning.
-        if siblings := [other for other in owners if other.place == cls.place]:
-            types = ", ".join(name for other in siblings for name in other.type_names())
+        if siblings := [section for section in owners if section.place == cls.place]:
+            types = ", ".join(name for section in siblings for name in section.type_names())
             return f" for this type; it belongs to {types}"
-        if owners and not nearest(key, known, cutoff=0.85):
-            places = sorted({other.place or "the top level" for other in owners})
+
+        clearly_meant = nearest(key, [*cls._usable_keys(), *cls.foreign], cutoff=_CLEARLY_MEANT)
+        if owners and not clearly_meant:
+            places = sorted({section.place or "the top level" for section in owners})
             return f" here; it belongs in {' or '.join(places)}"
-        # A slip that was corrected to a key without effect would be lost in silence.
-        guess = nearest(key, known, cutoff=0.85) or nearest(
-            key, [*cls.model_fields, *cls.folded, *cls.aliases]
-        )
+        # A loose guess names no foreign key: a slip corrected to one without effect would be lost in silence.
+        guess = clearly_meant or nearest(key, cls._usable_keys())
         return f'; did you mean "{guess}"?' if guess else ""
+
+    def _past_limits(self) -> Problems:
+        """Yield the first of its bounds that each value is past."""
+        for key, field in type(self).model_fields.items():
+            for bound in field.metadata:
+                if isinstance(bound, AtMost | MaxEntries) and (reason := bound.problem(getattr(self, key))):
+                    yield key, reason
+                    break
+
+
+def all_sections(base: type[Section] = Section) -> Iterator[type[Section]]:
+    """Yield the classes of the sections that derive from `base`."""
+    for section in base.__subclasses__():
+        only_lends_to_subclasses = not section.place and section.__subclasses__()
+        if not only_lends_to_subclasses:
+            yield section
+        yield from all_sections(section)
+
+
+def stop_at(key: str, value: object, reason: str) -> NoReturn:
+    """Refuse a key from inside a validator, and give up on the section that holds it."""
+    raise ValidationError.from_exception_data(
+        "input",
+        [{"type": "value_error", "loc": (key,), "input": value, "ctx": {"error": ValueError(reason)}}],
+    )
 
 
 def check_type(value: object, supported: list[str], unsupported: tuple[str, ...]) -> None:
-    """Stop at a `type` that we do not know, since it decides which other keys are valid."""
+    """Stop at a `type` that dptrain does not have, since it decides which other keys are valid."""
     if value in unsupported:
         stop_at("type", value, f"dptrain does not support this type; it has {', '.join(supported)}")
     if value not in supported:
         stop_at("type", value, one_of(value, supported))
 
 
-def _descendants(section: type[Section]) -> Iterator[type[Section]]:
-    for child in section.__subclasses__():
-        if child.place or not child.__subclasses__():  # a base without a place only lends its fields
-            yield child
-        yield from _descendants(child)
+def _is_default(value: object, default: object) -> bool:
+    """Compare as JSON does, in which true is not 1."""
+    return value == default and isinstance(value, bool) == isinstance(default, bool)

@@ -12,11 +12,11 @@ from dptrain.errors import UserError
 
 S = TypeVar("S", bound=Section)
 
-MULTIPLE = 4
+MULTIPLE = 4  # a capacity that dptrain chooses is rounded up to a multiple of this
 
 
 def capacity(sel: int | list[int] | str) -> int:
-    """The number of slots of a list whose `sel` has been resolved."""
+    """Return the number of slots of a list whose `sel` has been resolved."""
     if isinstance(sel, str):
         raise UserError(f'sel is still "{sel}": it needs the neighbour counts of the training data')
     return sel if isinstance(sel, int) else sum(sel)
@@ -26,7 +26,8 @@ def resolve_sel(model: ModelConfig, largest: dict[str, list[int]] | None) -> tup
     """Return the model with numbers for all capacities, and a line on each that is not as it was given.
 
     Args:
-        model: Unless it has `truncate_neighbors`, a capacity below the count is raised as "auto" would.
+        model: A capacity in it that is below the count is raised to what "auto" would give, unless the model
+            has `truncate_neighbors`.
         largest: For each key of `neighbor_lists()`, the most neighbours of any atom in the training data:
             a number per neighbour type if the list is `per_type`, else one. None if they were not counted.
     """
@@ -43,9 +44,9 @@ def resolve_sel(model: ModelConfig, largest: dict[str, list[int]] | None) -> tup
             continue
         counts = [int(count) for count in largest[key]]
         sizes, note = _fit(request, counts, model.truncate_neighbors)
-        descriptor = replaced(descriptor, key, sizes if request.per_type else sizes[0])
+        descriptor = replaced(descriptor, key, _as_sel(sizes, request))
         if note:
-            seen = counts if request.per_type else counts[0]
+            seen = _as_sel(counts, request)
             notes.append(
                 f"{path} {note}: the training data has up to {seen} neighbours within {request.rcut} Å"
             )
@@ -54,16 +55,12 @@ def resolve_sel(model: ModelConfig, largest: dict[str, list[int]] | None) -> tup
 
 
 def _fit(request: ListRequest, counts: list[int], truncate: bool) -> tuple[list[int], str]:
-    """One list's capacities, and what to say about them."""
-
-    def written(sizes: list[int]) -> int | list[int]:
-        return sizes if request.per_type else sizes[0]
-
+    """Return the capacities of one list, and what to say about them, which may be nothing."""
     if isinstance(request.sel, str):
         sizes = [_with_margin(count, auto_ratio(request.sel)) for count in counts]
-        if request.slots_for_all or not any(sizes):  # the capacity divides the sums
+        if request.slots_for_all or not any(sizes):  # the capacity divides the sums, so 0 will not do
             sizes = [size or MULTIPLE for size in sizes]
-        return sizes, f"is set to {written(sizes)}"
+        return sizes, f"is set to {_as_sel(sizes, request)}"
     given = request.sel if isinstance(request.sel, list) else [request.sel]
     sizes = [
         size if size >= count else _with_margin(count, AUTO_RATIO)
@@ -73,7 +70,12 @@ def _fit(request: ListRequest, counts: list[int], truncate: bool) -> tuple[list[
         return given, ""
     if truncate:
         return given, f"= {request.sel} drops neighbours, as model.truncate_neighbors asks"
-    return sizes, f"is raised from {request.sel} to {written(sizes)}"
+    return sizes, f"is raised from {request.sel} to {_as_sel(sizes, request)}"
+
+
+def _as_sel(sizes: list[int], request: ListRequest) -> int | list[int]:
+    """Return numbers in the form that the list's key takes: one for each type, or a single one."""
+    return sizes if request.per_type else sizes[0]
 
 
 def _with_margin(count: int, ratio: float) -> int:
@@ -85,12 +87,13 @@ def _rounded_up(size: int) -> int:
 
 
 def _keep_order(descriptor: DescriptorConfig, model: ModelConfig, notes: list[str]) -> DescriptorConfig:
-    """Raise each outer list until it holds its inner ones."""
+    """Raise the capacity of each outer list until it holds its inner ones, and add to `notes`."""
     asked = model.descriptor.neighbor_lists()
     # From the shortest cutoff outwards, so that a raise reaches all the lists beyond it.
     for rule in sorted(descriptor.nestings(), key=lambda rule: asked[rule.outer].rcut):
         lists = descriptor.neighbor_lists()
-        inner, outer = capacity(lists[rule.inner].sel), capacity(lists[rule.outer].sel)
+        inner = capacity(lists[rule.inner].sel)
+        outer = capacity(lists[rule.outer].sel)
         if outer >= inner + rule.margin:
             continue
         path = f"{descriptor.place}.{rule.outer}"
@@ -104,6 +107,8 @@ def _keep_order(descriptor: DescriptorConfig, model: ModelConfig, notes: list[st
 
 
 def replaced(section: S, path: str, value: object) -> S:
-    """A copy with another value at a dotted path."""
-    key, _, rest = path.partition(".")
-    return section.model_copy(update={key: replaced(getattr(section, key), rest, value) if rest else value})
+    """Return a copy of a section with another value at a dotted path. The value is not checked."""
+    key, _, inner_path = path.partition(".")
+    if inner_path:
+        value = replaced(getattr(section, key), inner_path, value)
+    return section.model_copy(update={key: value})

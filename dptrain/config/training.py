@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from dptrain.config.data import SET_PREFIX, DataConfig, ValidationDataConfig
 from dptrain.config.findings import Findings
 from dptrain.config.limits import AtMost
-from dptrain.config.marks import ComparedWhole, FreeOnResume
+from dptrain.config.marks import ComparedWhole, FreeOnResume, PerTask
 from dptrain.config.section import (
     NAME_THE_TASKS,
     ONLY_WITH_TASKS,
@@ -34,6 +34,10 @@ from dptrain.config.values import (
     Text,
 )
 
+_EMA_DECAY = 0.999
+_NO_PROFILE = "no profile is recorded; `dptrain bench` times the steps"
+_NO_STAT_CACHE = "statistics are computed afresh for each new model"
+_DPA4_ONLY = "it acts only on DPA4"
 _FIXED_COMPILE_OPTIONS = {
     "backend": "cannot be set: the backend is always Inductor",
     "dynamic": "cannot be set: the graph is always compiled for any sizes",
@@ -41,18 +45,22 @@ _FIXED_COMPILE_OPTIONS = {
 
 
 def of_the_average(name: str) -> Path:
-    """The counterpart of a file for the moving average, such as `model_ema.ckpt`."""
+    """Return the name of a file's counterpart for the moving average, such as `model_ema.ckpt`."""
     path = Path(name)
     return path.parent / f"{path.stem}_ema{path.suffix}"
 
 
 def _flat_options(options: Any) -> Any:
-    for name, value in options.items() if isinstance(options, dict) else ():
+    """Refuse the compile options that are fixed, and those whose values are not scalars."""
+    if not isinstance(options, dict):
+        return options  # the schema says what is wrong
+    for name, value in options.items():
         if name in _FIXED_COMPILE_OPTIONS:
             stop_at(name, value, _FIXED_COMPILE_OPTIONS[name])
         if isinstance(value, dict):
             stop_at(name, value, f'tables cannot be nested; write "{name}.{next(iter(value), "OPTION")}"')
-        if not isinstance(value, int | str) and not (isinstance(value, float) and math.isfinite(value)):
+        is_finite_float = isinstance(value, float) and math.isfinite(value)
+        if not (isinstance(value, int | str) or is_finite_float):
             stop_at(name, value, "must be true, false, a finite number or a string")
     return options
 
@@ -62,14 +70,14 @@ CompileOptions = Annotated[
 ]
 ProperShare = Annotated[float, Field(gt=0, lt=1), Expect("a number > 0 and < 1")]
 GradientNorm = Annotated[NonNegative, BeforeValidator(lambda norm: 0.0 if norm is None else norm)]
-
-_EMA_DECAY = 0.999
-_NO_PROFILE = "no profile is recorded; `dptrain bench` times the steps"
-_NO_STAT_CACHE = "statistics are computed afresh for each new model"
+Metric = Annotated[
+    Literal["E:MAE", "E:RMSE", "F:MAE", "F:RMSE", "V:MAE", "V:RMSE", "S:MAE", "S:RMSE"],
+    BeforeValidator(lambda name: name.strip().upper() if isinstance(name, str) else name),
+]
 
 
 class TrainingConfig(Section):
-    """The data, the length of the run, its output and its compilation."""
+    """The data, the length of the run, the files that it writes, and its compilation."""
 
     place: ClassVar[str] = "training"
     aliases: ClassVar[dict[str, str]] = {
@@ -100,72 +108,87 @@ class TrainingConfig(Section):
         "numb_test": Inert("validation_data.numb_btch sets how much is validated"),
     }
 
-    training_data: DataConfig = Field(description="The frames to train on.")
-    validation_data: Annotated[ValidationDataConfig | None, FreeOnResume] = Field(
+    training_data: Annotated[DataConfig, PerTask] = Field(description="The frames to train on.")
+    validation_data: Annotated[ValidationDataConfig | None, PerTask, FreeOnResume] = Field(
         None, description="The frames to validate on."
     )
-    validation_fraction: ProperShare | None = Field(
+    validation_fraction: Annotated[ProperShare | None, PerTask] = Field(
         None, description="dptrain only. Share of the training frames to hold out and validate on."
     )
-    validation_seed: Count = Field(0, description="dptrain only. Seed of that split.")
-    numb_steps: Count | None = Field(None, description="Length of the run. Give this or numb_epoch.")
-    numb_epoch: Positive | None = Field(None, description="The same in passes over the training data.")
+    validation_seed: Annotated[Count, PerTask] = Field(
+        0, description="dptrain only. Seed with which validation_fraction picks its frames."
+    )
+    numb_steps: Count | None = Field(None, description="Length of the run in steps. Give this or numb_epoch.")
+    numb_epoch: Positive | None = Field(
+        None, description="Length of the run in passes over the training data."
+    )
     seed: Seed | None = Field(None, description="Seed of the order of the batches.")
     accumulate_batches: Annotated[Size, AtMost(10_000), FreeOnResume] = Field(
-        1, description="dptrain only. Batches that each process adds up for one step."
+        1, description="dptrain only. Number of batches whose gradients each process adds up for one step."
     )
     disp_file: Annotated[Text, FreeOnResume] = Field("lcurve.out", description="File of the learning curve.")
-    disp_freq: Annotated[Size, FreeOnResume] = Field(1000, description="Steps between its rows.")
-    disp_training: Annotated[bool, FreeOnResume] = Field(True, description="False writes no rows.")
+    disp_freq: Annotated[Size, FreeOnResume] = Field(
+        1000, description="Steps between the rows of the learning curve."
+    )
+    disp_training: Annotated[bool, FreeOnResume] = Field(
+        True, description="False writes no rows to the learning curve."
+    )
     time_training: Annotated[bool, FreeOnResume] = Field(True, description="Report the time that steps take.")
     disp_avg: Annotated[bool, FreeOnResume] = Field(
-        False, description="Report mean training errors since the last row."
+        False, description="Report the mean of the training errors since the last row of the learning curve."
     )
     save_ckpt: Annotated[Text, FreeOnResume] = Field(
-        "model.ckpt", description="Start of the checkpoints' names."
+        "model.ckpt", description="Prefix of the checkpoints' file names."
     )
     save_freq: Annotated[Size, FreeOnResume] = Field(1000, description="Steps between checkpoints.")
     save_minutes: Annotated[Positive, FreeOnResume] = Field(
-        10.0, description="dptrain only. The longest time between checkpoints."
+        10.0, description="dptrain only. The longest time between checkpoints, in minutes."
     )
     save_dir: Annotated[Text | None, FreeOnResume] = Field(
         None, description="Folder for the numbered checkpoints."
     )
     max_ckpt_keep: Annotated[Integer, FreeOnResume] = Field(
-        5, description="Checkpoints to keep; below 1 keeps all."
+        5, description="Number of checkpoints to keep. A number below 1 keeps all."
     )
     ckpt_keep_ratio: Annotated[Share | None, FreeOnResume] = Field(
-        None, description="Share of them to keep; overrides max_ckpt_keep."
+        None, description="Share of the checkpoints to keep. It overrides max_ckpt_keep."
     )
     enable_ema: Annotated[bool, FreeOnResume] = Field(
         False, description="Keep an exponential moving average of the weights."
     )
     ema_decay: Annotated[BelowOne, FreeOnResume] = Field(
-        _EMA_DECAY, description="The share of it that each step leaves."
+        _EMA_DECAY, description="The share of the moving average that each step keeps."
     )
     ema_ckpt_keep: Annotated[Integer | None, FreeOnResume] = Field(
-        None, description="Its files to keep, if not as many as checkpoints."
+        None,
+        description="Number of the moving average's checkpoints to keep. Null keeps as many as of the "
+        "model's.",
     )
     tensorboard: Annotated[bool, FreeOnResume] = Field(
         False, description="Write the errors for TensorBoard too."
     )
-    tensorboard_log_dir: Annotated[Text, FreeOnResume] = Field("log", description="Folder for that.")
+    tensorboard_log_dir: Annotated[Text, FreeOnResume] = Field(
+        "log", description="Folder for TensorBoard's files."
+    )
     tensorboard_freq: Annotated[Size, FreeOnResume] = Field(
-        1, description="Steps between its training errors."
+        1, description="Steps between the training errors that are written for TensorBoard."
     )
     enable_tf32: bool = Field(False, description="Let CUDA round the factors of float32 products to TF32.")
-    gradient_max_norm: GradientNorm = Field(0.0, description="Clip the gradient to this L2 norm; 0 is off.")
+    gradient_max_norm: GradientNorm = Field(
+        0.0, description="Clip the gradient to this L2 norm. With 0 it is not clipped."
+    )
     enable_compile: Annotated[bool | None, FreeOnResume] = Field(
         None,
-        description="Null compiles, and if that fails says why and trains eagerly. True stops instead. "
-        "False does not compile.",
+        description="Whether to compile the model. With null, a run whose compilation fails says why and "
+        "trains eagerly. With true, it stops. False does not compile.",
     )
     compile_options: Annotated[CompileOptions, FreeOnResume, ComparedWhole] = Field(
-        {}, description="dptrain only. Options for Inductor."
+        {}, description="dptrain only. Options for Inductor, PyTorch's compiler."
     )
     enable_tabulation: Annotated[bool, FreeOnResume] = Field(
         True,
-        description="dptrain only. Train through a table of the embedding net while its error is negligible.",
+        description="dptrain only. Replace the embedding net by a table during training, as long as the "
+        "table's error is negligible.",
     )
 
     @classmethod
@@ -193,16 +216,8 @@ class TrainingConfig(Section):
             yield "numb_steps", "give exactly one of numb_steps and numb_epoch"
 
 
-_DPA4_ONLY = "it acts only on DPA4"
-
-Metric = Annotated[
-    Literal["E:MAE", "E:RMSE", "F:MAE", "F:RMSE", "V:MAE", "V:RMSE", "S:MAE", "S:RMSE"],
-    BeforeValidator(lambda name: name.strip().upper() if isinstance(name, str) else name),
-]
-
-
 class ValidatingConfig(Section):
-    """Errors over the whole validation set, and what is decided by them."""
+    """Validation on the whole validation set, which picks the best checkpoints and can end a run early."""
 
     place: ClassVar[str] = "validating"
     foreign: ClassVar[ForeignKeys] = {
@@ -213,22 +228,28 @@ class ValidatingConfig(Section):
         False, description="Measure the model on every validation frame."
     )
     ema_full_validation: Annotated[bool, FreeOnResume] = Field(
-        False, description="Do so for its moving average."
+        False, description="Measure the moving average of the weights on every validation frame."
     )
     validation_freq: Annotated[Size, FreeOnResume] = Field(
-        5000, description="Steps between two such validations."
+        5000, description="Steps between full validations."
     )
     full_val_start: Annotated[NonNegative, FreeOnResume] = Field(
-        0.5, description="When they begin: below 1 a share of the run, above 1 a step; 1 means never."
+        0.5,
+        description="When full validations begin. A number below 1 is a share of the run, a number above 1 "
+        "is a step, and 1 means never.",
     )
     validation_metric: Annotated[Metric, FreeOnResume] = Field(
-        "E:MAE", description="What ranks checkpoints: energy or virial per atom, force, or stress."
+        "E:MAE",
+        description="The error that ranks checkpoints: of the energy per atom (E), the forces (F), the "
+        "virial per atom (V) or the stress (S).",
     )
-    full_val_file: Annotated[Text, FreeOnResume] = Field("val.log", description="File of the results.")
+    full_val_file: Annotated[Text, FreeOnResume] = Field(
+        "val.log", description="File for the results of full validations."
+    )
     save_best: Annotated[bool, FreeOnResume] = Field(True, description="Keep the best checkpoints.")
-    max_best_ckpt: Annotated[Size, FreeOnResume] = Field(1, description="How many of them.")
+    max_best_ckpt: Annotated[Size, FreeOnResume] = Field(1, description="Number of best checkpoints to keep.")
     save_best_dir: Annotated[Text | None, FreeOnResume] = Field(
-        None, description="Their folder, if not that of save_ckpt."
+        None, description="Folder for the best checkpoints. Null means the folder of save_ckpt."
     )
     patience: Annotated[Size | None, FreeOnResume] = Field(
         None, description="dptrain only. End the run after this many validations in a row without a gain."
@@ -239,17 +260,17 @@ class ValidatingConfig(Section):
 
     @property
     def active(self) -> bool:
+        """Whether the run ever validates on the whole set."""
         return (self.full_validation or self.ema_full_validation) and self.full_val_start != 1
 
     def log_file(self, *, of_average: bool) -> Path:
+        """Return the file of the results for the model, or for its moving average."""
         return of_the_average(self.full_val_file) if of_average else Path(self.full_val_file)
 
     def problems(self) -> Problems:
         if self.patience is not None and not self.active:
-            yield (
-                "patience",
-                "needs full_validation or ema_full_validation, and a full_val_start other than 1",
-            )
+            reason = "needs full_validation or ema_full_validation, and a full_val_start other than 1"
+            yield "patience", reason
 
     def notes(self) -> Iterator[str]:
         changed = [key for key, value in self if value != type(self).model_fields[key].default]

@@ -28,7 +28,10 @@ AUTO_RATIO = 1.1
 
 @dataclass(frozen=True)
 class Expect:
-    """Replaces pydantic's complaints, of which a union gives one per member, by "must be `words`"."""
+    """The words for a kind of value. A wrong value is told that it "must be" these.
+
+    They replace pydantic's complaints, of which a union gives one for each member.
+    """
 
     words: str
 
@@ -42,25 +45,26 @@ class Expect:
             return handler(value)
         except ValidationError as error:
             reason = f"must be {self.words}"
-            items = [part for item in error.errors() for part in item["loc"] if isinstance(part, int)]
-            if items and isinstance(value, list):
-                reason += f" (item {items[0]} is {shown(value[items[0]])})"
+            indices = [step for item in error.errors() for step in item["loc"] if isinstance(step, int)]
+            if indices and isinstance(value, list):
+                reason += f" (item {indices[0]} is {shown(value[indices[0]])})"
             elif isinstance(value, str) and value.startswith("auto:") and "RATIO" in self.words:
                 reason += f", with a RATIO above 0 and up to {MAX_RATIO}"
             raise ValueError(reason) from None
 
 
 def _whole(value: Any) -> Any:
-    """JSON and YAML read 1e6 as a float."""
+    """Turn a whole float into an integer, since JSON and YAML read 1e6 as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _unsigned(seed: Any) -> Any:
-    """DeePMD-kit takes a negative seed, and NumPy does not."""
+    """Map a negative seed to an unsigned one. DeePMD-kit takes a negative seed, and NumPy does not."""
     return seed % 2**32 if type(seed) is int and seed < 0 else seed
 
 
 def _activation(name: str) -> str:
+    """Return the name of an activation in lower case, or refuse an unknown one."""
     name = name.lower()
     if name in ACTIVATIONS or re.fullmatch(rf"({'|'.join(THRESHOLD_ACTIVATIONS)})(:-?{NUMBER})?", name):
         return name
@@ -70,20 +74,24 @@ def _activation(name: str) -> str:
 
 
 def _precision(name: Any) -> Any:
+    """Spell out DeePMD-kit's "default" precision, and refuse half precision."""
     if name in ("float16", "bfloat16"):
         raise ValueError("dptrain does not support half precision; use float32 or float64")
     return "float64" if name == "default" else name
 
 
 def auto_ratio(sel: str) -> float:
-    """The margin that "auto" or "auto:RATIO" puts on the largest neighbour count."""
+    """Return the factor by which "auto" or "auto:RATIO" multiplies the largest neighbour count."""
     match = re.fullmatch(rf"auto(?::({NUMBER}))?", sel)
-    if not match or not 0 < (ratio := float(match[1] or AUTO_RATIO)) <= MAX_RATIO:
+    if not match:
         raise ValueError("not an automatic sel")
+    ratio = float(match[1] or AUTO_RATIO)
+    if not 0 < ratio <= MAX_RATIO:
+        raise ValueError("the ratio is out of range")
     return ratio
 
 
-def _auto(sel: str) -> str:
+def _checked_auto(sel: str) -> str:
     auto_ratio(sel)
     return sel
 
@@ -118,5 +126,5 @@ Cutoff = Annotated[Positive, AtMost(MAX_CUTOFF)]
 
 Activation = Annotated[str, Expect("the name of an activation"), AfterValidator(_activation)]
 Precision = Annotated[Literal["float32", "float64"], BeforeValidator(_precision)]
-AutoSel = Annotated[str, AfterValidator(_auto)]
+AutoSel = Annotated[str, AfterValidator(_checked_auto)]
 Capacity = Annotated[Size | AutoSel, Expect('an integer ≥ 1, "auto" or "auto:RATIO"'), AtMost(MAX_CAPACITY)]

@@ -7,6 +7,7 @@ from pydantic import AfterValidator
 
 from dptrain.config.values import Expect
 
+# The "own" unit, sign and order are those in which dptrain computes.
 GPA_PER_OWN_UNIT = 160.21766208
 OWN_UNIT = "eV/Å^3"
 # The size of each unit in eV/Å³.
@@ -43,6 +44,7 @@ def parse_order(text: str) -> str:
 
 
 def _one_or_by_path(words: str) -> Expect:
+    """Return the words for a key that takes one value for all the data, or a value for each path."""
     return Expect(f"{words}; or a table with one of those for each file or folder")
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import runpy
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,47 +10,12 @@ from typing import Any
 
 import h5py
 import pytest
-from inputs import load_input, parse_input, with_edits
-from paths import ROOT
+from inputs import parse_input
+from paths import REFERENCE
+from small_inputs import DPA1, DPA2, DPA3, D, complaint, parsed, raw_input
 
 from dptrain.config.load import parse_model
-from dptrain.config.sel import capacity, resolve_sel
 from dptrain.errors import UserError
-
-SHARED = ROOT.parent / "shared"
-
-DPA1 = {"type": "se_atten"}
-DPA2 = {
-    "type": "dpa2",
-    "repinit": {"rcut": 6, "rcut_smth": 0.5, "nsel": 40},
-    "repformer": {"rcut": 4, "rcut_smth": 3.5, "nsel": 20},
-}
-DPA3 = {
-    "type": "dpa3",
-    "repflow": {"e_rcut": 6, "e_rcut_smth": 5, "e_sel": 40, "a_rcut": 4, "a_rcut_smth": 3, "a_sel": 20},
-}
-D = "model.descriptor"
-
-
-def raw_input(edits: dict[str, Any]) -> dict[str, Any]:
-    """A minimal input with values set at dotted paths; `...` removes a key."""
-    raw: dict[str, Any] = {
-        "model": {"type_map": ["O", "H"], "descriptor": {"type": "se_e2_a"}, "fitting_net": {}},
-        "learning_rate": {"start_lr": 1e-3, "stop_lr": 1e-5},
-        "training": {"training_data": {"systems": "data"}, "numb_steps": 100},
-    }
-    return with_edits(raw, edits)
-
-
-def parsed(edits: dict[str, Any]) -> Any:
-    return parse_input(raw_input(edits), "in.json")[0]
-
-
-def complaint(edits: dict[str, Any]) -> str:
-    with pytest.raises(UserError) as error:
-        parsed(edits)
-    return str(error.value)
-
 
 MEANINGS = [
     ({}, "training.training_data.systems", ["data"]),
@@ -230,60 +194,7 @@ def test_version_1_layout_is_read_without_changing_the_callers_data() -> None:
     assert raw == before
 
 
-@pytest.mark.parametrize(
-    ("edits", "largest", "expected"),
-    [
-        ({}, {"sel": [38, 72]}, [[44, 80]]),
-        ({}, {"sel": [0, 5]}, [[0, 8]]),
-        ({}, {"sel": [0, 0]}, [[4, 4]]),
-        ({f"{D}.sel": "auto:0.5"}, {"sel": [38, 72]}, [[40, 72]]),
-        ({f"{D}.sel": [38, 50]}, {"sel": [38, 72]}, [[38, 80]]),
-        ({f"{D}.sel": [38, 50], "model.truncate_neighbors": True}, {"sel": [38, 72]}, [[38, 50]]),
-        ({D: DPA1}, {"sel": [100]}, [112]),
-        # A molecule that fits inside the inner cutoff gives both lists the same count.
-        ({D: DPA2}, {"repinit.nsel": [38], "repformer.nsel": [38]}, [48, 44]),
-        ({D: DPA3}, {"repflow.e_sel": [38], "repflow.a_sel": [38]}, [44, 44]),
-        (
-            {D: DPA2, f"{D}.repinit.use_three_body": True, f"{D}.repinit.three_body_rcut": 3}
-            | {f"{D}.repinit.three_body_sel": "auto:6"},
-            {"repinit.nsel": [10], "repformer.nsel": [10], "repinit.three_body_sel": [10]},
-            [64, 60, 60],
-        ),
-    ],
-)
-def test_sel_fits_the_data(edits: dict[str, Any], largest: dict[str, list[int]], expected: list[Any]) -> None:
-    model, notes = resolve_sel(parsed(edits).model, largest)
-    assert [request.sel for request in model.descriptor.neighbor_lists().values()] == expected
-    assert notes
-    assert parse_model(model.model_dump(mode="json"), "out.json") == model
-
-
-def test_sel_without_counts_must_be_numbers() -> None:
-    given = parsed({f"{D}.sel": [4, 8]}).model
-    assert resolve_sel(given, None) == resolve_sel(given, {"sel": [4, 8]}) == (given, [])
-    assert capacity(given.descriptor.sel) == 12
-    with pytest.raises(UserError, match="--skip-neighbor-stat"):
-        resolve_sel(parsed({}).model, None)
-
-
-def test_truncation_never_raises_a_given_sel() -> None:
-    model = parsed({D: DPA3, f"{D}.repflow.a_sel": "auto", "model.truncate_neighbors": True}).model
-    with pytest.raises(UserError, match="truncate_neighbors"):
-        resolve_sel(model, {"repflow.e_sel": [90], "repflow.a_sel": [50]})
-
-
-BENCHMARKS = [path for path in sorted(SHARED.glob("benchmarks/*.json")) if not path.stem.startswith("dpa4")]
-
-
-@pytest.mark.parametrize("path", BENCHMARKS, ids=lambda path: path.stem)
-def test_benchmark_input_is_accepted(path: Path) -> None:
-    config, notes = load_input(path)
-    assert parse_input(config.model_dump(mode="json"), "out.json") == (config, notes)
-
-
-@pytest.mark.parametrize(
-    "path", sorted(SHARED.glob("reference/*/model.dp")), ids=lambda path: path.parent.name
-)
+@pytest.mark.parametrize("path", sorted(REFERENCE.glob("*/model.dp")), ids=lambda path: path.parent.name)
 def test_script_has_the_keys_and_defaults_of_deepmd(path: Path) -> None:
     def comparable(script: dict[str, Any]) -> dict[str, Any]:
         """We write these two defaults as their values, and always the default of optim_update."""
@@ -300,15 +211,13 @@ def test_script_has_the_keys_and_defaults_of_deepmd(path: Path) -> None:
     with h5py.File(path) as file:
         theirs = json.loads(file.attrs["json"])["model_def_script"]
     model = parse_model(json.loads(path.with_name("input.json").read_text())["model"], "input.json")
-    assert model.deepmd_script() == comparable(theirs)
+    expected = comparable(theirs)
+    if model.descriptor.type == "se_e2_r":  # `dp --pt` ignores its default, and builds what true means
+        expected["descriptor"]["type_one_side"] = True
+    assert model.deepmd_script() == expected
     assert parse_model(theirs, "model.dp") == model
 
 
 def test_checking_an_input_imports_no_array_library() -> None:
     code = "import sys, dptrain.config.load; assert not {'torch', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_reference_page_is_current() -> None:
-    script = runpy.run_path(str(ROOT / "scripts" / "input_reference.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run scripts/input_reference.py"

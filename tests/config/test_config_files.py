@@ -42,7 +42,8 @@ def test_yaml_keeps_names_and_reads_exponents(tmp_path: Path) -> None:
 
 
 def test_files_from_windows_are_read(tmp_path: Path) -> None:
-    yaml_path, json_path = tmp_path / "input.YML", tmp_path / "input.json"
+    yaml_path = tmp_path / "input.YML"
+    json_path = tmp_path / "input.json"
     yaml_path.write_text(YAML, encoding="utf-8-sig", newline="\r\n")
     config, _ = load_input(yaml_path)
     text = json.dumps(config.model_dump(mode="json"), indent=1).replace("{", '{"_c": 1, "_c": 2,', 1)

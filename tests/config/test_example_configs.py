@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from inputs import dptrain_command, load_input
+from inputs import dptrain_command, load_input, parse_input
 from paths import ROOT
 
 EXAMPLE = ROOT / "examples/water"
@@ -15,7 +15,9 @@ EXAMPLE = ROOT / "examples/water"
     "path", [*sorted(ROOT.glob("configs/*")), EXAMPLE / "input.yaml"], ids=lambda path: path.name
 )
 def test_a_shipped_input_trains_and_freezes(path, scratch):
-    assert load_input(path)[1] == []
+    checked, notes = load_input(path)
+    assert notes == []
+    assert parse_input(checked.model_dump(mode="json"), "out.json") == (checked, [])
     config = yaml.safe_load(path.read_text())
     config["learning_rate"]["warmup_steps"] = 0
     config["training"].pop("validation_fraction", None)

@@ -7,9 +7,9 @@ from operator import attrgetter
 
 import pytest
 from inputs import load_input, parse_input
-from test_config import DPA1, DPA2, D, complaint, parsed, raw_input
+from small_inputs import DPA1, DPA2, D, complaint, parsed, raw_input
 
-from dptrain.config.section import Section, Unsupported, _descendants
+from dptrain.config.section import Unsupported, all_sections
 from dptrain.train.optim import Schedule
 
 NO_STOP = {"learning_rate.stop_lr": ...}
@@ -112,9 +112,8 @@ def test_version_0_layout_is_read():
 
 
 def test_no_refusal_of_a_feature_advises_dropping_its_key():
-
     tried = 0
-    for section in _descendants(Section):
+    for section in all_sections():
         for key, rule in section.foreign.items():
             if isinstance(rule, Unsupported):
                 edits = {D: DPA1} if section.place == D else {}

@@ -1,4 +1,4 @@
-"""The JSON Schema for editors, against dptrain's own reading of an input."""
+"""The generated reference page, and the JSON Schema for editors against dptrain's reading of an input."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from dptrain.config.load import parse_plan
 from dptrain.config.read import read_file
-from dptrain.config.section import Section, _descendants
+from dptrain.config.section import all_sections
 from dptrain.errors import UserError
 
 SCHEMA = json.loads((ROOT / "docs/input.schema.json").read_text(encoding="utf-8"))
@@ -33,6 +33,11 @@ def test_the_schema_is_current_and_sound():
     render = runpy.run_path(str(ROOT / "scripts/input_schema.py"))["render"]
     assert json.loads(render()) == SCHEMA, "run scripts/input_schema.py"
     Draft7Validator.check_schema(SCHEMA)
+
+
+def test_reference_page_is_current() -> None:
+    script = runpy.run_path(str(ROOT / "scripts" / "input_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run scripts/input_reference.py"
 
 
 def test_shipped_inputs_pass():
@@ -93,10 +98,10 @@ def test_mistakes_fail_both(path, value):
 
 
 def test_every_key_passes_each_value_that_its_validators_take():
-    """A new validator that widens a key needs a line in the script's `ALSO`."""
+    """A new validator that widens a key needs a line in the script's `CONVERTED_VALUES`."""
     probes = yaml.safe_load('[null, true, 0, 2, 2.0, 0.5, default, auto, "f:mae", TANH, [], [1, 2], [a], {}]')
     tried = 0
-    for section in _descendants(Section):
+    for section in all_sections():
         keys = SCHEMA["definitions"].get(section.__name__, {"properties": {}})["properties"]
         for name in keys.keys() & section.model_fields.keys():
             adapter = TypeAdapter(section.model_fields[name].rebuild_annotation())

@@ -91,7 +91,7 @@ def values_to_try(argument, given):
     if isinstance(usual, bool):
         values.append(not usual)
     samples = OWN_SAMPLES.get(argument.name, SAMPLES)
-    return values + [each for each in samples if any(isinstance_annotation(each, kind) for kind in kinds)]
+    return values + [value for value in samples if any(isinstance_annotation(value, kind) for kind in kinds)]
 
 
 def probes_of_section(section, config, path, label):

@@ -79,7 +79,8 @@ def differences(theirs, ours, path):
 
 
 def test_what_the_schema_accepts_is_accepted(probes):
-    unexplained, used = [], set()
+    unexplained = []
+    used = set()
     for probe in probes:
         try:
             parse_plan(probe["input"], "input")
@@ -94,7 +95,8 @@ def test_what_the_schema_accepts_is_accepted(probes):
 
 def test_every_key_has_the_same_value_and_default(probes):
     """A key without effect may differ, if the log says so."""
-    unexplained, used = set(), set()
+    unexplained = set()
+    used = set()
     for probe in probes:
         try:
             plan, notes = parse_plan(probe["input"], "input")

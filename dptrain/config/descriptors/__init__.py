@@ -1,4 +1,4 @@
-"""The descriptors' options, one module each. A new one joins `DescriptorConfig`."""
+"""The options of the descriptors, with a module for each family. A new one joins `DescriptorConfig`."""
 
 from typing import Any, get_args
 
@@ -15,6 +15,7 @@ __all__ = ["DescriptorConfig", "ListRequest"]
 
 DescriptorConfig = SeE2AConfig | SeE2RConfig | DPA1Config | DPA2Config | DPA3Config
 
+# The descriptors that DeePMD-kit has and dptrain lacks.
 OTHER_DESCRIPTORS = (
     *("loc_frame", "se_e3", "se_at", "se_a_3be", "se_t", "se_e3_tebd", "se_a_mask"),
     *("se_a_tpe", "se_a_ebd", "se_a_ebd_v2", "se_a_tpe_v2", "hybrid"),
@@ -23,7 +24,7 @@ OTHER_DESCRIPTORS = (
 
 
 def select_descriptor(raw: Any, info: ValidationInfo) -> Any:
-    """Check `raw` as the descriptor that its `type` names; a union would complain once for each."""
+    """Check `raw` as the descriptor that its `type` names. A union would complain once for each member."""
     if isinstance(raw, DescriptorConfig):
         return raw
     if not isinstance(raw, dict):

@@ -1,4 +1,4 @@
-"""What all descriptors have in common."""
+"""The keys and checks that descriptors have in common, and how they declare their neighbour lists."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
@@ -23,10 +23,11 @@ from dptrain.config.values import (
     Widths,
 )
 
+LN_EPS = 1e-5
+
 TebdMode = Literal["concat", "strip"]
 UpdateStyle = Literal["res_avg", "res_incr", "res_residual"]
 ResidualInit = Literal["norm", "const"]
-LN_EPS = 1e-5
 LnEps = Annotated[Positive, BeforeValidator(lambda value: LN_EPS if value is None else value)]
 SelPerType = Annotated[
     list[Count] | AutoSel,
@@ -41,9 +42,13 @@ TYPE_EMBEDDING_KEYS: ForeignKeys = {
 
 @dataclass(frozen=True)
 class ListRequest:
-    """A neighbour list that a descriptor needs: its cutoff in Å and its capacity.
+    """A neighbour list that a descriptor needs.
 
-    With `slots_for_all`, "auto" gives some also to a type that is never a neighbour.
+    Attributes:
+        rcut: The cutoff, in Å.
+        sel: The capacity as the input gives it, which may be "auto" or "auto:RATIO".
+        per_type: Whether each type of neighbour has a capacity of its own.
+        slots_for_all: Whether "auto" gives slots even to a type that is never a neighbour.
     """
 
     rcut: float
@@ -76,17 +81,21 @@ class DescriptorBase(Section):
     seed: Annotated[Seed | None, InitOnly, FreeOnFinetune, Untraced] = Field(
         None, description="Seed of the initial weights."
     )
-    exclude_types: TypePairs = Field([], description="Pairs of types that keep their slot but add nothing.")
+    exclude_types: TypePairs = Field(
+        [],
+        description="Pairs of types that add nothing to the descriptor. Such neighbours still take up a "
+        "slot.",
+    )
     env_protection: NonNegative = Field(
         0.0, description="Added to each distance before dividing by it, in Å."
     )
 
     def neighbor_lists(self) -> dict[str, ListRequest]:
-        """The lists in use, the main one first, under the dotted keys of their capacities."""
+        """Return the lists in use, the main one first, under the dotted keys of their capacities."""
         raise NotImplementedError
 
     def nestings(self) -> list[Nesting]:
-        """The order that the capacities must keep."""
+        """List the rules by which the capacity of one list must hold that of another."""
         return []
 
     def problems(self) -> Problems:
@@ -95,7 +104,8 @@ class DescriptorBase(Section):
             if isinstance(request.sel, list) and not any(request.sel):
                 yield key, "must leave room for at least one neighbour"
         for rule in self.nestings():
-            inner, outer = lists[rule.inner].sel, lists[rule.outer].sel
+            inner = lists[rule.inner].sel
+            outer = lists[rule.outer].sel
             if isinstance(inner, int) and isinstance(outer, int) and inner + rule.margin > outer:
                 bound = "be less than" if rule.margin else "not exceed"
                 yield rule.inner, f"must {bound} {rule.outer} ({outer})"
@@ -111,7 +121,7 @@ class EmbeddingDescriptor(DescriptorBase):
     """A descriptor made from one embedding of each neighbour within one cutoff."""
 
     rcut: Cutoff = Field(6.0, description="Distance at which neighbours stop counting, in Å.")
-    rcut_smth: NonNegative = Field(0.5, description="Distance at which they begin to fade, in Å.")
+    rcut_smth: NonNegative = Field(0.5, description="Distance at which neighbours begin to fade, in Å.")
     neuron: Widths = Field([10, 20, 40], description="Widths of the embedding net's layers.")
     activation_function: Activation = Field("tanh", description="Activation of the embedding net.")
     resnet_dt: bool = Field(False, description="Learn a scale for each layer that has a skip connection.")
@@ -122,12 +132,14 @@ class EmbeddingDescriptor(DescriptorBase):
 
 
 class MomentDescriptor(EmbeddingDescriptor):
-    """One that weights the embeddings by direction, and multiplies their sum by a part of itself."""
+    """A descriptor that weights the embeddings by direction, and multiplies their sum by a part of itself."""
 
     aliases: ClassVar[dict[str, str]] = {"n_axis_neuron": "axis_neuron"}
 
     axis_neuron: Width = Field(
-        4, description="Leading channels used on one side of the descriptor's product."
+        4,
+        description="Number of leading channels of the embedding that enter one side of the descriptor's "
+        "matrix product.",
     )
     type_one_side: bool = Field(False, description="The embedding ignores the centre's type.")
 
@@ -137,12 +149,12 @@ class MomentDescriptor(EmbeddingDescriptor):
 
 
 def fade_problems(section: Section, start: str, cutoff: str) -> Problems:
-    """The switch needs a width: the key `start` must be below the key `cutoff`."""
+    """Require the key `start` to be below the key `cutoff`, since the switch needs a width."""
     if getattr(section, start) >= getattr(section, cutoff):
         yield start, f"must be less than {cutoff} ({getattr(section, cutoff)})"
 
 
 def axis_problems(axis_neuron: int, width: int, width_name: str) -> Problems:
-    """The axis channels are the leading ones of a feature of `width` channels."""
+    """Require `axis_neuron` to fit in `width`, since it counts the leading channels of such a feature."""
     if axis_neuron > width:
         yield "axis_neuron", f"must not exceed {width_name} ({width})"

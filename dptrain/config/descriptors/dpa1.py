@@ -24,6 +24,7 @@ _COUNTS = TypeAdapter(list[Count], config={"strict": True})
 
 
 def _summed(sel: Any) -> Any:
+    """Add up a `sel` that is given for each type, since this descriptor has one list for all."""
     with suppress(ValidationError):
         return sum(_COUNTS.validate_python(sel))
     return sel
@@ -50,17 +51,22 @@ class DPA1Config(MomentDescriptor):
     }
 
     type: Literal["dpa1", "se_atten_v2"] = Field(
-        "dpa1", description="se_atten_v2 is dpa1 with the strip mode and smooth_type_embedding fixed."
+        "dpa1",
+        description="Selects this descriptor. se_atten_v2 is dpa1 with tebd_input_mode fixed at strip, and "
+        "smooth_type_embedding at true.",
     )
     sel: Sel = Field("auto", description="Capacity for the neighbours of all types together.")
     set_davg_zero: Annotated[bool, InitOnly] = Field(
         True,
-        description="Do not subtract the mean from the environment matrix. se_atten_v2 defaults to false.",
+        description="Do not subtract the mean from the environment matrix. For se_atten_v2 the default is "
+        "false.",
     )
     lmax: Degree = Field(1, description="Highest angular degree of the moments.")
     tebd_dim: Width = Field(8, description="Width of the type embedding.")
     tebd_input_mode: TebdMode = Field(
-        "concat", description="Types enter the embedding net (concat) or a second net that scales it (strip)."
+        "concat",
+        description="With concat, the type embeddings are inputs of the embedding net. With strip, they pass "
+        "through a second net, whose output scales the first net's.",
     )
     smooth_type_embedding: bool = Field(
         False, description="Fade the type term and the attention at the cutoff."
@@ -71,8 +77,14 @@ class DPA1Config(MomentDescriptor):
     attn: Width = Field(128, description="Width of the queries, keys and values.")
     attn_dotr: bool = Field(True, description="Multiply attention by the cosine between the two neighbours.")
     normalize: bool = Field(True, description="Scale queries, keys and values to unit length.")
-    scaling_factor: Positive = Field(1.0, description="Logits are divided by √(attn · scaling_factor).")
-    temperature: Number | None = Field(None, description="If given, logits are multiplied by this instead.")
+    scaling_factor: Positive = Field(
+        1.0, description="The attention logits are divided by √(attn · scaling_factor)."
+    )
+    temperature: Number | None = Field(
+        None,
+        description="If this is given, the attention logits are multiplied by it, and scaling_factor is not "
+        "used.",
+    )
     trainable_ln: Annotated[bool, Changeable] = Field(
         True, description="Learn the scale and shift of the layer norms."
     )
@@ -80,10 +92,10 @@ class DPA1Config(MomentDescriptor):
 
     @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
-        v2 = keys.get("type") == "se_atten_v2"
+        is_v2 = keys.get("type") == "se_atten_v2"
         stripped = keys.pop("stripped_type_embedding", None)
         path = joined(cls.place, "stripped_type_embedding")
-        if v2 and stripped is False:
+        if is_v2 and stripped is False:
             findings.refuse(
                 path, stripped, 'se_atten_v2 is always stripped; use "type": "dpa1" to change that'
             )
@@ -91,7 +103,7 @@ class DPA1Config(MomentDescriptor):
             keys["tebd_input_mode"] = "strip" if stripped else "concat"
         elif stripped is not None:
             findings.refuse(path, stripped, "must be true, false or null")
-        if v2:
+        if is_v2:
             keys.setdefault("set_davg_zero", False)
             for key, fixed in _FIXED_IN_V2.items():
                 if keys.setdefault(key, fixed) != fixed:
@@ -103,7 +115,7 @@ class DPA1Config(MomentDescriptor):
 
     def deepmd_script(self) -> dict[str, Any]:
         script = super().deepmd_script()
-        # DeePMD-kit has no default for these two, and refuses a null temperature.
+        # DeePMD-kit has no default for temperature and lmax, and refuses a null temperature.
         if self.temperature is None:
             del script["temperature"]
         if self.lmax == 1:

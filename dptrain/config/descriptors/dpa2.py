@@ -33,7 +33,10 @@ class RepinitConfig(Section):
     rcut_smth: NonNegative = Field(description="Distance at which neighbours begin to fade, in Å.")
     nsel: Capacity = Field(description="Capacity of the main list.")
     neuron: Widths = Field([25, 50, 100], description="Widths of the embedding net's layers.")
-    axis_neuron: Width = Field(16, description="Leading channels used on one side of the product.")
+    axis_neuron: Width = Field(
+        16,
+        description="Number of leading channels of the embedding that enter one side of the matrix product.",
+    )
     tebd_dim: Width = Field(8, description="Width of the type embedding.")
     tebd_input_mode: TebdMode = Field("concat", description="How types enter the embedding, as in DPA1.")
     set_davg_zero: Annotated[bool, InitOnly] = Field(
@@ -45,7 +48,9 @@ class RepinitConfig(Section):
     use_three_body: bool = Field(False, description="Add features from pairs of neighbours.")
     three_body_neuron: Widths = Field([2, 4, 8], description="Widths of the three-body net's layers.")
     three_body_rcut: Cutoff = Field(4.0, description="Cutoff of the three-body list, in Å.")
-    three_body_rcut_smth: NonNegative = Field(0.5, description="Distance at which it begins to fade, in Å.")
+    three_body_rcut_smth: NonNegative = Field(
+        0.5, description="Distance at which neighbours in the three-body list begin to fade, in Å."
+    )
     three_body_sel: Capacity = Field(40, description="Capacity of the three-body list.")
 
     def problems(self) -> Problems:
@@ -62,9 +67,9 @@ class RepformerConfig(Section):
 
     place: ClassVar[str] = "model.descriptor.repformer"
 
-    rcut: Cutoff = Field(description="Cutoff of this list, in Å; less than repinit's.")
+    rcut: Cutoff = Field(description="Cutoff of this list, in Å. It must be less than repinit.rcut.")
     rcut_smth: NonNegative = Field(description="Distance at which neighbours begin to fade, in Å.")
-    nsel: Capacity = Field(description="Capacity of this list; less than repinit's.")
+    nsel: Capacity = Field(description="Capacity of this list. It must be less than repinit.nsel.")
     nlayers: Annotated[Size, AtMost(MAX_LAYERS)] = Field(3, description="Number of layers.")
     g1_dim: Width = Field(128, description="Channels of an atom.")
     g2_dim: Width = Field(16, description="Channels of an edge.")
@@ -76,22 +81,40 @@ class RepformerConfig(Section):
     update_g1_has_attn: bool = Field(True, description="Update atoms by attention over neighbours.")
     update_g2_has_g1g1: bool = Field(True, description="Update edges by the product of their two atoms.")
     update_g2_has_attn: bool = Field(True, description="Update edges by attention among one centre's edges.")
-    use_sqrt_nnei: bool = Field(True, description="Divide symmetrised sums by the count's square root.")
-    g1_out_conv: bool = Field(True, description="The convolution is an update of its own.")
-    g1_out_mlp: bool = Field(True, description="The atom's own term is an update of its own.")
+    use_sqrt_nnei: bool = Field(
+        True,
+        description="Divide the symmetrised sums by the square root of the neighbour count, and not by the "
+        "count.",
+    )
+    g1_out_conv: bool = Field(
+        True,
+        description="Make the convolution a separate update of the atoms, and not an input of their joint "
+        "update.",
+    )
+    g1_out_mlp: bool = Field(
+        True,
+        description="Make an atom's own features a separate update, and not an input of its joint update.",
+    )
     update_h2: bool = Field(False, description="Update the edges' direction vectors too.")
     attn1_hidden: Width = Field(64, description="Width of a head of the atoms' attention.")
     attn1_nhead: Width = Field(4, description="Heads of the atoms' attention.")
     attn2_hidden: Width = Field(16, description="Width of a head of the edges' attention.")
     attn2_nhead: Width = Field(4, description="Heads of the edges' attention.")
-    attn2_has_gate: bool = Field(False, description="Multiply its logits by the product of the directions.")
+    attn2_has_gate: bool = Field(
+        False,
+        description="Multiply the logits of the edges' attention by the dot product of the two edges' "
+        "directions.",
+    )
     activation_function: Activation = Field("tanh", description="Activation of the layers.")
     update_style: UpdateStyle = Field("res_avg", description="How a feature and its updates are merged.")
     update_residual: Annotated[NonNegative, InitOnly] = Field(
-        0.001, description="Initial size of the res_residual weights."
+        0.001,
+        description='Initial size of the weights that update_style "res_residual" gives to the updates.',
     )
     update_residual_init: Annotated[ResidualInit, InitOnly] = Field(
-        "norm", description="Draw those weights, or set all to it."
+        "norm",
+        description='How update_style "res_residual" starts its weights: "norm" draws them with the '
+        'deviation update_residual, and "const" sets all to that value.',
     )
     set_davg_zero: Annotated[bool, InitOnly] = Field(
         True, description="Do not subtract the mean from the environment matrix."
@@ -127,22 +150,23 @@ class DPA2Config(DescriptorBase):
     use_tebd_bias: bool = Field(False, description="Give the type embedding a bias.")
 
     def neighbor_lists(self) -> dict[str, ListRequest]:
-        first = self.repinit
+        repinit = self.repinit
         lists = {
-            "repinit.nsel": ListRequest(first.rcut, first.nsel),
+            "repinit.nsel": ListRequest(repinit.rcut, repinit.nsel),
             "repformer.nsel": ListRequest(self.repformer.rcut, self.repformer.nsel),
         }
-        if first.use_three_body:
-            lists["repinit.three_body_sel"] = ListRequest(first.three_body_rcut, first.three_body_sel)
+        if repinit.use_three_body:
+            lists["repinit.three_body_sel"] = ListRequest(repinit.three_body_rcut, repinit.three_body_sel)
         return lists
 
     def nestings(self) -> list[Nesting]:
         lists = self.neighbor_lists()
-        return [
-            Nesting(inner, outer, margin=int((inner, outer) == ("repformer.nsel", "repinit.nsel")))
-            for inner, outer in permutations(lists, 2)
-            if lists[inner].rcut < lists[outer].rcut
-        ]
+        rules = []
+        for inner, outer in permutations(lists, 2):
+            if lists[inner].rcut < lists[outer].rcut:
+                must_be_smaller = inner == "repformer.nsel" and outer == "repinit.nsel"
+                rules.append(Nesting(inner, outer, margin=1 if must_be_smaller else 0))
+        return rules
 
     def problems(self) -> Problems:
         if self.repformer.rcut >= self.repinit.rcut:

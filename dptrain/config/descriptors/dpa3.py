@@ -49,36 +49,64 @@ class RepflowConfig(Section):
     e_rcut: Cutoff = Field(description="Cutoff of the edges, in Å.")
     e_rcut_smth: NonNegative = Field(description="Distance at which edges begin to fade, in Å.")
     e_sel: Capacity = Field(description="Capacity of the edge list.")
-    a_rcut: Cutoff = Field(description="Cutoff of the edges that form angles, in Å; at most e_rcut.")
+    a_rcut: Cutoff = Field(
+        description="Cutoff of the edges that form angles, in Å. It must not exceed e_rcut."
+    )
     a_rcut_smth: NonNegative = Field(description="Distance at which angles begin to fade, in Å.")
-    a_sel: Capacity = Field(description="Capacity of the angle list; at most e_sel.")
+    a_sel: Capacity = Field(
+        description="Capacity of the list of edges that form angles. It must not exceed e_sel."
+    )
     n_dim: Width = Field(128, description="Channels of an atom.")
     e_dim: Width = Field(64, description="Channels of an edge.")
     a_dim: Width = Field(64, description="Channels of an angle.")
     nlayers: Annotated[Size, AtMost(MAX_LAYERS)] = Field(6, description="Number of layers.")
     axis_neuron: Width = Field(4, description="Leading channels used in the symmetrised terms.")
-    a_compress_rate: Count = Field(0, description="If c > 0, angles read a_dim/c channels of their atom.")
-    a_compress_e_rate: Size = Field(1, description="They then read this times a_dim/2c channels of an edge.")
-    a_compress_use_split: bool = Field(False, description="Take the leading channels instead of projecting.")
-    n_multi_edge_message: Width = Field(1, description="Messages that an edge sends to its centre.")
-    update_angle: bool = Field(True, description="Use angles.")
+    a_compress_rate: Count = Field(
+        0,
+        description="With a rate c above 0, an angle reads only a_dim/c channels of its atom. With 0, "
+        "nothing is compressed.",
+    )
+    a_compress_e_rate: Size = Field(
+        1,
+        description="With a_compress_rate c above 0, an angle reads this number times a_dim/(2c) channels of "
+        "each edge.",
+    )
+    a_compress_use_split: bool = Field(
+        False, description="Compress by taking the leading channels, instead of by a linear projection."
+    )
+    n_multi_edge_message: Width = Field(1, description="Number of messages that an edge sends to its centre.")
+    update_angle: bool = Field(
+        True, description="Update the edges from the features of angles, and those features too."
+    )
     update_style: UpdateStyle = Field("res_residual", description="How a feature and its updates are merged.")
     update_residual: Annotated[NonNegative, InitOnly] = Field(
-        0.1, description="Initial size of the res_residual weights."
+        0.1, description='Initial size of the weights that update_style "res_residual" gives to the updates.'
     )
     update_residual_init: Annotated[ResidualInit, InitOnly] = Field(
-        "const", description="Draw those weights, or set all to it."
+        "const",
+        description='How update_style "res_residual" starts its weights: "norm" draws them with the '
+        'deviation update_residual, and "const" sets all to that value.',
     )
     fix_stat_std: Annotated[NonNegative, InitOnly] = Field(
-        FIXED_STD, description="Scale of the environment matrix; 0 takes it from the data."
+        FIXED_STD,
+        description="Standard deviation by which the environment matrix is divided. With 0 it is computed "
+        "from the data.",
     )
     smooth_edge_update: bool = Field(False, description="Keep the energy continuous at a_rcut.")
     edge_init_use_dist: bool = Field(
         False, description="Start edges from the distance, not from its inverse."
     )
     use_exp_switch: bool = Field(False, description="Fade by a double exponential instead of a polynomial.")
-    use_dynamic_sel: bool = Field(False, description="Normalise sums by capacity / sel_reduce_factor.")
-    sel_reduce_factor: Positive = Field(10.0, description="See use_dynamic_sel.")
+    use_dynamic_sel: bool = Field(
+        False,
+        description="Normalise the sums over neighbours by capacity / sel_reduce_factor, and not by the "
+        "capacity.",
+    )
+    sel_reduce_factor: Positive = Field(
+        10.0,
+        description="With use_dynamic_sel, the factor by which the capacities are reduced in the "
+        "normalisation.",
+    )
     sequential_update: bool = Field(False, description="Each update in a layer reads the newest values.")
 
     @classmethod
@@ -90,7 +118,7 @@ class RepflowConfig(Section):
             findings.refuse(joined(cls.place, "skip_stat"), skip, "must be true or false")
 
     def problems(self) -> Problems:
-        for start, cutoff in ("e_rcut_smth", "e_rcut"), ("a_rcut_smth", "a_rcut"):
+        for start, cutoff in [("e_rcut_smth", "e_rcut"), ("a_rcut_smth", "a_rcut")]:
             yield from fade_problems(self, start, cutoff)
             if self.use_exp_switch and getattr(self, start) == 0:
                 yield start, "must be above 0 with use_exp_switch, which divides by it"
@@ -109,11 +137,14 @@ class RepflowConfig(Section):
 
     def _compression_problems(self) -> Problems:
         half, remainder = divmod(self.a_dim, 2 * self.a_compress_rate)
-        atom, edge = 2 * half, self.a_compress_e_rate * half
+        atom_channels = 2 * half
+        edge_channels = self.a_compress_e_rate * half
+        takes_too_many = atom_channels > self.n_dim or edge_channels > self.e_dim
         if remainder:
             yield "a_compress_rate", f"twice this must divide a_dim ({self.a_dim})"
-        elif self.update_angle and self.a_compress_use_split and (atom > self.n_dim or edge > self.e_dim):
-            yield "a_compress_use_split", f"needs n_dim ≥ {atom} and e_dim ≥ {edge}, the channels it takes"
+        elif self.update_angle and self.a_compress_use_split and takes_too_many:
+            reason = f"needs n_dim ≥ {atom_channels} and e_dim ≥ {edge_channels}, the channels it takes"
+            yield "a_compress_use_split", reason
 
 
 class DPA3Config(DescriptorBase):
@@ -134,10 +165,10 @@ class DPA3Config(DescriptorBase):
     use_tebd_bias: bool = Field(False, description="Give the type embedding a bias.")
 
     def neighbor_lists(self) -> dict[str, ListRequest]:
-        flow = self.repflow
+        repflow = self.repflow
         return {
-            "repflow.e_sel": ListRequest(flow.e_rcut, flow.e_sel),
-            "repflow.a_sel": ListRequest(flow.a_rcut, flow.a_sel),
+            "repflow.e_sel": ListRequest(repflow.e_rcut, repflow.e_sel),
+            "repflow.a_sel": ListRequest(repflow.a_rcut, repflow.a_sel),
         }
 
     def nestings(self) -> list[Nesting]:
