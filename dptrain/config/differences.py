@@ -77,6 +77,7 @@ def _in_section(
 def _in_table(
     table: Mapping[str, Any], stored: Mapping[str, Any], path: str, marks: frozenset[type[Mark]]
 ) -> Iterator[Difference]:
-    for entry in table:
+    """Compare two tables of values entry by entry. An entry that one of them lacks counts as null."""
+    for entry in {**table, **stored}:
         if table.get(entry) != stored.get(entry):
             yield Difference(f"{path}.{entry}", table.get(entry), stored.get(entry), marks)

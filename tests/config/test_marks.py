@@ -52,8 +52,13 @@ def test_the_mark_of_a_section_holds_for_its_keys():
             {f"{DATA}.stress_unit": {"a": "GPa", "b": "bar"}},
             [f'{DATA}.stress_unit.b is "bar", but was "GPa"'],
         ),
+        (
+            {f"{DATA}.stress_unit": {"a": "GPa", "b": "GPa"}},
+            {f"{DATA}.stress_unit": {"a": "GPa"}},
+            [f'{DATA}.stress_unit.b is null, but was "GPa"'],
+        ),
     ],
-    ids=["another type", "a key that a dump leaves out", "a whole table", "an entry"],
+    ids=["another type", "a key that a dump leaves out", "a whole table", "an entry", "a removed entry"],
 )
 def test_lines_name_what_changed(before, after, lines):
     assert [str(change) for change in changes(before, after)] == lines
