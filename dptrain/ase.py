@@ -96,8 +96,8 @@ class Calculator(calculator.Calculator):
             raise UserError("There are no atoms to calculate.")
         self._extras = self._extras_of(atoms)
         structure = self._structure(atoms)
-        output = self.predictor.evaluate_on(
-            structure, self.neighbors.edges(structure), atom_virial="stresses" in properties
+        (output,) = self.predictor.evaluate(
+            [structure], edges=[self.neighbors.edges(structure)], atom_virial="stresses" in properties
         )
         energy = float(output.energy)
         self.results = {"energy": energy, "free_energy": energy}

@@ -53,8 +53,6 @@ def predict(
 ) -> None:
     """Label structures with a model's energies, forces and virials."""
     paths, as_xyz = data_paths(system, datafile), output.suffix.lower() in _XYZ
-    if compiled and (atomic or descriptor):
-        raise click.UsageError("--atomic and --descriptor are not compiled. Leave out --compile.")
     if output.suffix[1:2].isalpha() and not as_xyz:  # a folder may well be called data.000
         raise UserError(f"{output}: predict writes .xyz, .extxyz or, under a folder's name, deepmd/npy.")
     if os.path.lexists(output):

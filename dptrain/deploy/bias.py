@@ -1,64 +1,55 @@
-"""Writing a copy of a model with another energy bias."""
+"""Writing a copy of a model with another energy bias, for `dptrain change-bias`."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from dptrain.data.chunks import EVALUATED_ATOMS, frame_chunks
 from dptrain.data.system import Frame, System
 from dptrain.deploy.freeze import check_target, write_model
 from dptrain.errors import UserError
-from dptrain.formats.any_model import check_head, locate_model, read_model
-from dptrain.formats.checkpoint import (
-    Checkpoint,
-    DeepmdCheckpointError,
-    is_torch_data,
-    read_checkpoint,
-    write_checkpoint,
-)
-from dptrain.formats.pt2 import is_package
+from dptrain.formats import deepmd, pt2
+from dptrain.formats.any_model import ModelFile, ModelFormat, identify
+from dptrain.formats.checkpoint import write_checkpoint
 from dptrain.model.device import choose_device
 from dptrain.model.statistics import refit_bias
 
 log = logging.getLogger(__name__)
 
-_ATOMS_AT_ONCE = 200
-
 
 class BiasChange:
-    """Opens the model, and refuses at once a `target` that could not be written."""
+    """Opens a model, changes its bias with `fit` or `set`, and then writes the copy.
+
+    A `target` that could not be written is refused at once, before any data is read.
+    """
 
     def __init__(self, source: Path, head: str | None, target: Path | None) -> None:
-        self._source = source = locate_model(source, first_suffix=".pt")
-        self._checkpoint: Checkpoint | None = None
-        if is_torch_data(source):
-            with suppress(DeepmdCheckpointError):
-                self._checkpoint = read_checkpoint(source)
-        if self._checkpoint is None:
-            self._stored = read_model(source, head)
-        else:
-            check_head(source, head, list(self._checkpoint.branches))
-            self._stored = self._checkpoint.branches[head or ""]
-        self.model, self._before = self._stored.model, self._stored.model.bias.tolist()
+        self._source = identify(source, first_suffix=".pt")
+        self._stored = self._source.read(head)
+        self.model = self._stored.model
+        self._old_bias = self.model.bias.tolist()
 
-        suffix = source.suffix if source.suffix in (".pth", ".pb") or is_package(source) else ".dp"
-        self._target = target or source.with_name(
-            f"{source.stem}_updated{'.pt' if self._checkpoint else suffix}"
-        )
+        source = self._source.path
+        self._target = target or source.with_name(f"{source.stem}_updated{_default_suffix(self._source)}")
         if self._target.exists() and self._target.samefile(source):
             raise UserError(f"{self._target} is the model itself. Name another file with -o.")
         if self._target.suffix != ".pt":
             check_target(self._target)
-        elif self._checkpoint is None:
+        elif self._source.checkpoint is None:
             raise UserError(
                 f"{source} is no checkpoint of dptrain, so the output cannot be a .pt. Name a .dp."
             )
 
     def fit(self, systems: Sequence[System], limit: int, *, residual: bool) -> None:
-        """On at most `limit` frames of each system, or with 0 on all."""
+        """Fit the bias to the energies of the systems.
+
+        Args:
+            limit: The most frames to take of each system; 0 for all.
+            residual: Fit to what the model misses, rather than to the energies themselves.
+        """
         n_frames = refit_bias(self.model.to(choose_device()), _batches(systems, limit), residual=residual)
         self.model.cpu()
         if not n_frames:
@@ -72,35 +63,48 @@ class BiasChange:
             )
 
     def set(self, values: list[float]) -> None:
-        if len(values) != len(names := self.model.config.type_map):
+        """Set the bias of each type, in eV. The energies that `atom_ener` holds move with it."""
+        config = self.model.config
+        names = config.type_map
+        if len(values) != len(names):
             raise UserError(
                 f"--bias-value needs {len(names)} numbers, for {', '.join(names)}; got {len(values)}."
             )
         self.model.bias.copy_(torch.tensor(values, dtype=torch.float64))
-        config = self.model.config
         energies = list(config.lone_atom_energies or [])
-        for index, energy in config.held_energies().items():
-            energies[index] = energy + values[index] - self._before[index]
-            log.info(f"A lone {names[index]} atom now has {energies[index]:.10g} eV, and had {energy:.10g}.")
+        for index, old_energy in config.held_energies().items():
+            new_energy = old_energy + values[index] - self._old_bias[index]
+            energies[index] = new_energy
+            log.info(f"A lone {names[index]} atom now has {new_energy:.10g} eV, and had {old_energy:.10g}.")
         if energies:
             self.model.config = config.model_copy(update={"lone_atom_energies": energies})
 
     def write(self) -> None:
-        for name, old, new in zip(
-            self.model.config.type_map, self._before, self.model.bias.tolist(), strict=True
-        ):
+        """Log what has changed, and write the copy. A checkpoint keeps its other branches and its run."""
+        new_bias = self.model.bias.tolist()
+        for name, old, new in zip(self.model.config.type_map, self._old_bias, new_bias, strict=True):
             if new != old:
                 log.info(f"{name}: from {old:.10g} to {new:.10g} eV")
-        if self._checkpoint is not None and self._target.suffix == ".pt":
-            write_checkpoint(self._target, self._checkpoint)
+        if self._source.checkpoint is not None and self._target.suffix == ".pt":
+            write_checkpoint(self._target, self._source.checkpoint)
             log.info(f"Wrote {self._target}.")
         else:
-            write_model(self._stored, self._source, self._target)
+            write_model(self._stored, self._source.path, self._target)
+
+
+def _default_suffix(source: ModelFile) -> str:
+    """Return the suffix of the source's own format if dptrain can write that, and otherwise `.dp`."""
+    if source.format is ModelFormat.CHECKPOINT:
+        return ".pt"
+    if source.format is ModelFormat.PACKAGE:
+        return pt2.SUFFIX
+    return source.path.suffix if source.path.suffix in deepmd.WRITABLE else ".dp"
 
 
 def _batches(systems: Sequence[System], limit: int) -> Iterator[list[Frame]]:
+    """Yield at most `limit` evenly spaced frames of each system, or with 0 all, a few at a time."""
     for system in systems:
-        count, size = min(limit or system.n_frames, system.n_frames), max(1, _ATOMS_AT_ONCE // system.n_atoms)
-        chosen = np.arange(count) * system.n_frames // count
-        for start in range(0, count, size):
-            yield system.frames(chosen[start : start + size].tolist())
+        n_chosen = min(limit or system.n_frames, system.n_frames)
+        chosen = np.arange(n_chosen) * system.n_frames // n_chosen
+        for indices in frame_chunks(chosen, system.n_atoms, EVALUATED_ATOMS):
+            yield system.frames(indices)

@@ -14,7 +14,7 @@ def describe_model(path: Path, stored: StoredModel) -> Iterator[str]:
         "file": str(path),
         "made by": stored.maker + ("" if stored.steps is None else f", in {stored.steps} steps"),
         "elements": " ".join(config.type_map),
-        "cutoff": f"{model.graph_spec.lists[0].rcut:g} Å",
+        "cutoff": f"{model.graph_spec.rcut:g} Å",
         "descriptor": f"{config.descriptor.type}, {config.descriptor.precision}",
         "parameters": f"{sum(counts):,} ({counts[0]:,} in the descriptor, {counts[1]:,} in the fitting net)",
         "neighbours": "cut at sel" if config.truncate_neighbors else "all are kept",

@@ -72,7 +72,7 @@ def _sound_or_not(
         results = []
         for each in predictors:
             own = [edges.select(edges.distance <= each.rcut) for edges in found]
-            results.append(list(each.evaluate(structures, found=own)))
+            results.append(list(each.evaluate(structures, edges=own)))
     except UserError as error:
         if isinstance(error.__cause__, OSError):  # the disk has failed, and not the frame
             raise
@@ -91,7 +91,7 @@ def _edges_if_sound(structure: Structure, predictors: Sequence[Predictor]) -> Ed
     edges = find_edges(structure, rcut)
     if (shortest := edges.distance.min(initial=np.inf)) < _OVERLAP:
         raise UserError(f"{structure.origin}: two atoms are only {shortest:.2g} Å apart.")
-    capacity = max(each.model.graph_spec.lists[0].capacity for each in predictors)
+    capacity = max(each.model.graph_spec.main_list.capacity for each in predictors)
     most = np.bincount(edges.center).max(initial=0)
     if most > max(_COLLAPSED_DENSITY * 4 / 3 * np.pi * rcut**3, _COLLAPSED_FILL * capacity):
         raise UserError(f"{structure.origin} has collapsed: an atom has {most} neighbours within {rcut:g} Å.")

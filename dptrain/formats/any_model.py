@@ -8,6 +8,7 @@ from enum import Enum, auto
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from dptrain.config.input import SINGLE_TASK
 from dptrain.errors import UserError
 from dptrain.formats import deepmd
 from dptrain.formats.checkpoint import Checkpoint, DeepmdCheckpointError, is_torch_data, read_checkpoint
@@ -57,14 +58,14 @@ class ModelFile:
         """
         if head is not None and head not in self.branches:
             head = self.aliases.get(head, head)
-        check_head(self.path, head, self.branches)
+        _check_head(self.path, head, self.branches)
         if head not in self._already_read:
             self._already_read[head] = self._read(head)
         return self._already_read[head]
 
     def _read(self, head: str | None) -> StoredModel:
         if self.checkpoint is not None:
-            return self.checkpoint.branches[head or ""]
+            return self.checkpoint.branches[head or SINGLE_TASK]
         if self.format is ModelFormat.DP:
             return read_dp(self.path)
         if self.format is ModelFormat.PACKAGE:
@@ -112,9 +113,9 @@ def locate_model(path: Path, first_suffix: str = ".dp") -> Path:
     raise UserError(f"There is no model file {path}.")
 
 
-def check_head(path: Path, head: str | None, branches: list[str]) -> None:
+def _check_head(path: Path, head: str | None, branches: list[str]) -> None:
     """Refuse a `head` that does not pick one model of the file."""
-    if not any(branches):
+    if not branches:
         if head is not None:
             raise UserError(f'{path} holds a single model, with no branch "{head}". Name none.')
         return
@@ -134,7 +135,7 @@ def _identify_checkpoint(path: Path) -> ModelFile:
         if path.suffix != ".pt":
             raise UserError(f"{path} is a checkpoint of DeePMD-kit; its name must end in .pt.") from None
         return ModelFile(path, ModelFormat.DEEPMD_CHECKPOINT, found.branches, found.aliases)
-    branches = [name for name in checkpoint.branches if name]
+    branches = [name for name in checkpoint.branches if name != SINGLE_TASK]
     return ModelFile(path, ModelFormat.CHECKPOINT, branches, checkpoint=checkpoint)
 
 

@@ -100,7 +100,7 @@ def _run(name: Path, *arguments: str | Path) -> None:
 def check_against_tensorflow(model: Potential, path: Path) -> None:
     """Both evaluate a bent chain of all the elements, too sparse to fill any list."""
     spec, rng = model.graph_spec, np.random.default_rng(0)
-    rcut, atype = spec.lists[0].rcut, np.resize(np.arange(spec.n_types), max(4, spec.n_types))
+    rcut, atype = spec.rcut, np.resize(np.arange(spec.n_types), max(4, spec.n_types))
     coord = rcut * (np.outer(np.arange(len(atype)), [0.4, 0, 0]) + rng.uniform(0, 0.1, (len(atype), 3)))
     arrays: dict[str, Any] = {"coord": coord, "box": np.diag(coord.max(0) + 2 * rcut)}
     for name, extra in spec.extras.items():

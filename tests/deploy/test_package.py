@@ -14,6 +14,7 @@ import pytest
 import torch
 from inputs import dptrain_command, mixed_systems, train, weights, whole_input, write_labelled
 from models import awkward_batches, model_section, random_model, random_structure
+from paths import STORED
 
 import dptrain
 from dptrain.compile import aot as ahead
@@ -155,7 +156,6 @@ def test_every_command_takes_a_package(package):
     ("key", "value", "message"),
     [
         ("torch", "2.1.0", "was built for torch 2.1.0, and this is torch 2"),
-        ("program", "dptrain 0.0.1", "was built for dptrain 0.0.1"),
         ("system", "Linux on s390x", "was built for Linux on s390x"),
         ("device", "cuda 1.0", "was built for the device cuda 1.0"),
         ("instructions", ["avx1024"], "a CPU with avx1024, which this one lacks"),
@@ -167,6 +167,60 @@ def test_a_package_that_does_not_fit_says_so_and_still_gives_its_model(package, 
         dptrain.load(package)
     dptrain_command("convert", package, "new.dp")
     assert_same(on_cell(dptrain.load("new.dp")), on_cell(dptrain.load("model.dp")))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest: manifest["machine"].update(program="dptrain 0.0.1"),
+        lambda manifest: manifest.pop("operators"),
+    ],
+)
+def test_the_code_of_another_dptrain_is_not_loaded(package, change):
+    edit(package, change)
+    model = dptrain.load(package)
+    assert model.package is None
+    assert_same(on_cell(model), on_cell(dptrain.load("model.dp")))
+
+
+def test_a_package_of_0_2_0_predicts_from_its_model_and_can_be_frozen_again():
+    """dptrain 0.2.0 froze it from the `.dp` beside `expected.json`.
+
+    Its C++ sources and libraries, 4 MB of machine code for one CPU, were then taken out of the archive.
+    """
+    shutil.copy(STORED / "package-0.2.0.pt2", "old.pt2")
+    expected = json.loads((STORED / "format-3" / SMALL / "expected.json").read_text())
+    system = write_labelled("data", 4, 1, periodic=True)
+    output = dptrain_command("predict", "-m", "old.pt2", "-s", system, "-o", "out")
+    assert "`dptrain freeze -c old.pt2 -o new.pt2` restores the speed" in output
+    dptrain_command("freeze", "-c", "old.pt2", "-o", "new.pt2")
+
+    old = dptrain.load("old.pt2")
+    compiled = dptrain.load("old.pt2", compile=True)
+    new = dptrain.load("new.pt2")
+    assert old.package is None and compiled.package is not None and new.package is not None
+    for model in (old, compiled, new):
+        out = model.predict(expected["coord"], expected["atype"], expected["box"])
+        np.testing.assert_allclose(out.force, expected["force"], rtol=1e-9, atol=1e-12)
+        assert out.energy == pytest.approx(expected["energy"], rel=1e-12)
+
+
+def test_compile_runs_the_cached_program_of_a_package_without_a_compiler(package, monkeypatch):
+    monkeypatch.setattr(internals, "has_cpp_compiler", lambda: False)
+    other_weights = random_model(SMALL)
+    with torch.no_grad():
+        for tensor in other_weights.state_dict().values():
+            tensor *= 1.1
+    model = dptrain.load(frozen(other_weights, "other.dp"), compile=True)
+    model.model.forward = None  # so that nothing can come from eager mode
+    assert_same(on_cell(model), on_cell(Predictor(other_weights)))
+
+    system = write_labelled("data", 4, 2, periodic=True)
+    for name, flags in {"eager": [], "compiled": ["--compile"]}.items():
+        dptrain_command("predict", "-m", "other.dp", "-s", system, "-o", name, "-a", "--descriptor", *flags)
+    for array in ("force", "atom_virial", "descriptor"):
+        expected = np.load(f"eager/set.000/{array}.npy")
+        np.testing.assert_allclose(np.load(f"compiled/set.000/{array}.npy"), expected, atol=1e-10)
 
 
 def test_code_for_other_inputs_or_from_a_newer_dptrain_is_refused(package):
@@ -197,6 +251,8 @@ def test_wrong_code_is_neither_written_nor_opened(package, monkeypatch):
     assert package.read_bytes() == before and len(list(Path().iterdir())) == 2
     with pytest.raises(UserError, match="cannot be trusted here"):
         dptrain.load(package)
+    with pytest.raises(UserError, match=r"model\.dp cannot be compiled: it disagrees"):
+        dptrain.load("model.dp", compile=True)
 
 
 def test_a_damaged_or_renamed_package_is_not_run(package):
