@@ -23,7 +23,7 @@ FILE = Path(__file__).resolve().parents[1] / "docs" / "input.schema.json"
 Schema = dict[str, Any]
 
 NULL = {"type": "null"}
-COMMENTS = {r"^(_|\$schema$)": {}}
+COMMENTS: Schema = {r"^(_|\$schema$)": {}}
 
 # The further values that a key takes because a validator converts them. pydantic's schema lacks these.
 CONVERTED_VALUES: dict[str, Schema] = {
