@@ -12,6 +12,7 @@ from dptrain.errors import UserError
 
 # The cores of a job on this node, as Slurm, PBS and Grid Engine state them.
 _CORES_OF_JOB = ("SLURM_CPUS_ON_NODE", "NCPUS", "NSLOTS")
+# The CPU time that a container allows, as a quota and a period.
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _LAUNCHERS = "torchrun, srun, or the mpirun of Open MPI, MPICH or Intel MPI"
 
@@ -75,8 +76,14 @@ class Job:
     def _under_torchrun(cls) -> "Job":
         if (size := _number("WORLD_SIZE", 1)) == 1:
             return cls()
-        local = _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1)
-        return cls(_number("RANK"), size, *local, _text("MASTER_ADDR"), _number("MASTER_PORT"))
+        return cls(
+            rank=_number("RANK"),
+            size=size,
+            local_rank=_number("LOCAL_RANK", 0),
+            local_size=_number("LOCAL_WORLD_SIZE", 1),
+            address=_text("MASTER_ADDR"),
+            port=_number("MASTER_PORT"),
+        )
 
     @classmethod
     def _under_mpirun(cls, names: _MpiVariables) -> "Job":
@@ -90,20 +97,24 @@ class Job:
     @classmethod
     def _under_srun(cls) -> "Job":
         return cls(
-            _number("SLURM_PROCID"),
-            _number("SLURM_STEP_NUM_TASKS"),
-            _number("SLURM_LOCALID"),
-            _expand_counts(_text("SLURM_STEP_TASKS_PER_NODE"))[_number("SLURM_NODEID")],
-            os.environ.get("MASTER_ADDR") or _first_host(_text("SLURM_STEP_NODELIST")),
-            _port(_number("SLURM_JOB_ID") * 61 + _number("SLURM_STEP_ID")),
+            rank=_number("SLURM_PROCID"),
+            size=_number("SLURM_STEP_NUM_TASKS"),
+            local_rank=_number("SLURM_LOCALID"),
+            local_size=_expand_counts(_text("SLURM_STEP_TASKS_PER_NODE"))[_number("SLURM_NODEID")],
+            address=os.environ.get("MASTER_ADDR") or _first_host(_text("SLURM_STEP_NODELIST")),
+            port=_port(_number("SLURM_JOB_ID") * 61 + _number("SLURM_STEP_ID")),
         )
 
     def cores(self) -> int:
-        """This process's share of the cores that the job may use."""
-        own, node = len(os.sched_getaffinity(0)), os.cpu_count() or 1
+        """Return this process's share of the cores that the job may use."""
+        own = len(os.sched_getaffinity(0))
+        node = os.cpu_count() or 1
+        # Each of these bounds the cores of all the job's processes on this node together.
         shared = [node, *(_number(name, node) for name in _CORES_OF_JOB)]
-        if _QUOTA.is_file() and (quota := _QUOTA.read_text(encoding="ascii").split())[0] != "max":
-            shared.append(math.ceil(int(quota[0]) / int(quota[1])))
+        if _QUOTA.is_file():
+            quota, period = _QUOTA.read_text(encoding="ascii").split()
+            if quota != "max":
+                shared.append(math.ceil(int(quota) / int(period)))
         if "SLURM_PROCID" not in os.environ or "RANK" in os.environ:
             # The processes share the cores of their launcher, which may have bound each to a few of them.
             # They also share one Slurm task.
@@ -130,17 +141,18 @@ def _port(job_number: int) -> int:
 
 
 def _first_host(hosts: str) -> str:
-    """Of a Slurm list such as `node[07-09,12],login1`."""
+    """Return the first name in a Slurm list such as `node[07-09,12],login1`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
 def _expand_counts(counts: str) -> list[int]:
-    """Of a Slurm list such as `4(x2),3`."""
+    """Return the tasks of each node, from a Slurm list such as `4(x2),3`."""
     parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     return [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
 
 
 def _text(name: str) -> str:
+    """Read an environment variable that the launcher must have set."""
     if not os.environ.get(name):
         raise UserError(
             f"This is one of several processes, but {name} is not set. Start them with {_LAUNCHERS}."
@@ -149,6 +161,7 @@ def _text(name: str) -> str:
 
 
 def _number(name: str, default: int | None = None) -> int:
+    """Read an environment variable as a number. The launcher must have set it, unless it has a default."""
     if default is not None and not os.environ.get(name):
         return default
     if not (value := _text(name)).isdecimal():

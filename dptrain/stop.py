@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 # terminal and the shell, and SIGXCPU after every further second of work.
 _WARNINGS = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_WARNINGS)
-REASONS = (*(each.name for each in _SIGNALS), "--max-time")
+MAX_TIME = "--max-time"
+REASONS = (*(number.name for number in _SIGNALS), MAX_TIME)
 
 
 class Stop:
@@ -29,41 +30,46 @@ class Stop:
 
     def __init__(self) -> None:
         self.reason: str | None = None
-        self._waits = False
+        self._is_deferred = False
 
     @contextmanager
     def listening(self, seconds: float | None) -> Iterator[None]:
         """Take signals as requests, and the passing of `seconds` too."""
         ignored = [number for number in _WARNINGS if signal.getsignal(number) == signal.SIG_IGN]
-        before = {each: signal.signal(each, self._on_signal) for each in _SIGNALS if each not in ignored}
-        timer = threading.Timer(seconds or 0, self._request, [REASONS[-1]])
+        old_handlers = {
+            number: signal.signal(number, self._on_signal) for number in _SIGNALS if number not in ignored
+        }
+        timer = threading.Timer(seconds or 0, self._request, [MAX_TIME])
         if seconds is not None:
             timer.start()
-        heard, told = os.pipe()
-        os.set_blocking(told, False)
-        told_before = signal.set_wakeup_fd(told)
-        threading.Thread(target=self._watch, args=[heard], daemon=True).start()
+        read_end, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        old_wakeup_fd = signal.set_wakeup_fd(write_end)
+        threading.Thread(target=self._watch, args=[read_end], daemon=True).start()
         try:
             yield
         finally:
             timer.cancel()
-            signal.set_wakeup_fd(told_before)
-            os.close(told)
-            for number, handler in before.items():
+            signal.set_wakeup_fd(old_wakeup_fd)
+            os.close(write_end)
+            for number, handler in old_handlers.items():
                 may_repeat = self.reason is not None and number in _WARNINGS
                 signal.signal(number, (lambda *_: None) if may_repeat else handler)
             atexit.register(_keep_exit_status)
 
-    def wait_for_step(self, waits: bool) -> None:
+    def defer(self, is_deferred: bool) -> None:
         """Say whether there is work to save, so that a request must wait for the end of a step."""
-        self._waits = waits
+        self._is_deferred = is_deferred
         if self.reason is not None:
             self._request(self.reason)
 
     def _watch(self, pipe: int) -> None:
-        """Python's handlers cannot run while the main thread waits in C++, as for another process."""
+        """Take signals in a thread of its own.
+
+        Python's handlers cannot run while the main thread waits in C++, as it does for another process.
+        """
         while numbers := os.read(pipe, 1):
-            if numbers[0] in _SIGNALS and not self._waits:
+            if numbers[0] in _SIGNALS and not self._is_deferred:
                 self._request(signal.Signals(numbers[0]).name)
         os.close(pipe)
 
@@ -75,7 +81,7 @@ class Stop:
 
     def _request(self, reason: str) -> None:
         self.reason = self.reason or reason
-        if not self._waits:
+        if not self._is_deferred:
             log.warning(f"Stopped by {reason} while starting or compiling. Run the same command to go on.")
             os._exit(StoppedError.status)  # an exception would wait for the C++ compiler
 

@@ -27,14 +27,15 @@ def systems(scratch):
 
 @pytest.fixture
 def in_step(monkeypatch):
-    """Have something happen at the start of a step, once."""
-    from dptrain.train import step as learner
+    """A dict of functions by step number. Each is called once, at the start of that step."""
+    from dptrain.train.step import TrainStep
 
-    actions, original = {}, learner.TrainStep.step
+    actions = {}
+    original = TrainStep.__call__
 
-    def step(self, lessons, totals, rate, number):
-        actions.pop(number + 1, lambda: None)()
-        return original(self, lessons, totals, rate, number)
+    def call(self, batches, total_counts, lr, step):
+        actions.pop(step + 1, lambda: None)()
+        return original(self, batches, total_counts, lr, step)
 
-    monkeypatch.setattr(learner.TrainStep, "step", step)
+    monkeypatch.setattr(TrainStep, "__call__", call)
     return actions

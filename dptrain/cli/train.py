@@ -14,10 +14,14 @@ from dptrain.errors import UserError
 from dptrain.job import Job
 from dptrain.stop import Stop
 
+# The seconds in each unit of --max-time.
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+# In a checkout it holds links to examples/water; a wheel or an sdist has the files themselves.
+_WATER = Path(__file__).parents[1] / "water"
 
 
 def _refuse(context: click.Context, option: click.Parameter, value: object) -> None:
+    """Refuse a flag of DeePMD-kit that dptrain lacks."""
     if value:
         raise click.UsageError(
             f"{option.opts[-1]} is not supported. `--finetune MODEL --model-branch RANDOM` takes a "
@@ -26,7 +30,10 @@ def _refuse(context: click.Context, option: click.Parameter, value: object) -> N
 
 
 def _seconds(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
-    # Not "90" or "12:30", which are minutes to Slurm and something else to PBS or to most people.
+    """Read the value of --max-time.
+
+    "90" and "12:30" are refused, since they are minutes to Slurm and something else to PBS or to most people.
+    """
     if value is None:
         return None
     if plain := re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?) *([smhd])", value.strip()):
@@ -87,8 +94,11 @@ def train(
     job, stop = Job.from_environment(), Stop()
     with stop.listening(max_time):
         plan = read_training_input(input_path, job, pretrain_script=use_pretrain_script)
-        written = {"-o": output, "training.disp_file": Path(plan.common.training.disp_file)}
-        written["validating.full_val_file"] = Path(plan.common.validating.full_val_file)
+        written = {
+            "-o": output,
+            "training.disp_file": Path(plan.common.training.disp_file),
+            "validating.full_val_file": Path(plan.common.validating.full_val_file),
+        }
         for name, path in written.items():
             if path.exists() and path.samefile(input_path):
                 raise UserError(f"{name} is {path}, which would overwrite the input. Name another file.")
@@ -97,13 +107,13 @@ def train(
         from dptrain.train.setup.start import TrainFlags
 
         flags = TrainFlags(
-            restart,
-            init_model,
-            finetune,
-            model_branch or None,
-            use_pretrain_script,
-            skip_neighbor_stat,
-            output,
+            restart=restart,
+            init_model=init_model,
+            finetune=finetune,
+            branch=model_branch or None,
+            pretrain_script=use_pretrain_script,
+            skip_neighbor_stat=skip_neighbor_stat,
+            output=output,
             for_deepmd=model_suffix() == ".pth",
         )
         trainer.train(plan, flags, job, stop)
@@ -124,10 +134,6 @@ def bench(input_path: Path, seconds: float) -> None:
 
     for line in bench(plan, job, seconds):
         click.echo(line)
-
-
-# In a checkout it holds links to examples/water; a wheel or an sdist has the files themselves.
-_WATER = Path(__file__).parents[1] / "water"
 
 
 @click.command()

@@ -19,6 +19,7 @@ from dptrain.files import replacing
 from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.migrations import upgraded
 from dptrain.formats.pt2 import ZIP_ERRORS
+from dptrain.formats.run_state import RunState
 from dptrain.formats.stored import StoredModel, WeightLimit, stored_model
 from dptrain.model.lone_atoms import bias_to_store
 from dptrain.model.potential import Potential
@@ -26,15 +27,21 @@ from dptrain.model.sharing import linked_models
 
 # Raise this, and add a migration, whenever the layout or the name or shape of a weight changes.
 FORMAT = 3
-_FOLDER = 0x10  # among the attributes of an archive's member
+# The bit that marks a folder, among the attributes of an archive's member.
+_FOLDER = 0x10
 
 
 class DamagedCheckpointError(UserError):
-    pass
+    """The file is cut short or corrupt, so a run may pass over it and go on from an earlier checkpoint."""
 
 
 class DeepmdCheckpointError(UserError):
-    """The file is plain data and a checkpoint, but one of DeePMD-kit's, with `branches` if multi-task."""
+    """The file is a checkpoint, but one of DeePMD-kit's.
+
+    Attributes:
+        branches: The names of its branches, if it is a multi-task model.
+        aliases: The branch that each `model_branch_alias` stands for.
+    """
 
     def __init__(self, path: Path, model_dict: dict[str, Any]) -> None:
         super().__init__(f"{path} is a checkpoint of DeePMD-kit. Start from its weights with --init-model.")
@@ -48,20 +55,27 @@ class DeepmdCheckpointError(UserError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The model of each task, and under `run` all else that their training needs in order to go on.
+    """The model of each task, and all else that their training needs in order to go on.
 
     Attributes:
-        branches: A single model has the empty name.
-        run: Empty in a file that holds only weights.
+        branches: The models, by task. A single model is under `SINGLE_TASK`.
+        run: The state of the run; None in a file that holds only weights.
         links: The parts that the branches share.
     """
 
     branches: dict[str, StoredModel]
-    run: dict[str, Any]
+    run: RunState | None = None
     links: Sequence[Link] = ()
 
     @property
+    def state(self) -> RunState:
+        """The state of the run, for a caller who knows that there is one."""
+        assert self.run is not None
+        return self.run
+
+    @property
     def steps(self) -> int:
+        """How many steps the models have been trained for."""
         return next(iter(self.branches.values())).steps or 0
 
     @property
@@ -70,11 +84,13 @@ class Checkpoint:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    """Write a checkpoint so that the file is whole or absent, however the process ends."""
     with replacing(path) as scratch:
         scratch.write_bytes(checkpoint_to_bytes(checkpoint))  # torch's own writer garbles "disk full"
 
 
 def checkpoint_to_bytes(checkpoint: Checkpoint) -> bytes:
+    """Return the content of a checkpoint's file."""
     first = next(iter(checkpoint.branches.values()))
     content = {
         "dptrain_format": FORMAT,
@@ -90,20 +106,21 @@ def checkpoint_to_bytes(checkpoint: Checkpoint) -> bytes:
             for name, stored in checkpoint.branches.items()
         },
         "links": [list(link) for link in checkpoint.links],
-        "run": checkpoint.run,
+        "run": checkpoint.run or {},
     }
-    torch.save(content, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
     return buffer.getvalue()
 
 
-def checkpoint_from_bytes(content: bytes) -> Checkpoint:
-    return _parse(
-        torch.load(io.BytesIO(content), map_location="cpu", weights_only=True), "a checkpoint", len(content)
-    )
+def checkpoint_from_bytes(stored: bytes) -> Checkpoint:
+    """Undo `checkpoint_to_bytes`, for bytes that have stayed in this job's memory."""
+    content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+    return _parse(content, "a checkpoint", len(stored))
 
 
 def is_torch_data(path: Path) -> bool:
-    """Whether `torch.save` wrote the file. TorchScript and exported programs are archives too."""
+    """Tell whether `torch.save` wrote the file. TorchScript and exported programs are archives too."""
     with _damage_named(path):
         if not zipfile.is_zipfile(path):
             return False
@@ -113,6 +130,7 @@ def is_torch_data(path: Path) -> bool:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint of this release or an earlier one. No code in the file is run."""
     if is_hdf5(path):
         raise UserError(f"{path} is a frozen model. Start from its weights with --init-model.")
     stored = path.read_bytes()  # an error in reading is the file system's, and no damage
@@ -132,22 +150,25 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _parse(content: dict[str, Any], name: Path | str, n_bytes: int) -> Checkpoint:
+    """Build the models from what was loaded from a file of `n_bytes` bytes."""
     with _damage_named(name):
         content = upgraded(content)
-        stored, links = content["branches"], [Link(*each) for each in content["links"]]
+        stored = content["branches"]
+        links = [Link(*link) for link in content["links"]]
         if not stored:
             raise ValueError("it holds no model")
-        configs = {task: parse_stored_model(each["model"], str(name)) for task, each in stored.items()}
+        configs = {task: parse_stored_model(branch["model"], str(name)) for task, branch in stored.items()}
         with WeightLimit(name, n_bytes * len(configs)):  # each task builds the parts that it then shares
             models = linked_models(configs, links)
         branches = {}
         for task, model in models.items():
             model.load_state_dict(stored[task]["weights"])
             branches[task] = stored_model(model, stored[task]["survey"], content["maker"], content["steps"])
-        return Checkpoint(branches, content["run"], links)
+        return Checkpoint(branches, content["run"] or None, links)
 
 
 def _load(stored: bytes) -> Any:
+    """Load an archive of `torch.save`, after looking for the kinds of damage that torch would pass over."""
     with zipfile.ZipFile(io.BytesIO(stored)) as archive:
         if all(member.header_offset for member in archive.infolist()):  # torch would read what precedes it
             raise zipfile.BadZipFile("something precedes the archive")
@@ -162,6 +183,7 @@ def _load(stored: bytes) -> Any:
 
 @contextmanager
 def _damage_named(name: Path | str) -> Iterator[None]:
+    """Turn the errors that a damaged file causes in the block into one that names the file."""
     try:
         yield
     except pickle.UnpicklingError as error:

@@ -2,11 +2,23 @@
 
 from typing import Any
 
+from dptrain.config.input import SINGLE_TASK
+from dptrain.formats.run_state import LEARNING_CURVE, UNKNOWN_DIGEST, BestState
+
 Content = dict[str, Any]
 
 
+def upgraded(content: Content) -> Content:
+    """Change what `torch.load` has read into the present format, in place, and return it."""
+    for migrate in [_to_2, _to_3][content["dptrain_format"] - 1 :]:
+        migrate(content)
+    if "optimizer" in content["run"]:  # else the file holds only weights, or the state before step 1
+        _fill_gaps(content["run"])
+    return content
+
+
 def _to_2(content: Content) -> None:
-    """Format 1 knew one batch for each step, and nothing of how its run had begun."""
+    """Upgrade format 1, which knew one batch for each step, and nothing of how its run had begun."""
     run = content["run"]
     training = run["input"]["training"]
     training |= {"accumulate_batches": 1, "save_minutes": 10.0, "enable_tf32": False}
@@ -28,23 +40,34 @@ def _to_2(content: Content) -> None:
 
 
 def _to_3(content: Content) -> None:
-    """Format 2 knew one task, no moving average and no validation on the whole set."""
-    content["branches"] = {"": {key: content.pop(key) for key in ("model", "weights", "survey")}}
-    content["links"], run = [], content["run"]
+    """Upgrade format 2, which knew one task, no moving average and no validation on the whole set."""
+    content["branches"] = {SINGLE_TASK: {key: content.pop(key) for key in ("model", "weights", "survey")}}
+    content["links"] = []
+    run = content["run"]
     run["input"]["training"] |= {"enable_ema": False, "ema_decay": 0.999, "ema_ckpt_keep": None}
-    own = ("input", "data", "surveyed", "n_steps", "training_order", "validation_order", "recent_errors")
-    run["tasks"] = {"": {key: run.pop(key) for key in own}}
+    of_task = ("input", "data", "surveyed", "n_steps", "training_order", "validation_order", "recent_errors")
+    run["tasks"] = {SINGLE_TASK: {key: run.pop(key) for key in of_task}}
     run |= {
         "model_prob": {},
         "turns": 0,
         "seed": 0,
         "average": {},
         "judge": {},
-        "curves": {"": run.pop("curve")},
+        "curves": {LEARNING_CURVE: run.pop("curve")},
     }
 
 
-def upgraded(content: Content) -> Content:
-    for migrate in [_to_2, _to_3][content["dptrain_format"] - 1 :]:
-        migrate(content)
-    return content
+def _fill_gaps(run: Content) -> None:
+    """Put a value of the right type wherever an older format has recorded nothing.
+
+    Files of format 3 can have these gaps too, because 0.2.0 carried them over when it continued an older run
+    or changed its bias.
+    """
+    if run["origins"] is None:
+        # The run may have started from another model, but no file has this empty name and digest.
+        run["origins"] = [["", ""]]
+    run["curves"] = {name: digest or UNKNOWN_DIGEST for name, digest in run["curves"].items()}
+    run["judge"] = run["judge"] or BestState(step=0, basis=UNKNOWN_DIGEST, standings={})
+    for task in run["tasks"].values():
+        task["data"] = task["data"] or UNKNOWN_DIGEST
+        task["n_steps"] = task["n_steps"] or 0

@@ -1,1 +1,1 @@
-"""The training run: set-up, loss, schedule, loop, checkpoints and logs."""
+"""Training: the loop in `trainer.py`, which is the place to start reading, and all that it uses."""

@@ -1,4 +1,4 @@
-"""Opening the data of a run, and looking at it before step 1."""
+"""Opening the data of a run, and what is learnt from it before step 1: its labels, neighbours and length."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dptrain.config.data import DataConfig
-from dptrain.config.input import Input, Plan
+from dptrain.config.input import SINGLE_TASK, Input, Plan, task_suffix
 from dptrain.config.model import ModelConfig
 from dptrain.config.multi_task import of_task
 from dptrain.data.convention import Convention
@@ -28,38 +28,37 @@ from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Ints
+from dptrain.targets import ATOM_ENERGY_COEFF
 from dptrain.train.loss import Loss
 
 log = logging.getLogger(__name__)
 
-# In the units of `data/sample.py`. The order of batches depends on it, and on the sample's fixed seed.
+# These amounts of work are in the units of `data/sample.py`.
+# For counting edges, if batches are sized by them. The order of batches depends on it and on a fixed seed.
 COUNTED = 100_000
+# For counting neighbours in a sample before step 1.
+SURVEYED = 100_000
+# For counting them in the densest frames too, if the data is larger than the sum of the two.
+DENSEST = 400_000
+# In place of both, with --skip-neighbor-stat.
+_QUICK_SAMPLE = 20_000
+
+# The most systems that a warning names.
+_NAMED_SYSTEMS = 20
 
 
-def count_edges(systems: Sequence[System], rcut: float) -> Ints:
-    """Return (frames,) counts, system after system: exact for small data, and else on the safe side.
+class OpenedSystems(NamedTuple):
+    """The systems of a task.
 
-    A frame outside the sample is given the most edges per atom that were seen in its system or, if none
-    of that was seen, in any system that is as periodic.
+    Attributes:
+        model: The input's model section, with the data's `type_map` if it had none.
+        conventions: The training files, each with the convention of its virials.
     """
-    counted, densest = {}, np.full(len(systems), -1.0)
-    for number, indices, frames in bounded_sample(systems, COUNTED, np.random.default_rng(0)):
-        for index, frame in zip(indices, frames, strict=True):
-            counted[number, index] = edges = len(find_edges(frame.structure, rcut).center)
-            densest[number] = max(densest[number], edges / len(frame.structure.atype))
-    periodic = np.array([system.periodic for system in systems])
-    for kind in (periodic, ~periodic):
-        seen = densest[kind & (densest >= 0)]
-        densest[kind & (densest < 0)] = seen.max() if len(seen) else densest.max()
 
-    counts = []
-    for system, per_atom in zip(systems, densest, strict=True):
-        atoms = system.sizes().astype(np.int64)
-        edges_each = per_atom if system.periodic else np.minimum(per_atom, atoms - 1)
-        counts.append(np.ceil(atoms * edges_each).astype(np.int64))
-    for (number, index), edges in counted.items():
-        counts[number][index] = edges
-    return np.concatenate(counts)
+    model: ModelConfig
+    training: list[System]
+    validation: list[System]
+    conventions: dict[Source, Convention]
 
 
 class TaskData(NamedTuple):
@@ -69,96 +68,120 @@ class TaskData(NamedTuple):
     validation: Sampler | None
     digest: str
 
+    @property
+    def type_map(self) -> Sequence[str]:
+        """The names of the types that the frames are read with."""
+        return self.training.systems[0].needs.type_map
 
-def open_systems(
-    config: Input, report: OnFault = refuse
-) -> tuple[ModelConfig, list[System], list[System], dict[Source, Convention]]:
-    """Return the model with its `type_map`, the systems to train and validate on, and the training files."""
-    model, training = config.model, config.training
-    data = Dataset(training.training_data, Needs.of(model), report)
-    if not model.type_map and data.sources:
+
+def count_edges(systems: Sequence[System], rcut: float) -> Ints:
+    """Count the edges of each frame, system after system: exactly for small data, and else on the safe side.
+
+    A frame outside the sample is given the most edges per atom that were seen in its system or, if none
+    of that was seen, in any system that is as periodic.
+    """
+    counted = {}
+    edges_per_atom = np.full(len(systems), -1.0)  # the most that were seen in each system, or -1
+    for number, indices, frames in bounded_sample(systems, COUNTED, np.random.default_rng(0)):
+        for index, frame in zip(indices, frames, strict=True):
+            n_edges = len(find_edges(frame.structure, rcut).center)
+            counted[number, index] = n_edges
+            edges_per_atom[number] = max(edges_per_atom[number], n_edges / len(frame.structure.atype))
+    periodic = np.array([system.periodic for system in systems])
+    for alike in (periodic, ~periodic):
+        seen = edges_per_atom[alike & (edges_per_atom >= 0)]
+        edges_per_atom[alike & (edges_per_atom < 0)] = seen.max() if len(seen) else edges_per_atom.max()
+
+    counts = []
+    for system, most in zip(systems, edges_per_atom, strict=True):
+        n_atoms = system.sizes().astype(np.int64)
+        per_atom = most if system.periodic else np.minimum(most, n_atoms - 1)
+        counts.append(np.ceil(n_atoms * per_atom).astype(np.int64))
+    for (number, index), n_edges in counted.items():
+        counts[number][index] = n_edges
+    return np.concatenate(counts)
+
+
+def open_systems(config: Input, report: OnFault = refuse) -> OpenedSystems:
+    """Find the systems that a task trains and validates on."""
+    model = config.model
+    options = config.training
+    dataset = Dataset(options.training_data, Needs.of(model), report)
+    if not model.type_map and dataset.sources:
         with reporting(report):
-            model = with_type_map_of(model, data.sources)
+            model = with_type_map_of(model, dataset.sources)
             log.info(f"model.type_map is taken from the data: {', '.join(model.type_map)}.")
     if not model.type_map:
-        return model, [], [], {}
+        return OpenedSystems(model, [], [], {})
     needs = Needs.of(model)
-    kept, held = data.divided(needs, training)
-    if training.validation_data is not None and training.validation_fraction is None:
-        held = Dataset(training.validation_data, needs, report).systems(needs)
-    return model, kept, held, data.conventions
+    training, validation = dataset.divided(needs, options)
+    if options.validation_data is not None and options.validation_fraction is None:
+        validation = Dataset(options.validation_data, needs, report).systems(needs)
+    return OpenedSystems(model, training, validation, dataset.conventions)
 
 
-def open_data(config: Input, seed: int, task: str = "") -> TaskData:
-    """Log what the data holds."""
-    model, kept, held, conventions = open_systems(config)
+def open_data(config: Input, seed: int, task: str = SINGLE_TASK) -> TaskData:
+    """Open and check the data of a task, and log what it holds."""
+    opened = open_systems(config)
 
     def sampler(title: str, data: DataConfig, systems: list[System], seed: int) -> Sampler:
         check_fit(systems)
         check_values(systems)
         check_stresses(systems)
-        edges = partial(count_edges, rcut=model.cutoff)
-        opened = Sampler(
-            systems, data.batch_size, data.auto_prob, data.sys_probs, seed=seed, count_edges=edges
-        )
-        for line in describe(f"{title} of {task}" if task else title, opened):
+        edges = partial(count_edges, rcut=opened.model.cutoff)
+        made = Sampler(systems, data.batch_size, data.auto_prob, data.sys_probs, seed=seed, count_edges=edges)
+        for line in describe(title + task_suffix(task), made):
             log.info(line)
-        return opened
+        return made
 
-    validation = config.training.validation_data
-    return TaskData(
-        sampler("Training data", config.training.training_data, kept, seed),
-        None if validation is None else sampler("Validation data", validation, held, seed + 1),
-        "".join(digests_of(conventions)),
-    )
+    options = config.training
+    training = sampler("Training data", options.training_data, opened.training, seed)
+    validation = None
+    if options.validation_data is not None:
+        validation = sampler("Validation data", options.validation_data, opened.validation, seed + 1)
+    return TaskData(training, validation, "".join(digests_of(opened.conventions)))
 
 
 def types_in_use(data: Iterable[TaskData], n_types: int) -> list[int]:
-    """Those that any frame of the files has, in rising order."""
-    samplers = (each for task in data for each in (task.training, task.validation) if each is not None)
+    """Return the types that any frame of the files has, in rising order."""
+    samplers = [
+        sampler for task in data for sampler in (task.training, task.validation) if sampler is not None
+    ]
+    types_by_source = {system.source: system.types for sampler in samplers for system in sampler.systems}
     used: set[int] = set()
-    for source, types in {
-        each.source: each.types for sampler in samplers for each in sampler.systems
-    }.items():
+    for source, types in types_by_source.items():
         used |= {int(types[kind]) for kind in source.examples() if kind < len(types) and types[kind] >= 0}
         if len(used) == n_types:
             break
     return sorted(used)
 
 
-# The work that goes into counting neighbours in a sample before step 1, in the units of `data/sample.py`.
-SURVEYED = 100_000
-DENSEST = 400_000  # in data beyond the sum of the two, this much more goes to the densest frames
-GLANCED = 20_000  # in place of both, with --skip-neighbor-stat
-_NAMED_SYSTEMS = 20
-
-
 def check_labels(loss: Loss, sampler: Sampler, validation: Sequence[System], task: str) -> None:
-    """Report the loss terms that no frame can feed, and the systems that lack the label of another.
+    """Warn of the loss terms whose labels no frame has, and of the systems that lack the label of another.
 
-    A run in which no frame feeds any term is refused.
+    A run in which no frame has the labels of any term is refused.
     """
-    drawn = [system for system, p in zip(sampler.systems, sampler.probabilities, strict=True) if p > 0]
-    starved = {
-        term: " and ".join(sorted(loss.labels_of(term)))
+    chances = zip(sampler.systems, sampler.probabilities, strict=True)
+    drawn = [system for system, chance in chances if chance > 0]
+    whose = task_suffix(task)
+    unlabelled = {
+        term: " and ".join(sorted(term.labels))
         for term in loss.terms
-        if not any(loss.labels_of(term) <= system.label_counts.keys() for system in drawn)
+        if not any(term.labels <= system.label_counts.keys() for system in drawn)
     }
-    if len(starved) == len(loss.terms):
-        raise UserError(
-            f"There is nothing to learn from: no training frame{f' of {task}' * bool(task)} has "
-            f"{' or '.join(starved.values())}."
+    if len(unlabelled) == len(loss.terms):
+        missing = " or ".join(unlabelled.values())
+        raise UserError(f"There is nothing to learn from: no training frame{whose} has {missing}.")
+    for term, labels in unlabelled.items():
+        log.warning(
+            of_task(task, f"loss.start_pref_{term.name} has no effect: no training frame has {labels}.")
         )
-    for term, labels in starved.items():
-        log.warning(of_task(task, f"loss.start_pref_{term} has no effect: no training frame has {labels}."))
-    needed = {label for term in loss.terms if term not in starved for label in loss.labels_of(term)}
-    whose = f" of {task}" if task else ""
+    needed = {label for term in loss.terms if term not in unlabelled for label in term.labels}
     for label in sorted(needed, key=BIT.__getitem__):
         _name_unlabelled(label, drawn, f"training systems{whose}")
         _name_unlabelled(label, validation, f"validation systems{whose}")
-    if loss.config.enable_atom_ener_coeff and not any(
-        "atom_ener_coeff" in each.label_counts for each in drawn
-    ):
+    has_coefficients = any(ATOM_ENERGY_COEFF.name in system.label_counts for system in drawn)
+    if loss.config.enable_atom_ener_coeff and not has_coefficients:
         line = "loss.enable_atom_ener_coeff has no effect: no training frame has atom_ener_coeff."
         log.warning(of_task(task, line))
 
@@ -180,20 +203,23 @@ def _name_unlabelled(label: str, systems: Sequence[System], kind: str) -> None:
     log.warning("\n".join(lines))
 
 
-def check_coverage(model: ModelConfig, survey: NeighborStats, *, inherited: bool) -> None:
-    """Say where the model and its surveyed data do not fit each other."""
+def check_coverage(model: ModelConfig, stats: NeighborStats, *, inherited: bool) -> None:
+    """Warn where the model and its training data do not fit each other.
+
+    Args:
+        inherited: Whether the model has weights from before, and so a `sel` that cannot change.
+    """
     if not inherited:
-        if survey.types and (
-            absent := [name for t, name in enumerate(model.type_map) if t not in survey.types]
-        ):
+        absent = [name for index, name in enumerate(model.type_map) if index not in stats.types]
+        if stats.types and absent:
             log.warning(
                 f"No training frame has {', '.join(absent)}. The model will know nothing about such atoms."
             )
         return
     for key, request in model.descriptor.neighbor_lists().items():
-        if model.truncate_neighbors and survey.overflows(key, request.sel):
+        if model.truncate_neighbors and stats.overflows(key, request.sel):
             log.warning(
-                f"model.descriptor.{key} stays {request.sel}, and the data has up to {survey.largest[key]} "
+                f"model.descriptor.{key} stays {request.sel}, and the data has up to {stats.largest[key]} "
                 "neighbours. The surplus is dropped, as before; model.truncate_neighbors: false would "
                 "keep it."
             )
@@ -201,57 +227,63 @@ def check_coverage(model: ModelConfig, survey: NeighborStats, *, inherited: bool
 
 def check_geometry(systems: Sequence[System], model: ModelConfig) -> None:
     """Refuse now what building the graphs of small data would refuse later."""
-    for system in systems if work_of(systems) <= SURVEYED else ():
+    if work_of(systems) > SURVEYED:
+        return
+    for system in systems:
         for frame in system.all_frames():
             find_edges(frame.structure, model.cutoff)
 
 
-def survey_systems(survey: NeighborStats, systems: Sequence[System], model: ModelConfig) -> bool:
-    """Add every frame to the survey or, of large data, a sample and the densest frames.
+def count_neighbors(stats: NeighborStats, systems: Sequence[System], model: ModelConfig) -> bool:
+    """Add every frame to `stats` or, of large data, a sample and the densest frames.
 
     Return whether it was every frame.
     """
     start = time.perf_counter()
-    whole = work_of(systems) <= SURVEYED + DENSEST
-    scope = "" if whole else " in a sample and in the densest frames"
+    counts_all = work_of(systems) <= SURVEYED + DENSEST
+    scope = "" if counts_all else " in a sample and in the densest frames"
     log.info(f"Counting neighbours{scope} (--skip-neighbor-stat skips this).")
-    _add_sample(survey, systems, model, SURVEYED + DENSEST if whole else SURVEYED)
-    if not whole:
+    _add_sample(stats, systems, model, SURVEYED + DENSEST if counts_all else SURVEYED)
+    if not counts_all:
         lists = model.descriptor.neighbor_lists()
         for number, index in densest_frames(systems, list(lists.values()), DENSEST):
             (frame,) = systems[number].frames([index])
-            survey.add(frame.structure, lists, len(model.type_map))
-    counts = ", ".join(f"{most} for {key}" for key, most in survey.largest.items())
-    shortest = "" if survey.shortest is None else f"; shortest distance {survey.shortest:.3f} Å"
+            stats.add(frame.structure, lists, len(model.type_map))
+    counts = ", ".join(f"{most} for {key}" for key, most in stats.largest.items())
+    shortest = "" if stats.shortest is None else f"; shortest distance {stats.shortest:.3f} Å"
     log.info(f"Most neighbours: {counts}{shortest} ({time.perf_counter() - start:.1f} s).")
-    return whole
+    return counts_all
 
 
-def glance_at_systems(survey: NeighborStats, systems: Sequence[System], model: ModelConfig) -> bool:
-    """Add a small sample to the survey, without a word. Return whether it was every frame."""
+def count_neighbors_quickly(stats: NeighborStats, systems: Sequence[System], model: ModelConfig) -> bool:
+    """Add a small sample to `stats`, and log nothing. Return whether it was every frame."""
     with suppress(UserError):  # a faulty frame is refused when training reads it
-        _add_sample(survey, systems, model, GLANCED)
-        return work_of(systems) <= GLANCED
+        _add_sample(stats, systems, model, _QUICK_SAMPLE)
+        return work_of(systems) <= _QUICK_SAMPLE
     return False
 
 
-def _add_sample(survey: NeighborStats, systems: Sequence[System], model: ModelConfig, budget: int) -> None:
+def _add_sample(stats: NeighborStats, systems: Sequence[System], model: ModelConfig, budget: int) -> None:
     lists = model.descriptor.neighbor_lists()
     # The seed is fixed, so that models which differ only in their seeds get the same `sel`.
     for portion in bounded_sample(systems, budget, np.random.default_rng(0)):
         for frame in portion.frames:
-            survey.add(frame.structure, lists, len(model.type_map))
+            stats.add(frame.structure, lists, len(model.type_map))
 
 
-def total_steps(plan: Plan, lengths: Mapping[str, int | None]) -> int:
-    """Epochs are each task's own, and steps are the run's."""
-    steps = [each or 0 for each in lengths.values()]
-    return steps[0] if plan.common.training.numb_epoch is None else sum(steps)
+def total_steps(plan: Plan, lengths: Mapping[str, int]) -> int:
+    """Return the length of a run, from the steps that each of its tasks asks for.
+
+    A number of steps is the whole run's, whereas epochs are each task's own and add up.
+    """
+    if plan.common.training.numb_epoch is None:
+        return next(iter(lengths.values()))
+    return sum(lengths.values())
 
 
-def task_steps(config: Input, data: TaskData, per_step: int) -> int:
-    """Those that a task asks for, if each takes `per_step` batches."""
+def task_steps(config: Input, data: TaskData, batches_per_step: int) -> int:
+    """Return the number of steps that a task asks for."""
     epochs = config.training.numb_epoch
     if epochs is None:
         return config.training.numb_steps or 0
-    return math.ceil(data.training.steps_for_epochs(epochs) / per_step)
+    return math.ceil(data.training.steps_for_epochs(epochs) / batches_per_step)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint, checkpoint_from_bytes, checkpoint_to_bytes
-from dptrain.graph.build import crop
 from dptrain.model.forces import collect, differentiate
 from dptrain.train.run import NotFiniteError, Run
 
@@ -38,8 +37,7 @@ class DivergenceGuard:
             # The first batch will not do: data often begins with lone atoms, which have no forces.
             batches = (frames for frames, _ in task.training.typical_batches())
             frames = max(batches, key=lambda frames: len(frames[0].structure.atype))
-            structures = crop([frame.structure for frame in frames], _PROBED_ATOMS)
-            self._probes[task.head] = task.head.batch(structures).to(run.ranks.device)
+            self._probes[task] = task.cropped_inputs(frames, _PROBED_ATOMS)
         self._first_sizes = self._sizes()
         self._fallback = b""
         if not self._first_sizes["weight"] < _WRECKED:
@@ -66,13 +64,14 @@ class DivergenceGuard:
         self._fallback = checkpoint_to_bytes(checkpoint)
 
     def last_sound(self) -> Checkpoint:
+        """Return the state that was remembered last."""
         return checkpoint_from_bytes(self._fallback)
 
     def _growth(self) -> float:
         """Return the largest factor that any rank finds, in the weights or in their moving average."""
         sizes = list(self._sizes().items())
         if self._run.config.training.enable_ema:
-            with self._run.learner.optimizer.average.in_place_of_the_weights():
+            with self._run.ema.applied():
                 sizes += self._sizes().items()
         growth = max(
             size / max(self._first_sizes[name], _LEAST_SIZE)
@@ -82,12 +81,13 @@ class DivergenceGuard:
         return float(self._run.ranks.all_gather([growth]).max())
 
     def _sizes(self) -> dict[str, float]:
+        """Return the largest weight, and the largest atomic energy and force on the probed atoms."""
         predictions = [
-            collect(differentiate(head.view, batch.graph, training=False), batch)
-            for head, batch in self._probes.items()
+            collect(differentiate(task.view, inputs.graph, training=False), inputs)
+            for task, inputs in self._probes.items()
         ]
         return {
-            "weight": _largest(weight for head in self._probes for weight in head.weights),
+            "weight": _largest(weight for task in self._probes for weight in task.weights),
             "energy": _largest(prediction.atom_energy for prediction in predictions),
             "force": _largest(prediction.force for prediction in predictions),
         }
@@ -95,7 +95,6 @@ class DivergenceGuard:
 
 def _largest(tensors: Iterable[Tensor]) -> float:
     """Return the largest magnitude, which is infinite if any element is not a number."""
-    largest = float(
-        torch.stack([each.detach().abs().max().double() for each in tensors if each.numel()]).max()
-    )
+    maxima = [tensor.detach().abs().max().double() for tensor in tensors if tensor.numel()]
+    largest = float(torch.stack(maxima).max())
     return math.inf if math.isnan(largest) else largest

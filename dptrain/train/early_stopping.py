@@ -3,78 +3,108 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dptrain.config.training import ValidatingConfig
 from dptrain.data.digest import is_same_data
+from dptrain.formats.run_state import BestState
 
-PLAIN, AVERAGE = "plain", "ema"
+# The two kinds of weights: those that the optimiser holds, and their moving average.
+PLAIN = "plain"
+AVERAGE = "ema"
 
 
-def kinds_of(config: ValidatingConfig) -> list[str]:
-    """The weights that are validated."""
+def validated_kinds(config: ValidatingConfig) -> list[str]:
+    """Return the kinds of weights that are measured on the whole validation set."""
     wanted = {PLAIN: config.full_validation, AVERAGE: config.ema_full_validation}
-    return [kind for kind, on in wanted.items() if on and config.active]
+    return [kind for kind, is_wanted in wanted.items() if is_wanted and config.active]
+
+
+class Score(NamedTuple):
+    """The validation metric of a step. A lower one is better."""
+
+    metric: float
+    step: int
 
 
 @dataclass
 class Ranking:
-    """How one set of weights, the plain or the average, has fared.
+    """How one kind of weights has fared. The names of the fields are stored.
 
     Attributes:
-        ranked: The metric and step of those whose checkpoints are kept, the best first.
-        dropped: The steps that the last validation has pushed out of them.
+        ranked: The scores of the steps whose checkpoints are kept, the best first.
+        dropped: The steps that the last validation has pushed out of those.
         record: The metric when it last gained.
-        idle: The validations since then.
+        idle: How many validations have passed since then.
     """
 
-    ranked: list[list[Any]] = field(default_factory=list)
+    ranked: list[Score] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
     record: float = math.inf
     idle: int = 0
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Ranking":
+        scores = [Score(*score) for score in stored["ranked"]]
+        return cls(scores, stored["dropped"], stored["record"], stored["idle"])
+
+    def to_stored(self) -> dict[str, Any]:
+        return asdict(self) | {"ranked": [list(score) for score in self.ranked]}
+
+    def add(self, score: Score, config: ValidatingConfig) -> None:
+        """Take in a validation. A metric that is not a number is never a gain, and is not ranked."""
+        self.idle += 1
+        if score.metric < self.record * (1 - config.min_gain):
+            self.record = score.metric
+            self.idle = 0
+        self.dropped = []
+        if config.save_best and math.isfinite(score.metric):
+            scores = sorted([*self.ranked, score])
+            self.ranked = scores[: config.max_best_ckpt]
+            self.dropped = [old.step for old in scores[config.max_best_ckpt :] if old.step != score.step]
+
 
 class BestTracker:
-    """Every rank has one, and shows it the same numbers.
+    """Ranks the validated steps, and tells when patience has run out. All ranks show it the same numbers.
 
     Attributes:
-        step: That of the last validation.
+        last_step: The step of the last validation.
+        rankings: One for each kind of weights that is validated.
     """
 
-    def __init__(self, config: ValidatingConfig, n_steps: int, basis: str, state: Mapping[str, Any]) -> None:
-        """`basis` stands for the metric and the data. A `state` with another has nothing to compare with."""
-        self.config, self._n_steps, self._basis = config, n_steps, basis
+    def __init__(self, config: ValidatingConfig, n_steps: int, fingerprint: str) -> None:
+        """Make a tracker whose metric and validation data have this `fingerprint`."""
+        self.last_step = 0
+        self.rankings = {kind: Ranking() for kind in validated_kinds(config)}
+        self._config = config
+        self._n_steps = n_steps
+        self._fingerprint = fingerprint
         start = config.full_val_start
-        self._first = max(1, int(start * n_steps if start < 1 else start))
-        self.step: int = state.get("step", 0)
-        known = state["standings"] if "basis" in state and is_same_data(state["basis"], basis) else {}
-        self.standings = {kind: Ranking(**known.get(kind, {})) for kind in kinds_of(config)}
+        self._first_step = max(1, int(start * n_steps if start < 1 else start))
 
     @property
     def has_lost_patience(self) -> bool:
-        patience = self.config.patience
-        return patience is not None and all(each.idle >= patience for each in self.standings.values())
+        patience = self._config.patience
+        return patience is not None and all(ranking.idle >= patience for ranking in self.rankings.values())
 
     def is_due(self, step: int) -> bool:
-        on_time = step == self._n_steps or (step >= self._first and step % self.config.validation_freq == 0)
-        return bool(self.standings) and step > self.step and on_time
+        """Tell whether this step is to be validated, and has not been yet."""
+        is_regular = step >= self._first_step and step % self._config.validation_freq == 0
+        return bool(self.rankings) and step > self.last_step and (is_regular or step == self._n_steps)
 
-    def note(self, step: int, metrics: Mapping[str, float]) -> None:
-        """A metric that is not a number is never a gain, and is not ranked."""
-        self.step = step
-        for kind, standing in self.standings.items():
-            metric = metrics[kind]
-            standing.idle += 1
-            if metric < standing.record * (1 - self.config.min_gain):
-                standing.record, standing.idle = metric, 0
-            standing.dropped = []
-            if self.config.save_best and math.isfinite(metric):
-                ranked, keep = sorted([*standing.ranked, [metric, step]]), self.config.max_best_ckpt
-                standing.ranked, standing.dropped = (
-                    ranked[:keep],
-                    [old for _, old in ranked[keep:] if old != step],
-                )
+    def update(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Take in the metric of each kind of weights at this step."""
+        self.last_step = step
+        for kind, ranking in self.rankings.items():
+            ranking.add(Score(metrics[kind], step), self._config)
 
-    def state(self) -> dict[str, Any]:
-        standings = {kind: asdict(each) for kind, each in self.standings.items()}
-        return {"step": self.step, "basis": self._basis, "standings": standings}
+    def state_dict(self) -> BestState:
+        rankings = {kind: ranking.to_stored() for kind, ranking in self.rankings.items()}
+        return BestState(step=self.last_step, basis=self._fingerprint, standings=rankings)
+
+    def load_state_dict(self, state: BestState) -> None:
+        """Go on from a state. Its rankings are dropped if they are by another metric or on other data."""
+        self.last_step = state["step"]
+        if is_same_data(state["basis"], self._fingerprint):
+            for kind in self.rankings.keys() & state["standings"].keys():
+                self.rankings[kind] = Ranking.from_stored(state["standings"][kind])

@@ -10,99 +10,212 @@ from contextlib import suppress
 from datetime import timedelta
 from glob import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from dptrain.config.input import SINGLE_TASK
 from dptrain.errors import UserError
 from dptrain.files import flush_to_disk, replacing, set_aside
+from dptrain.formats.run_state import LEARNING_CURVE
 from dptrain.train.early_stopping import AVERAGE
-from dptrain.train.run import Run, Task
-from dptrain.train.step import Errors as StepErrors
-from dptrain.train.validation import QUANTITIES, Result, Results
+from dptrain.train.run import Run
+from dptrain.train.task import BatchErrors, MeanErrors, Task
+from dptrain.train.validation import Evaluation, Evaluations, metric_names, quantity_of
 
 log = logging.getLogger(__name__)
 
-Errors = Mapping[str, float]
+ErrorsByTask = Mapping[str, MeanErrors]
+
+_BAR = "{bar} {n}/{total}, {remaining} left{postfix}"
+_DIGEST_OF_NO_ROWS = hashlib.sha256().hexdigest()
+
+
+class RunLogger:
+    """Writes the errors of a run to its files, the log and TensorBoard. Only the main rank has one.
+
+    Its state is a digest of the rows of each file, by which a later job knows the files of its own run.
+    """
+
+    _progress: "Progress"
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._options = run.config.training
+        self._curve_columns = CurveColumns(run.tasks)
+        self._validation_columns = ValidationColumns(run.tasks, run.config.validating.validation_metric)
+        self._digests: dict[str, str] = {}
+        self._files: dict[str, RowFile] = {}
+        self._tensorboard: Any = None
+
+    def open(self) -> None:
+        """Open the files. Whatever an earlier job wrote past the step at which this one starts is dropped."""
+        run = self._run
+        self._open_file(LEARNING_CURVE, Path(self._options.disp_file), self._curve_columns.header(), run.step)
+        for kind in run.best.rankings:
+            path = run.config.validating.log_file(of_average=kind == AVERAGE)
+            self._open_file(kind, path, self._validation_columns.header(), run.best.last_step)
+        if self._options.tensorboard:
+            self._tensorboard = summary_writer_class()(
+                self._options.tensorboard_log_dir, purge_step=run.step + 1
+            )
+        self._progress = Progress(run.step, run.n_steps, run.clock, timed=self._options.time_training)
+
+    def close(self) -> None:
+        self._progress.close()
+        if self._tensorboard is not None:
+            self._tensorboard.close()
+
+    def after_step(self, task: str, errors: BatchErrors, lr: float) -> None:
+        """Advance the progress bar, and chart the step's errors if that is due."""
+        self._progress.advance()
+        step = self._run.step
+        if self._tensorboard is not None and (step == 1 or step % self._options.tensorboard_freq == 0):
+            self._chart(task, {"lr": lr} | {name: float(error) for name, error in errors.items()})
+
+    def add_row(self, training: ErrorsByTask, validation: ErrorsByTask, lr: float) -> None:
+        """Add a row to the learning curve, and the same numbers to the log."""
+        self._files[LEARNING_CURVE].add(self._curve_columns.row(self._run.step, training, validation, lr))
+        self._progress.report(training, validation, lr)
+        if self._tensorboard is not None:
+            for task, errors in validation.items():
+                self._chart(task, {f"{name}_val": error for name, error in errors.items()})
+
+    def add_validation(self, evaluations: Evaluations) -> None:
+        """Add a row to the validation log of each kind of weights."""
+        for kind, by_task in evaluations.items():
+            self._files[kind].add(self._validation_columns.row(self._run.step, by_task))
+
+    def state_dict(self) -> dict[str, str]:
+        """Put the rows on the disk, and return their digests.
+
+        A checkpoint must not be ahead of rows that nothing could make again.
+        """
+        if self._tensorboard is not None:
+            self._tensorboard.flush()
+        return self._digests | {name: file.flush() for name, file in self._files.items()}
+
+    def load_state_dict(self, digests: Mapping[str, str]) -> None:
+        """Take up the digests of the rows so far. This comes before `open`."""
+        self._digests = dict(digests)
+
+    def _open_file(self, name: str, path: Path, header: list[str], last_step: int) -> None:
+        self._files[name] = RowFile(path, header, last_step, self._digests.get(name, _DIGEST_OF_NO_ROWS))
+
+    def _chart(self, task: str, values: Mapping[str, float]) -> None:
+        group = "Default" if task == SINGLE_TASK else task
+        for name, value in values.items():
+            self._tensorboard.add_scalar(f"{group}/{name}", value, self._run.step)
+
+
+def summary_writer_class() -> Any:
+    """Import TensorBoard's writer, which is an optional dependency."""
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise UserError("training.tensorboard needs TensorBoard: pip install tensorboard") from error
+    return SummaryWriter
+
+
+class _ColumnGroup(NamedTuple):
+    """The columns of one error of one task.
+
+    Attributes:
+        parts: The data of each column: "val" for validation, and "trn" for training.
+    """
+
+    task: str
+    error: str
+    parts: tuple[str, ...]
 
 
 class CurveColumns:
+    """Formats the learning curve as DeePMD-kit's `lcurve.out`."""
+
     def __init__(self, tasks: Mapping[str, Task]) -> None:
         self._groups = [
-            (name, error, ("trn",) if task.validation is None else ("val", "trn"))
+            _ColumnGroup(name, error, ("trn",) if task.validation is None else ("val", "trn"))
             for name, task in tasks.items()
-            for error in task.head.loss.columns
+            for error in task.loss.columns
         ]
 
     def header(self) -> list[str]:
-        names = "".join(
-            "  " + "".join(f" {_of_task(f'{error}_{side}', task):>11}" for side in sides)
-            for task, error, sides in self._groups
-        )
+        titles = ""
+        for task, error, parts in self._groups:
+            titles += "  " + "".join(f" {_column_title(f'{error}_{part}', task):>11}" for part in parts)
         return [
-            f"# step {names}   lr      ",
+            f"# step {titles}   lr      ",
             "# If there is no available reference data, rmse_*_{val,trn} will print nan",
         ]
 
-    def row(
-        self, step: int, training: Mapping[str, Errors], validation: Mapping[str, Errors], rate: float
-    ) -> str:
-        values = {"trn": training, "val": validation}
-        cells = (
-            "  " + "".join(f" {values[side].get(task, {}).get(error, math.nan):11.2e}" for side in sides)
-            for task, error, sides in self._groups
-        )
-        return f"{step:7d}{''.join(cells)}   {rate:8.1e}"
+    def row(self, step: int, training: ErrorsByTask, validation: ErrorsByTask, lr: float) -> str:
+        by_part = {"trn": training, "val": validation}
+        cells = ""
+        for task, error, parts in self._groups:
+            values = (by_part[part].get(task, {}).get(error, math.nan) for part in parts)
+            cells += "  " + "".join(f" {value:11.2e}" for value in values)
+        return f"{step:7d}{cells}   {lr:8.1e}"
 
 
 class ValidationColumns:
-    """The last two are the stress or, if that is the `metric`, the virial."""
+    """Formats the log of the validations on the whole set, such as `val.log`.
 
-    def __init__(self, tasks: Mapping[str, Task], metric: str) -> None:
-        self._titles = {
-            (name, f"{letter}:{mean}"): f"{_of_task(f'{letter}_{mean}', name)}({QUANTITIES[letter].unit})"
-            for name, task in tasks.items()
-            for letter in ("E", "F", "V" if metric[0] == "V" else "S")
-            for mean in ("MAE", "RMSE")
-            if task.validation is not None
-        }
+    Each task has columns for the energy, the force and the stress. If the steps are ranked by the virial,
+    that takes the place of the stress.
+    """
+
+    def __init__(self, tasks: Mapping[str, Task], ranking_metric: str) -> None:
+        metrics = metric_names("EFV" if ranking_metric.startswith("V") else "EFS")
+        self._titles = {}
+        for name, task in tasks.items():
+            if task.validation is not None:
+                for metric in metrics:
+                    unit = quantity_of(metric).milli_unit
+                    self._titles[name, metric] = (
+                        f"{_column_title(metric.replace(':', '_'), name)}({unit.name})"
+                    )
 
     def header(self) -> list[str]:
         return ["#  step   " + "   ".join(self._titles.values())]
 
-    def row(self, step: int, results: Mapping[str, Result]) -> str:
-        cells = (
-            f"   {1000 * results[task].errors.get(error, math.nan):{len(title)}.6g}"
-            for (task, error), title in self._titles.items()
-        )
-        return f"{step:7d}{''.join(cells)}"
+    def row(self, step: int, evaluations: Mapping[str, Evaluation]) -> str:
+        cells = ""
+        for (task, metric), title in self._titles.items():
+            value = quantity_of(metric).milli_unit.factor * evaluations[task].errors.get(metric, math.nan)
+            cells += f"   {value:{len(title)}.6g}"
+        return f"{step:7d}{cells}"
 
 
-def _of_task(name: str, task: str) -> str:
-    return f"{name}_{task}" if task else name
-
-
-_BAR = "{bar} {n}/{total}, {remaining} left{postfix}"
+def _column_title(name: str, task: str) -> str:
+    return name if task == SINGLE_TASK else f"{name}_{task}"
 
 
 class Progress:
+    """Shows how far a job has come: a bar on a terminal, and a line in the log for each row of the curve."""
+
     def __init__(self, first_step: int, n_steps: int, clock: Callable[[], float], *, timed: bool) -> None:
-        self._first, self._step, self._n_steps, self._timed = first_step, first_step, n_steps, timed
-        shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self._first_step = first_step
+        self._step = first_step
+        self._n_steps = n_steps
+        self._timed = timed
+        shows_bar = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         self._bar = tqdm(
             initial=first_step,
             total=n_steps,
             unit="step",
             dynamic_ncols=True,
             bar_format=_BAR,
-            disable=not shown,
+            disable=not shows_bar,
         )
-        self._clock, self._start = clock, clock()
-        self._last_report = first_step, self._start
+        self._clock = clock
+        self._start_time = clock()
+        self._reported_step = first_step
+        self._reported_time = self._start_time
 
     def close(self) -> None:
         self._bar.close()
-        steps, seconds = self._step - self._first, self._clock() - self._start
+        steps = self._step - self._first_step
+        seconds = self._clock() - self._start_time
         if self._timed and steps:
             log.info(
                 f"{steps} steps took {seconds:.1f} s, {1000 * seconds / steps:.1f} ms each, "
@@ -113,140 +226,87 @@ class Progress:
         self._step += 1
         self._bar.update()
 
-    def report(self, training: Mapping[str, Errors], validation: Mapping[str, Errors], rate: float) -> None:
-        """Both are by task."""
-        parts = [f"step {self._step}/{self._n_steps}", f"lr {rate:.1e}"]
+    def report(self, training: ErrorsByTask, validation: ErrorsByTask, lr: float) -> None:
+        """Log the errors, and the speed since the last report."""
+        parts = [f"step {self._step}/{self._n_steps}", f"lr {lr:.1e}"]
         for task, errors in training.items():
-            parts += [f"{task} trn {_listed(errors)}".strip()] if errors or not task else []
-            parts += [f"{task} val {_listed(validation[task])}".strip()] if task in validation else []
+            if errors or task == SINGLE_TASK:  # one of several tasks may not have had a step
+                parts.append(f"{task} trn {_listed(errors)}".strip())
+            if task in validation:
+                parts.append(f"{task} val {_listed(validation[task])}".strip())
         latest = parts[-1]
-        (step, then), now = self._last_report, self._clock()
-        self._last_report = self._step, now
-        if self._timed and self._step > self._first + 1:  # one step says little about the rest
-            each = (now - then) / (self._step - step)
-            left = timedelta(seconds=round(each * (self._n_steps - self._step)))
-            parts.append(f"{1000 * each:.1f} ms/step, {left} left")
+        now = self._clock()
+        if self._timed and self._step > self._first_step + 1:  # one step says little about the rest
+            seconds_per_step = (now - self._reported_time) / (self._step - self._reported_step)
+            left = timedelta(seconds=round(seconds_per_step * (self._n_steps - self._step)))
+            parts.append(f"{1000 * seconds_per_step:.1f} ms/step, {left} left")
+        self._reported_step = self._step
+        self._reported_time = now
         # Where the bar shows them, the lines go to the log file alone.
         log.info(" | ".join(parts), extra={"in_bar": not self._bar.disable})
         self._bar.set_postfix_str(re.sub(r"\b(rmse|mae)_", "", latest))
 
 
-def _listed(errors: Errors) -> str:
+def _listed(errors: MeanErrors) -> str:
     return " ".join(f"{name} {value:.2e}" for name, value in errors.items() if name != "rmse") or "no labels"
 
 
-NO_ROWS = hashlib.sha256().hexdigest()
-
-
 class RowFile:
-    """Opens the file for a run whose rows go up to `step`. Any past that are about to be redone.
+    """A text file with a row for each of some steps, which a later job of the run carries on."""
 
-    `digest` is that of the run's rows so far, or None if it was not recorded. A file with other rows belongs
-    to another run, and is set aside as this run's own may have been.
-    """
+    def __init__(self, path: Path, header: list[str], last_step: int, digest: str) -> None:
+        """Open the file, and drop the rows after `last_step`, since those steps are about to be redone.
 
-    def __init__(self, path: Path, header: list[str], step: int, digest: str | None) -> None:
+        Args:
+            digest: That of the run's rows so far. A file with other rows belongs to another run, and is set
+                aside. This run's own file may have been set aside in that way, and is then brought back.
+        """
         self._path = path
-        numbered = sorted(path.parent.glob(f"{escape(path.name)}.[0-9]*"))
-        candidates = [path, *numbered] if step else []
-        found = ((each, _lines_until(each, step)) for each in candidates if each.is_file())
-        source, lines = next(
-            (each for each in found if digest in (None, _hash(each[1]).hexdigest())), (None, [])
-        )
-        if source != path and not (path.is_file() and _lines_until(path, 2**63) == header):
+        own_file = _find_own_file(path, last_step, digest) if last_step else None
+        lines = [] if own_file is None else _lines_until(own_file, last_step)
+        has_only_header = own_file != path and path.is_file() and _lines_until(path, math.inf) == header
+        if own_file != path and not has_only_header:
             set_aside(path)
-        if [line for line in lines if line.startswith("#")][-len(header) :] != header:
+        comments = [line for line in lines if line.startswith("#")]
+        if comments[-len(header) :] != header:
             lines += header
-        self._rows = _hash(lines)
+        self._hash = _hash_of_rows(lines)
         with replacing(path) as scratch:
             scratch.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
     def add(self, row: str) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(f"{row}\n")
-        self._rows.update(row.strip().encode())
+        self._hash.update(row.strip().encode())
 
     def flush(self) -> str:
         """Put the rows on the disk, and return their digest."""
         with suppress(OSError):  # a file that the user has moved must not cost a checkpoint
             flush_to_disk(self._path)
-        return self._rows.hexdigest()
+        return self._hash.hexdigest()
+
+
+def _find_own_file(path: Path, last_step: int, digest: str) -> Path | None:
+    """Return the file, at `path` or set aside from there, whose rows up to `last_step` have this digest."""
+    for candidate in [path, *sorted(path.parent.glob(f"{escape(path.name)}.[0-9]*"))]:
+        if candidate.is_file() and _hash_of_rows(_lines_until(candidate, last_step)).hexdigest().startswith(
+            digest
+        ):
+            return candidate
+    return None
 
 
 def _step_of(line: str) -> int:
-    """0 for a line that is no row."""
+    """Return the step of a row, or 0 for a line that is no row."""
     first = line.strip().partition(" ")[0]
     return int(first) if first.isdecimal() else 0
 
 
-def _hash(lines: Sequence[str]) -> "hashlib._Hash":
+def _hash_of_rows(lines: Sequence[str]) -> "hashlib._Hash":
     return hashlib.sha256("".join(line.strip() for line in lines if _step_of(line)).encode())
 
 
-def _lines_until(path: Path, step: int) -> list[str]:
+def _lines_until(path: Path, last_step: float) -> list[str]:
     # A kill can cut the last line short.
     lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
-    return [line for line in lines if _step_of(line) <= step]
-
-
-def summary_writer() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise UserError("training.tensorboard needs TensorBoard: pip install tensorboard") from error
-    return SummaryWriter
-
-
-class RunLogger:
-    """Whatever an earlier job reported past the step at which this one starts is dropped."""
-
-    def __init__(self, run: Run, digests: Mapping[str, str | None]) -> None:
-        """`digests` are those of the rows so far: of the curve under "", and of each kind of validation."""
-        self._run, self._digests = run, dict(digests)
-        options, validating = run.config.training, run.config.validating
-        self._curve, self._whole = (
-            CurveColumns(run.tasks),
-            ValidationColumns(run.tasks, validating.validation_metric),
-        )
-        self._files = {"": RowFile(Path(options.disp_file), self._curve.header(), run.step, digests.get(""))}
-        for kind in run.judge.standings:
-            path = validating.log_file(of_average=kind == AVERAGE)
-            self._files[kind] = RowFile(
-                path, self._whole.header(), run.judge.step, digests.get(kind, NO_ROWS)
-            )
-        self._board = None
-        if options.tensorboard:
-            self._board = summary_writer()(options.tensorboard_log_dir, purge_step=run.step + 1)
-        self._progress = Progress(run.step, run.schedule.n_steps, run.clock, timed=options.time_training)
-
-    def close(self) -> None:
-        self._progress.close()
-        if self._board is not None:
-            self._board.close()
-
-    def after_step(self, task: str, errors: StepErrors, rate: float) -> None:
-        self._progress.advance()
-        step = self._run.step
-        if self._board is not None and (step == 1 or step % self._run.config.training.tensorboard_freq == 0):
-            self._chart(task, {"lr": rate} | {name: float(value) for name, value in errors.items()})
-
-    def add_row(self, training: Mapping[str, Errors], validation: Mapping[str, Errors], rate: float) -> None:
-        """Both are by task."""
-        self._files[""].add(self._curve.row(self._run.step, training, validation, rate))
-        self._progress.report(training, validation, rate)
-        for task, errors in validation.items():
-            self._chart(task, {f"{name}_val": value for name, value in errors.items()})
-
-    def add_validation(self, results: Results) -> None:
-        for kind, by_task in results.items():
-            self._files[kind].add(self._whole.row(self._run.step, by_task))
-
-    def flush(self) -> dict[str, str | None]:
-        """Return the digests. A checkpoint must not be ahead of rows that nothing could make again."""
-        if self._board is not None:
-            self._board.flush()
-        return self._digests | {kind: file.flush() for kind, file in self._files.items()}
-
-    def _chart(self, task: str, values: Errors) -> None:
-        for name, value in values.items() if self._board is not None else ():
-            self._board.add_scalar(f"{task or 'Default'}/{name}", value, self._run.step)  # type: ignore[union-attr]
+    return [line for line in lines if _step_of(line) <= last_step]

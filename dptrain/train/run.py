@@ -1,279 +1,287 @@
-"""A training run: its state, and the step that advances it."""
+"""A training run: what it holds between steps, and how the ranks take a step together."""
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import NamedTuple, NoReturn, cast
 
 import torch
-from torch import Tensor
 
-from dptrain.config.input import Input, Plan
+from dptrain.config.input import Plan
 from dptrain.config.multi_task import of_task
-from dptrain.data.sampling import Position, Sampler, order_state
-from dptrain.data.system import Frame, exclusion
+from dptrain.data.system import exclusion
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint
+from dptrain.formats.run_state import RunState
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.neighbor_stats import NeighborStats
+from dptrain.stop import REASONS
 from dptrain.train.distributed import Ranks, SharedError
 from dptrain.train.early_stopping import BestTracker
-from dptrain.train.loader import Head, LabelledBatch, Loader, LoaderState
-from dptrain.train.optim import AsyncScalar, Schedule
-from dptrain.train.step import Errors, TrainStep
+from dptrain.train.loader import Loader, LoaderState
+from dptrain.train.optim import AsyncScalar, Optimizer, Schedule
+from dptrain.train.stateful import Parts
+from dptrain.train.step import ModelRunner, TrainStep
+from dptrain.train.table import Tabulation
+from dptrain.train.task import BatchErrors, ErrorAverages, LabelledBatch, Task
 
-
-class Averages:
-    """Each error is averaged over the batches that have it. Sums stay on the device until they are read."""
-
-    def __init__(self, state: Mapping[str, tuple[Tensor | float, float]] | None = None) -> None:
-        self._sums: dict[str, tuple[Tensor | float, float]] = dict(state or {})
-
-    def add(self, errors: Mapping[str, Tensor], weight: float = 1.0) -> None:
-        for name, value in errors.items():
-            total, count = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = total + weight * value, count + weight
-
-    def copy(self) -> "Averages":
-        return Averages(self._sums)
-
-    def clear(self) -> None:
-        self._sums.clear()
-
-    def means(self) -> dict[str, float]:
-        return {name: float(total) / count for name, (total, count) in self._sums.items()}
-
-    def state(self) -> dict[str, tuple[float, float]]:
-        return {name: (float(total), count) for name, (total, count) in self._sums.items()}
-
-
-@dataclass
-class Task:
-    """A head with its data.
-
-    Attributes:
-        config: Its input, with the model's capacities resolved.
-        share: The chance that a step is its.
-        facts: What checkpoints record of it and no step changes; see `setup/fresh.py`.
-        recent: The training errors for the next row of the learning curve.
-    """
-
-    config: Input
-    head: Head
-    training: Sampler
-    validation: Sampler | None
-    share: float
-    survey: NeighborStats
-    facts: dict[str, Any]
-    recent: Averages
-
-    def validate(self, learner: TrainStep, rate: float) -> dict[str, float] | None:
-        """The errors of the next few validation batches."""
-        data = self.config.training.validation_data
-        if self.validation is None or data is None:
-            return None
-        errors = Averages()
-        for _ in range(data.numb_btch):
-            frames = self.validation.next_batch()
-            n_atoms = sum(len(frame.structure.atype) for frame in frames) / len(frames)
-            errors.add(learner.errors(self.head.lesson(frames).on_device(), rate), weight=n_atoms)
-        return errors.means()
-
-    def state(self, position: Position, ranks: Ranks) -> dict[str, Any]:
-        """Only the leading rank's has the place in the validation data."""
-        for other in [] if self.facts["surveyed"] else ranks.collect(asdict(self.survey)):
-            self.survey.merge(NeighborStats(**other))
-        return self.facts | {
-            "input": self.config.model_dump(mode="json", exclude={"model"}),
-            "training_order": order_state(self.training, position),
-            "validation_order": {} if self.validation is None else self.validation.state(),
-            "recent_errors": self.recent.state(),
-        }
-
-
-_LISTED = 8
+# A request to stop travels between the ranks as its index in this.
+_STOP_CODES = (None, *REASONS)
+# The most frames that an error names.
+_LISTED_FRAMES = 8
 
 
 class NotFiniteError(SharedError):
     """A loss, a gradient or a prediction is not finite."""
 
 
-def not_finite(
-    step: int,
-    task: str,
-    frames: Sequence[Frame],
-    finite: Sequence[bool],
-    ranks: Ranks,
-    known: Mapping[str, list[int]],
-) -> NotFiniteError:
-    """Given which of this rank's `frames` are `finite` alone, return the error that all ranks raise.
+class Requests(NamedTuple):
+    """What a rank asks all ranks to do before the next step.
 
-    `known` is the input's `exclude_frames`.
+    Attributes:
+        stop: Why the run should stop, as one of `stop.REASONS`; None if it should go on.
+        save: Whether a checkpoint is due because of the time.
     """
-    tried = [
-        (*frame.source, frame.structure.origin, fine) for frame, fine in zip(frames, finite, strict=True)
-    ]
-    everyone = [each for part in ranks.collect(tried) for each in part]
-    blamed = [each for each in everyone if not each[3]] or everyone
-    excluded = {name: list(indices) for name, indices in known.items()}
-    for system, index, *_ in blamed:
-        excluded.setdefault(system, []).append(index)
-    listed = ", ".join(each[2] for each in blamed[:_LISTED]) + ", ..." * (len(blamed) > _LISTED)
-    return NotFiniteError(
-        f"In step {step}, the loss or its gradient is not finite on {listed}. "
-        "It has not reached the weights.\n"
-        "Look for atoms that almost touch or for wrong labels there. To go on without these frames, set\n"
-        f"  {exclusion(excluded)}\n"
-        f"in {of_task(task, 'training.training_data')} and run the same command. If the frames are sound, "
-        "lower learning_rate.start_lr or set training.gradient_max_norm, and continue with --restart."
-    )
+
+    stop: str | None = None
+    save: bool = False
 
 
 class StepInput(NamedTuple):
     """What the ranks have agreed on before a step.
 
     Attributes:
-        lessons: This rank's.
-        totals: The sum of the `counts` of all ranks' lessons.
-        after: The place in the data once they are used.
-        wishes: The largest that any rank had of each.
+        batches: This rank's batches.
+        total_counts: The sum of the `counts` of all ranks' batches.
+        after: The place in the data once the batches are used.
+        requests: What any of the ranks has asked for.
     """
 
-    task: str
-    lessons: list[LabelledBatch]
-    totals: list[float]
+    task: Task
+    batches: list[LabelledBatch]
+    total_counts: list[float]
     after: LoaderState
-    wishes: list[float]
+    requests: Requests
 
 
-class _Unsettled(NamedTuple):
-    """A step whose verdict has not been read, and what it takes to go back to before it."""
+class _UncheckedStep(NamedTuple):
+    """A step that the device may have skipped, and what it takes to go back to before it."""
 
-    verdict: AsyncScalar
+    skipped: AsyncScalar
     step: int
-    before: LoaderState
-    turn: StepInput
-    recent: dict[str, Averages]
+    step_input: StepInput
+    position: LoaderState
+    recent_errors: dict[str, ErrorAverages]
 
 
-@dataclass
+class _FrameCheck(NamedTuple):
+    """Whether one frame of a skipped step has, on its own, a finite loss and gradient."""
+
+    system: str
+    frame: int
+    origin: str
+    is_finite: bool
+
+
 class Run:
-    """Everything that a run holds between steps. Every rank has one, and calls its methods in step.
+    """Holds all that a run needs between steps. Every rank has one, and all call its methods together.
+
+    A step is `next_batches` and then `train_step`.
 
     Attributes:
         plan: The input, with the models' capacities resolved.
-        facts: What its checkpoints record and no step changes; see `setup/fresh.py`.
+        config: The input of one task, for the keys that all tasks have alike.
         step: How many steps are done.
-        lag: How many steps the host may be ahead of the verdicts. With 1, a device never waits for it.
+        stepper: What computes the gradient of a step, and applies it.
     """
 
-    plan: Plan
-    ranks: Ranks
-    tasks: dict[str, Task]
-    learner: TrainStep
-    schedule: Schedule
-    feed: Loader
-    judge: BestTracker
-    facts: dict[str, Any]
-    step: int
-    lag: int
-    _unsettled: deque[_Unsettled] = field(default_factory=deque)
+    def __init__(
+        self,
+        plan: Plan,
+        ranks: Ranks,
+        tasks: dict[str, Task],
+        loader: Loader,
+        schedule: Schedule,
+        best: BestTracker,
+        step: int,
+    ) -> None:
+        self.plan = plan
+        self.config = plan.common
+        self.ranks = ranks
+        self.tasks = tasks
+        self.loader = loader
+        self.schedule = schedule
+        self.best = best
+        self.step = step
+        self.optimizer = Optimizer({name: task.model for name, task in tasks.items()}, self.config)
+        self.ema = self.optimizer.ema
+        self.runner = ModelRunner(self.config.training)
+        self.table = Tabulation()
+        self.stepper = TrainStep(self.runner, self.table, self.optimizer, ranks)
+        # All that steps change, apart from the weights. The names are the keys of `RunState`.
+        self._parts = Parts(
+            {
+                "tasks": Parts(tasks),
+                "turns": loader,
+                "optimizer": self.optimizer,
+                "average": self.ema,
+                "table": self.table,
+                "judge": best,
+            }
+        )
+        self._origins: list[list[str]] = []
+        self._seed = 0
+        self._unchecked: deque[_UncheckedStep] = deque()
+        self._lag = default_lag(ranks.device)
 
     @property
-    def config(self) -> Input:
-        return self.plan.common
+    def n_steps(self) -> int:
+        """The length of the whole run."""
+        return self.schedule.n_steps
 
     @property
     def has_steps_left(self) -> bool:
-        return self.step < self.schedule.n_steps and not self.judge.has_lost_patience
+        return self.step < self.n_steps and not self.best.has_lost_patience
+
+    @property
+    def is_validation_due(self) -> bool:
+        """Whether the whole validation set has yet to be measured at this step."""
+        return self.best.is_due(self.step)
 
     @property
     def is_finished(self) -> bool:
-        return not (self.has_steps_left or self.judge.is_due(self.step))
+        return not (self.has_steps_left or self.is_validation_due)
 
-    def next_batches(self, wishes: Sequence[float] = ()) -> StepInput:
-        """Read the next step's data, and agree with the other ranks on it, on the table and on `wishes`."""
-        task, read, after = self.feed.take()
-        head, table = self.tasks[task].head, self.learner.table
-        lessons, failure, n_terms = [], None, len(head.loss.terms)
+    def next_batches(self, requests: Requests) -> StepInput:
+        """Read the next step's batches, and agree with the other ranks on them, the table and the requests.
+
+        That takes one short message on the host. So all ranks take every decision at the same step.
+        """
+        pending = self.loader.next_step()
+        task = pending.task
+        batches = []
+        failure = None
         try:
-            lessons = read() if self.has_steps_left else []
+            if self.has_steps_left:
+                batches = pending.read()
         except (UserError, OSError) as error:
             failure = error
-        counts = [sum(lesson.counts[term] for lesson in lessons) for term in range(n_terms)]
+        message = {
+            "counts": [sum(batch.counts[term] for batch in batches) for term in range(len(task.loss.terms))],
+            "stop": [_STOP_CODES.index(requests.stop)],
+            "save": [requests.save],
+            "table": self.table.summary(),
+        }
         try:
-            everyone = self.ranks.all_gather([*counts, *wishes, *table.summary()], failure)
+            gathered = self.ranks.all_gather_fields(message, failure)
         except UserError:
-            self.settle()
-            self.feed.place = after  # a restart goes on with the next batch
+            self.check_finite()
+            self.loader.position = pending.after  # a restart goes on with the next batch
             raise
-        largest = everyone[:, n_terms:].amax(0).tolist()
-        table.agree(largest[len(wishes) :], head.view)
-        return StepInput(task, lessons, everyone[:, :n_terms].sum(0).tolist(), after, largest[: len(wishes)])
+        self.table.agree(gathered["table"], task.view)
+        agreed = Requests(stop=_STOP_CODES[int(gathered["stop"].max())], save=bool(gathered["save"].any()))
+        return StepInput(task, batches, gathered["counts"].sum(0).tolist(), pending.after, agreed)
 
-    def agree_on_table(self) -> None:
-        table, view = self.learner.table, next(iter(self.tasks.values())).head.view
-        table.agree(self.ranks.all_gather(table.summary()).amax(0).tolist(), view)
-
-    def advance(self, turn: StepInput, rate: float) -> Errors:
-        """Do one step, and return the errors of its batch."""
-        task, lessons = self.tasks[turn.task], [lesson.on_device() for lesson in turn.lessons]
-        errors, verdict = self.learner.step(lessons, turn.totals, rate, self.step)
-        if verdict is not None:
-            recent = {name: each.recent for name, each in self.tasks.items()}
-            self._unsettled.append(_Unsettled(verdict, self.step, self.feed.place, turn, recent))
-        for lesson in lessons:
-            if lesson.survey is not None:
-                task.survey.merge(lesson.survey)
-        task.recent = task.recent.copy() if self.config.training.disp_avg else Averages()
-        task.recent.add(errors)
-        self.step, self.feed.place = self.step + 1, turn.after
-        self.settle(self.lag)
+    def train_step(self, step_input: StepInput, lr: float) -> BatchErrors:
+        """Update the weights once, and return the errors of the step's batches before that."""
+        batches = [batch.on_device() for batch in step_input.batches]
+        errors, skipped = self.stepper(batches, step_input.total_counts, lr, self.step)
+        if skipped is not None:
+            recent_errors = {name: task.recent_errors for name, task in self.tasks.items()}
+            self._unchecked.append(
+                _UncheckedStep(skipped, self.step, step_input, self.loader.position, recent_errors)
+            )
+        step_input.task.record_step(batches, errors)
+        self.step += 1
+        self.loader.position = step_input.after
+        self.check_finite(self._lag)
         return errors
 
-    def settle(self, lag: int = 0) -> None:
-        """Read the verdicts of all but the last `lag` steps. If one was refused, go back to it and raise."""
-        while len(self._unsettled) > lag:
-            verdict, step, before, turn, recent = self._unsettled.popleft()
-            if verdict.read():
-                self._unsettled.clear()
-                self.step, self.feed.place = step, before
-                for name, task in self.tasks.items():
-                    task.recent = recent[name]
-                self.ranks.all_gather([], self.learner.failures.get(step))
-                self.feed.place = turn.after  # the batch is at fault, so a restart goes on with the next
-                frames = [frame for lesson in turn.lessons for frame in lesson.frames]
-                task, rate = self.tasks[turn.task], self.schedule(step)
-                with self.ranks.sync_errors():
-                    finite = [self.learner.is_finite_on(task.head, frame, rate) for frame in frames]
-                known = task.config.training.training_data.exclude_frames
-                raise not_finite(step + 1, turn.task, frames, finite, self.ranks, known)
+    def check_finite(self, lag: int = 0) -> None:
+        """Wait to learn whether the device has applied the steps so far, apart from the last `lag`.
+
+        If it has skipped one, the run goes back to before that step, and all ranks raise the reason.
+        """
+        while len(self._unchecked) > lag:
+            unchecked = self._unchecked.popleft()
+            if unchecked.skipped.read():
+                self._unchecked.clear()
+                self._fail_at(unchecked)
+
+    def agree_on_table(self) -> None:
+        """Give all ranks the same table, as `next_batches` does before every step."""
+        any_task = next(iter(self.tasks.values()))
+        self.table.agree(self.ranks.all_gather(self.table.summary()), any_task.view)
 
     def checkpoint(self) -> Checkpoint:
-        """The state after the last step."""
-        self.settle()
-        turns, positions = self.feed.place
-        state = self.facts | {
-            "tasks": {name: task.state(positions[name], self.ranks) for name, task in self.tasks.items()},
-            "model_prob": self.plan.model_prob,
-            "interim": [],
-            "turns": turns,
-            "optimizer": self.learner.optimizer.state(),
-            "average": self.learner.optimizer.average.state,
-            "table": asdict(self.learner.table),
-            "judge": self.judge.state(),
-        }
-        branches = {
-            name: StoredModel(task.head.model, task.survey, THIS_PROGRAM, self.step)
-            for name, task in self.tasks.items()
-        }
-        return Checkpoint(branches, state, self.plan.links)
+        """Return the models and the state after the last step."""
+        self.check_finite()
+        branches = {}
+        for name, task in self.tasks.items():
+            if not task.is_fully_counted:  # each rank has counted the neighbours in its own batches
+                for stats in self.ranks.all_gather_json(asdict(task.neighbor_stats)):
+                    task.neighbor_stats.merge(NeighborStats(**stats))
+            branches[name] = StoredModel(task.model, task.neighbor_stats, THIS_PROGRAM, self.step)
+        return Checkpoint(branches, self.state_dict(), self.plan.links)
+
+    def state_dict(self) -> RunState:
+        metadata = {"origins": self._origins, "seed": self._seed, "model_prob": self.plan.model_prob}
+        return cast(RunState, metadata | self._parts.state_dict())
+
+    def load_state_dict(self, state: RunState) -> None:
+        self._origins = state["origins"]
+        self._seed = state["seed"]
+        self._parts.load_state_dict(state)
 
     def clock(self) -> float:
-        """Seconds that leave out compilation."""
-        return time.perf_counter() - self.learner.engine.seconds
+        """Return the time in seconds, on a clock that stands still during compilation."""
+        return time.perf_counter() - self.runner.compile_seconds
+
+    def _fail_at(self, skipped: _UncheckedStep) -> NoReturn:
+        """Go back to before a step that the device has skipped, and raise the reason on all ranks."""
+        self.step = skipped.step
+        self.loader.position = skipped.position
+        for name, task in self.tasks.items():
+            task.recent_errors = skipped.recent_errors[name]
+        # If a rank could not compute its gradient, this raises its error, and a restart tries the same batch.
+        self.ranks.all_gather([], self.stepper.failures.get(self.step))
+
+        step_input = skipped.step_input
+        self.loader.position = step_input.after  # the batch is at fault, so a restart goes on with the next
+        own_checks = []
+        with self.ranks.sync_errors():
+            for batch in step_input.batches:
+                for frame in batch.frames:
+                    is_finite = self.stepper.is_finite_on(step_input.task, frame, self.schedule(self.step))
+                    own_checks.append(_FrameCheck(*frame.source, frame.structure.origin, is_finite))
+        checks = [
+            _FrameCheck(*check) for of_rank in self.ranks.all_gather_json(own_checks) for check in of_rank
+        ]
+        raise NotFiniteError(_describe_not_finite(self.step + 1, step_input.task, checks))
 
 
 def default_lag(device: torch.device) -> int:
-    return int(device.type != "cpu")
+    """Return by how many steps `check_finite` may trail. With 1, a GPU never waits for the host."""
+    return 0 if device.type == "cpu" else 1
+
+
+def _describe_not_finite(step: int, task: Task, checks: Sequence[_FrameCheck]) -> str:
+    """Name the frames that are to blame, which are all of the step's if each is finite on its own."""
+    blamed = [check for check in checks if not check.is_finite] or checks
+    already_excluded = task.config.training.training_data.exclude_frames
+    excluded = {system: list(frames) for system, frames in already_excluded.items()}
+    for check in blamed:
+        excluded.setdefault(check.system, []).append(check.frame)
+    listed = ", ".join(check.origin for check in blamed[:_LISTED_FRAMES])
+    if len(blamed) > _LISTED_FRAMES:
+        listed += ", ..."
+    section = of_task(task.name, "training.training_data")
+    return (
+        f"In step {step}, the loss or its gradient is not finite on {listed}. "
+        "It has not reached the weights.\n"
+        "Look for atoms that almost touch or for wrong labels there. To go on without these frames, set\n"
+        f"  {exclusion(excluded)}\n"
+        f"in {section} and run the same command. If the frames are sound, "
+        "lower learning_rate.start_lr or set training.gradient_max_norm, and continue with --restart."
+    )

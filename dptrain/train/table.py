@@ -6,8 +6,9 @@ as good as the exact form, in a fraction of its time and memory.
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,28 +19,62 @@ from dptrain.train.optim import AsyncScalar
 
 log = logging.getLogger(__name__)
 
-# The relative error of the gradient that a table may have, and the one above which it is refined or given
-# up. The gap leaves room for drift and for other batches.
-BOUND, _TRIGGER = 1e-6, 1e-8
-# The same in multiples of the gradient's rounding error, for when that is larger, as it is in float32.
-ROUNDINGS_BOUND, _ROUNDINGS_TRIGGER = 10.0, 3.0
+# The relative error of the gradient that a table may have.
+BOUND = 1e-6
+# The error above which it is refined or given up. The gap leaves room for drift and for other batches.
+_TRIGGER = 1e-8
+# The same two in multiples of the gradient's rounding error, for when that is larger, as it is in float32.
+ROUNDINGS_BOUND = 10.0
+_ROUNDINGS_TRIGGER = 3.0
+# The number of steps between two measurements of the error.
 _CHECK_EVERY = 250
-# Between checks, the end of the series tells cheaply when the nets have become harder to tabulate.
-_WATCH_EVERY, _TAIL_GROWTH = 5, 2.0
+# Between those, the end of the series tells cheaply when the nets have become harder to tabulate. It is
+# looked at this often, and brings on a measurement once it has grown by this factor.
+_WATCH_EVERY = 5
+_TAIL_GROWTH = 2.0
+# A table that would have to stay below this many points is not begun.
+_LEAST_LIMIT = 64
 
 Gradient = Callable[[Graph], Tensor]
+"""Gives the gradient of one batch's loss with respect to all weights, for a form of the batch's graph."""
+
+
+class TableSummary(NamedTuple):
+    """What the ranks tell each other of their tables. The fields are those of `Tabulation`."""
+
+    points: float
+    reach: float
+    checks: float
+    worst: float
+
+
+class _GradientErrors(NamedTuple):
+    """Relative errors of a gradient. The last two are measured only in float32, and are else 0.
+
+    Rounding hides a table's error until it is close to its bound. The coarser table shows it coming.
+
+    Attributes:
+        table: The error with the present table.
+        coarser: The error with the next coarser table.
+        rounding: What a change in the last bit of the edge vectors does.
+    """
+
+    table: float
+    coarser: float
+    rounding: float
 
 
 @dataclass
 class Tabulation:
-    """The state of a run's table.
+    """Chooses the size of a run's table, and refines it as the nets change. The fields' names are stored.
 
     Attributes:
         limit: The most points with which a table is still faster than the nets.
         points: The present size; 0 if the exact form is used.
         reach: The shortest distance that it covers, in Å.
         tail: The relative size of the last coefficients when the error was last measured.
-        checks, worst: How often the error was measured, and the largest found.
+        checks: How often the error was measured.
+        worst: The largest error that was found.
     """
 
     limit: int = 0
@@ -50,108 +85,155 @@ class Tabulation:
     worst: float = 0.0
 
     def __post_init__(self) -> None:
-        self._watched: AsyncScalar | None = None
+        self._watched_tail: AsyncScalar | None = None
 
-    @classmethod
-    def suited_to(cls, model: Potential, edges_per_batch: float) -> "Tabulation":
-        """The coarsest table, or none if batches are too small for one to pay."""
-        nets = model.descriptor.tabulated_nets
-        limit = min(SIZES[-1], int(edges_per_batch / (3 * nets))) if nets else 0
-        return cls(limit, SIZES[0]) if limit >= 64 else cls()
+    @property
+    def is_in_use(self) -> bool:
+        return self.points > 0
+
+    def reset(self, limit: int = 0) -> None:
+        """Begin anew with the coarsest table, which may grow to `limit` points. With 0 there is no table."""
+        self.load_state_dict(Tabulation(limit, SIZES[0] if limit else 0).state_dict())
 
     def apply(self, graph: Graph) -> Graph:
-        return graph.with_table(self.points, self.reach) if self.points else graph
+        """Return the graph in the form that is trained on: with the table, if one is in use."""
+        return graph.with_table(self.points, self.reach) if self.is_in_use else graph
+
+    def covers(self, batch: Batch) -> bool:
+        """Tell whether the table reaches down to the batch's shortest distance."""
+        return batch.shortest >= self.reach
 
     def is_due(self, model: Potential, batch: Batch, step: int) -> bool:
-        if not self.points:
+        """Tell whether the table has to be tuned before it is used on this batch."""
+        if not self.is_in_use:
             return False
-        if batch.shortest < self.reach or (step > 0 and step % _CHECK_EVERY == 0):
+        if not self.covers(batch) or (step > 0 and step % _CHECK_EVERY == 0):
             return True
         if step % _WATCH_EVERY == 0:
-            self._watched = AsyncScalar(self._tail(model))
-        if self._watched is None or not self._watched.has_arrived():
+            self._watched_tail = AsyncScalar(self._tail(model))
+        if self._watched_tail is None or not self._watched_tail.has_arrived():
             return False
-        tail, self._watched = self._watched.read(), None
+        tail = self._watched_tail.read()
+        self._watched_tail = None
         return tail > _TAIL_GROWTH * self.tail
 
     def tune(self, model: Potential, batch: Batch, gradient: Gradient) -> bool:
-        """Refine the table until the batch's gradient is right; give it up if no size will do.
+        """Refine the table until the batch's gradient is right, and give it up if no size will do.
 
-        Returns False, and changes nothing, if the gradient is not finite.
+        Return False, and change nothing, if the gradient is not finite.
         """
-        before, reach, outgrown = self.points, self.reach, batch.shortest < self.reach
-        if outgrown:
+        points_before = self.points
+        reach_before = self.reach
+        has_new_reach = not self.covers(batch)
+        if has_new_reach:
             self.reach = REACH * batch.shortest
-        for points in (size for size in SIZES if before <= size <= self.limit):
+        for points in (size for size in SIZES if points_before <= size <= self.limit):
             self.points = points
-            error, foreseen, rounding = self._measure(batch.graph, gradient)
-            if not math.isfinite(error):
-                self.points, self.reach = before, reach
+            errors = self._measure(batch.graph, gradient)
+            if not math.isfinite(errors.table):
+                self.points = points_before
+                self.reach = reach_before
                 return False
-            log.debug(f"A table of {points} points has an error of {error:.1e}; rounding is {rounding:.1e}.")
-            good = max(error, foreseen) <= max(_TRIGGER, _ROUNDINGS_TRIGGER * rounding)
+            log.debug(
+                f"A table of {points} points has an error of {errors.table:.1e}; "
+                f"rounding is {errors.rounding:.1e}."
+            )
+            expected_error = max(errors.table, errors.coarser)
+            is_good = expected_error <= max(_TRIGGER, _ROUNDINGS_TRIGGER * errors.rounding)
             # With a new reach, the first errors are those of tables that nothing has been trained with.
-            if good or (points == before and not outgrown):
-                self.worst = max(self.worst, error)
-                if not error <= max(BOUND, ROUNDINGS_BOUND * rounding):
-                    log.warning(f"The table's error had grown to {error:.0e} between checks, past its bound.")
-            if good:
+            was_trained_with = points == points_before and not has_new_reach
+            if is_good or was_trained_with:
+                self._record(errors)
+            if is_good:
                 break
         self.checks += 1
 
-        if not good:
+        if not is_good:
             log.info(
-                f"A table of {self.points} points leaves an error of {max(error, foreseen):.0e} in the "
+                f"A table of {self.points} points leaves an error of {expected_error:.0e} in the "
                 "gradient. From here on the nets are computed exactly."
             )
             self.points = 0
             return True
-        self.tail, self._watched = float(self._tail(model)), None
-        if self.points != before or self.checks == 1:
-            log.info(f"The embedding is tabulated on {self.points} points (gradient error {error:.0e}).")
+        self._remember_tail(model)
+        if self.points != points_before or self.checks == 1:
+            log.info(
+                f"The embedding is tabulated on {self.points} points (gradient error {errors.table:.0e})."
+            )
         return True
 
-    def summary(self) -> list[float]:
-        """Numbers of which the largest over all ranks describe a table that suits them all."""
-        own = [self.points, self.reach, self.checks]
-        return [self.worst, *own, *(-each for each in own)]
+    def summary(self) -> TableSummary:
+        return TableSummary(self.points, self.reach, self.checks, self.worst)
 
-    def agree(self, largest: Sequence[float], model: Potential) -> None:
-        """Become that table, so that one rank's state stands for all in a checkpoint."""
-        self.worst, most, least = largest[0], list(largest[1:4]), [-each for each in largest[4:]]
-        self.points, self.reach, self.checks = int(most[0]) if least[0] else 0, least[1], int(most[2])
-        if self.points and most != least:
-            self.tail, self._watched = float(self._tail(model)), None
+    def agree(self, summaries: Tensor, model: Potential) -> None:
+        """Become the table that suits all ranks, so that one rank's state stands for all in a checkpoint.
+
+        Args:
+            summaries: (ranks, fields) the `summary` of each rank's table.
+        """
+        least = TableSummary(*summaries.amin(0).tolist())
+        most = TableSummary(*summaries.amax(0).tolist())
+        self.points = int(most.points) if least.points else 0  # if one rank has given up, all do
+        self.reach = least.reach
+        self.checks = int(most.checks)
+        self.worst = most.worst
+        have_differed = (least.points, least.reach, least.checks) != (most.points, most.reach, most.checks)
+        if self.is_in_use and have_differed:
+            self._remember_tail(model)
 
     def report(self) -> None:
+        """Log how well the table has done over the run."""
         if self.checks > 1:
             log.info(f"The table's error was measured {self.checks} times; the largest was {self.worst:.0e}.")
 
-    def _measure(self, graph: Graph, gradient: Gradient) -> tuple[float, float, float]:
-        """The gradient's relative error and, in float32, that with the next coarser table and its rounding.
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
-        Rounding, which is what the last bit of the edge vectors does, hides an error until it is close to its
-        bound. The coarser table shows it coming.
-        """
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for field in fields(self):
+            setattr(self, field.name, state[field.name])
+        self._watched_tail = None
+
+    def _record(self, errors: _GradientErrors) -> None:
+        self.worst = max(self.worst, errors.table)
+        if not errors.table <= max(BOUND, ROUNDINGS_BOUND * errors.rounding):
+            log.warning(f"The table's error had grown to {errors.table:.0e} between checks, past its bound.")
+
+    def _measure(self, graph: Graph, gradient: Gradient) -> _GradientErrors:
         finer = graph.with_table(2 * self.points, self.reach)
-        reference, foreseen, rounding = gradient(finer), 0.0, 0.0
-        if graph.lists[0].vector.dtype == torch.float32:
-            nudged = [rows.vector.nextafter(torch.ones_like(rows.vector)) for rows in graph.lists]
-            rounding = _relative_error(gradient(finer.with_vectors(nudged)), reference)
+        reference = gradient(finer)
+        coarser_error = 0.0
+        rounding_error = 0.0
+        if graph.main_list.vector.dtype == torch.float32:
+            nudged = [vector.nextafter(torch.ones_like(vector)) for vector in graph.vectors()]
+            rounding_error = _relative_error(gradient(finer.with_vectors(nudged)), reference)
             coarser = max(size for size in (SIZES[0] - BLOCK, *SIZES) if size < self.points)
-            foreseen = _relative_error(gradient(graph.with_table(coarser, self.reach)), reference)
-        return _relative_error(gradient(self.apply(graph)), reference), foreseen, rounding
+            coarser_error = _relative_error(gradient(graph.with_table(coarser, self.reach)), reference)
+        table_error = _relative_error(gradient(self.apply(graph)), reference)
+        return _GradientErrors(table_error, coarser_error, rounding_error)
+
+    def _remember_tail(self, model: Potential) -> None:
+        self.tail = float(self._tail(model))
+        self._watched_tail = None
 
     def _tail(self, model: Potential) -> Tensor:
-        """For the worst of all nets, those that the batch does not use included."""
+        """Return the relative size of the last coefficients, for the worst of all nets, used or not."""
         with torch.no_grad():
             series = model.descriptor.series(make_grid(self.points, self.reach, model.device))
         shares = series[:, -BLOCK:].norm(dim=(1, 2)) / series.norm(dim=(1, 2))
         return shares.max().clamp(min=10 * torch.finfo(torch.float64).eps * self.points)
 
 
+def most_points(model: Potential, edges_per_batch: float) -> int:
+    """Return the size up to which a table is faster than the nets, or 0 if batches are too small for one."""
+    n_nets = model.descriptor.tabulated_nets
+    limit = min(SIZES[-1], int(edges_per_batch / (3 * n_nets))) if n_nets else 0
+    return limit if limit >= _LEAST_LIMIT else 0
+
+
 def flatten(grads: Sequence[Tensor]) -> Tensor:
-    return torch.cat([each.flatten().double() for each in grads])
+    """Join gradients into one vector, in float64."""
+    return torch.cat([grad.flatten().double() for grad in grads])
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -1,11 +1,15 @@
-"""The loop of a run: steps, reports and checkpoints, until the end or a reason to stop."""
+"""The `train` command and its loop: steps, logs and checkpoints, until the end or a reason to stop.
+
+To follow one step, read `Trainer._run_steps`, then `Run.next_batches` and `Run.train_step` in `run.py`. Those
+lead to `loader.py` for the batches, `step.py` for the gradient and `optim.py` for the update.
+"""
 
 import json
 import logging
 import time
 import traceback
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 from dptrain.compile.force_field import check_options
@@ -16,16 +20,18 @@ from dptrain.formats.any_model import POINTER
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.job import Job
 from dptrain.model.device import is_out_of_memory, keep_freed_memory, memory_advice, memory_errors_explained
-from dptrain.stop import REASONS, Stop
+from dptrain.stop import Stop
 from dptrain.train.checkpoints import CheckpointManager
 from dptrain.train.distributed import LostPeerError, SharedError, process_group
 from dptrain.train.divergence import DivergenceGuard
-from dptrain.train.logs import RunLogger, summary_writer
-from dptrain.train.run import NotFiniteError, Run
-from dptrain.train.setup.build import build_run, compile_in_turn, compile_run
-from dptrain.train.setup.resume import AFRESH, find_beginning
-from dptrain.train.setup.start import TrainFlags
-from dptrain.train.validation import Results, final_table, validate_whole
+from dptrain.train.logs import RunLogger, summary_writer_class
+from dptrain.train.run import NotFiniteError, Requests, Run, StepInput
+from dptrain.train.setup.build import build_run
+from dptrain.train.setup.compilation import compile_in_turn, compile_run
+from dptrain.train.setup.resume import find_start
+from dptrain.train.setup.start import Resume, Start, TrainFlags
+from dptrain.train.task import MeanErrors
+from dptrain.train.validation import Evaluations, final_table, validate_whole
 
 log = logging.getLogger(__name__)
 
@@ -33,146 +39,213 @@ log = logging.getLogger(__name__)
 _FIRST_SAVE_MINUTES = 1.0
 
 
-class Trainer:
-    """Every rank runs it. The leading one writes."""
+def train(plan: Plan, flags: TrainFlags, job: Job, stop: Stop) -> None:
+    """Begin the input's run in the current folder, or go on with it. Every rank calls this."""
+    options = plan.common.training
+    keep_freed_memory()
+    check_options(options.compile_options)
+    if options.tensorboard:
+        summary_writer_class()  # so that a missing package is refused at once
+    checkpoints = CheckpointManager(plan.common)
+    with process_group(job) as ranks, ExitStack() as locks, memory_errors_explained():
+        start: Start | None = None  # only the main rank looks at the folder
+        with ranks.sync_errors():
+            if ranks.is_main:
+                locks.enter_context(checkpoints.claimed())
+                start = find_start(plan, flags, checkpoints)
+        run = build_run(plan, flags, start, ranks)
 
-    def __init__(self, run: Run, keeper: CheckpointManager, stop: Stop) -> None:
-        self._run, self._keeper, self._store, self._stop = run, keeper, keeper.store, stop
-        self._options, self._results = run.config.training, Results()
-        self._saved_step, self._saved_place = run.step, run.feed.place
-        self._save_at = time.monotonic() + 60 * min(_FIRST_SAVE_MINUTES, self._options.save_minutes)
-        self._reports: RunLogger | None = None
-        with run.ranks.sync_errors():
+        resume = start if isinstance(start, Resume) else None
+        continues_own = resume is not None and resume.is_own
+        wrote_last = continues_own and checkpoints.saved_last()
+        with ranks.sync_errors():
+            if resume is not None and resume.is_own:
+                checkpoints.resume(resume.path, resume.checkpoint, run.n_steps)
+        if ranks.broadcast_json(resume is not None) and run.is_finished:
+            _report_finished(run)
+            return
+        if not run.is_finished:
+            compile_run(run)
+        with ranks.sync_errors():
+            if ranks.is_main:
+                if not continues_own:
+                    set_aside(Path(POINTER))
+                _write_input(run.plan, flags.output, may_overwrite=wrote_last)
+        Trainer(run, checkpoints, stop).fit({} if resume is None else resume.checkpoint.state["curves"])
+        run.runner.report()
+        run.table.report()
+
+
+class Trainer:
+    """Takes a run through its steps. Every rank has one, and only that of the main rank writes files."""
+
+    def __init__(self, run: Run, checkpoints: CheckpointManager, stop: Stop) -> None:
+        self._run = run
+        self._ranks = run.ranks
+        self._options = run.config.training
+        self._checkpoints = checkpoints
+        self._stop = stop
+        self._logger = RunLogger(run) if run.ranks.is_main else None
+        self._last_validation: Evaluations = {}
+        self._saved_step = run.step
+        self._saved_position = run.loader.position
+        self._next_save_time = time.monotonic() + 60 * min(_FIRST_SAVE_MINUTES, self._options.save_minutes)
+        with self._ranks.sync_errors():
             self._guard = DivergenceGuard(run)
 
-    def finish(self, curves: Mapping[str, str | None]) -> None:
-        """Do the steps that are left. `curves` has the digests of the rows so far."""
+    def fit(self, logger_state: Mapping[str, str]) -> None:
+        """Do the steps that are left, save the result, and log the final errors.
+
+        Raises `StoppedError`, after saving, if a signal or `--max-time` ends the job before the run.
+        """
         run = self._run
-        self._stop.wait_for_step(True)
-        with run.ranks.sync_errors():
-            self._reports = RunLogger(run, curves) if run.ranks.is_main else None
-        first = self._checkpoint()
-        if run.ranks.is_main:
-            self._guard.remember(first)
-        run.ranks.has_unsaved_work = True
+        self._stop.defer(True)
+        with self._ranks.sync_errors():
+            if self._logger is not None:
+                self._logger.load_state_dict(logger_state)
+                self._logger.open()
+        first_state = self._checkpoint()
+        if self._ranks.is_main:
+            self._guard.remember(first_state)
+        self._ranks.has_unsaved_work = True
         try:
-            with closing(self._reports) if self._reports else nullcontext():
-                reason = self._steps()
-            if run.step > self._saved_step or run.schedule.n_steps == 0:
+            try:
+                stop_reason = self._run_steps()
+            finally:
+                if self._logger is not None:
+                    self._logger.close()
+            if run.step > self._saved_step or run.n_steps == 0:
                 self._save()
         except Exception as error:
-            if (explained := self._explain(error)) is None:
+            if (explained := self._save_and_explain(error)) is None:
                 raise
             raise explained from error
-        run.ranks.has_unsaved_work = False
-        if reason is not None:
+        self._ranks.has_unsaved_work = False
+        if stop_reason is not None:
             raise StoppedError(
-                f"Stopped by {reason} after step {run.step} of {run.schedule.n_steps}. "
-                f"{self._store.describe_last()} Run the same command to go on."
+                f"Stopped by {stop_reason} after step {run.step} of {run.n_steps}. "
+                f"{self._checkpoints.describe_last()} Run the same command to go on."
             )
-        if run.step < run.schedule.n_steps:
-            patience, metric = run.config.validating.patience, run.config.validating.validation_metric
-            log.info(
-                f"Stopping early, after step {run.step}: {metric} has not gained in {patience} validations."
-            )
-        if run.step:
-            self._final_errors()
-        log.info(f"Finished. {self._store.describe_last()}{self._keeper.describe()}")
+        self._report_end()
 
-    def _final_errors(self) -> None:
-        """The work is saved, so no fault in this may fail the run."""
-        known = self._results if self._run.judge.step == self._run.step else {}
+    def _run_steps(self) -> str | None:
+        """Train until the run is finished, and return None; or until a rank asks to stop, and return why."""
+        run = self._run
+        while True:
+            if run.is_validation_due:
+                self._validate_whole()
+            is_time_to_save = time.monotonic() >= self._next_save_time
+            step_input = run.next_batches(Requests(stop=self._stop.reason, save=is_time_to_save))
+            if run.is_finished:
+                return None
+            if step_input.requests.stop is not None:
+                return step_input.requests.stop
+
+            # Once the table has been given up, the exact form needs a program. A stop does not wait for that.
+            must_recompile = run.runner.is_tabulated and not run.table.is_in_use
+            is_save_step = run.step % self._options.save_freq == 0
+            if run.step > self._saved_step and (is_save_step or step_input.requests.save or must_recompile):
+                self._save()
+            if must_recompile:
+                self._stop.defer(False)
+                compile_in_turn(run)
+                self._stop.defer(True)
+            self._train_and_log(step_input)
+
+    def _train_and_log(self, step_input: StepInput) -> None:
+        run = self._run
+        lr = run.schedule(run.step)
+        with self._ranks.watchdog.step(lambda: run.runner.is_compiling):
+            errors = run.train_step(step_input, lr)
+            is_display_step = run.step == 1 or run.step % self._options.disp_freq == 0
+            adds_row = self._options.disp_training and is_display_step
+            if adds_row:
+                run.check_finite()
+        if self._logger is not None:
+            self._logger.after_step(step_input.task.name, errors, lr)
+        if adds_row:
+            with self._ranks.sync_errors():
+                self._add_row(lr)
+
+    def _add_row(self, lr: float) -> None:
+        """Validate on a few batches, and add a row to the learning curve."""
+        run = self._run
+        training = {name: task.pop_recent_errors() for name, task in run.tasks.items()}
+        if self._logger is None:
+            return
+        validation: dict[str, MeanErrors] = {}
+        advice = "Ask for more, or lower validation_data.batch_size."
         try:
-            for line in final_table(self._run, known, self._is_interrupted):
-                log.info(line)
-        except UserError as error:
-            log.warning(f"The final errors could not be measured. {error}")
+            with memory_errors_explained(f"in the validation after step {run.step}", advice):
+                for name, task in run.tasks.items():
+                    if (errors := task.validate(run.runner.predict, lr)) is not None:
+                        validation[name] = errors
+        finally:  # even if validation fails, since no later job comes back to this step
+            self._logger.add_row(training, validation, lr)
+
+    def _validate_whole(self) -> None:
+        """Validate on the whole set, and save.
+
+        If that is interrupted it stays due, and is the first thing that the next job does.
+        """
+        evaluations = validate_whole(self._run, self._is_interrupted)
+        if evaluations is None:
+            return
+        self._last_validation = evaluations
+        with self._ranks.sync_errors():
+            if self._logger is not None:
+                self._logger.add_validation(evaluations)
+        self._run.agree_on_table()  # which `next_batches` does for every other checkpoint
+        self._save()
 
     def _is_interrupted(self) -> bool:
         return self._stop.reason is not None
 
-    def _validate_whole(self) -> None:
-        """If that is interrupted it stays due, and is the first thing that the next job does."""
-        if (results := validate_whole(self._run, self._is_interrupted)) is not None:
-            self._results = results
-            with self._run.ranks.sync_errors():
-                if self._reports is not None:
-                    self._reports.add_validation(results)
-            self._run.agree_on_table()  # which `next_batches` does for every other checkpoint
-            self._save()
-
-    def _steps(self) -> str | None:
-        """Return the reason for stopping early, if there is one."""
-        run, options = self._run, self._options
-        while True:
-            if run.judge.is_due(run.step):
-                self._validate_whole()
-            asked = 0 if self._stop.reason is None else 1 + REASONS.index(self._stop.reason)
-            turn = run.next_batches([asked, time.monotonic() >= self._save_at])
-            reason, overdue = turn.wishes
-            if run.is_finished:
-                return None
-            if reason:
-                return REASONS[int(reason) - 1]
-            recompile = run.learner.engine.tabulated and not run.learner.table.points
-            if run.step > self._saved_step and (overdue or recompile or run.step % options.save_freq == 0):
-                self._save()
-            if recompile:
-                self._stop.wait_for_step(False)
-                compile_in_turn(run)
-                self._stop.wait_for_step(True)
-
-            rate = run.schedule(run.step)
-            with run.ranks.watchdog.step(lambda: run.learner.engine.is_compiling):
-                errors = run.advance(turn, rate)
-                shown = options.disp_training and (run.step == 1 or run.step % options.disp_freq == 0)
-                if shown:
-                    run.settle()
-            if self._reports is not None:
-                self._reports.after_step(turn.task, errors, rate)
-            if shown:
-                with run.ranks.sync_errors():
-                    self._add_row(rate)
-
-    def _add_row(self, rate: float) -> None:
-        """Also if validation fails, since no later job comes back to this step."""
-        run = self._run
-        training, validation = {name: task.recent.means() for name, task in run.tasks.items()}, {}
-        for task in run.tasks.values():
-            task.recent.clear()
-        if self._reports is not None:
-            advice = "Ask for more, or lower validation_data.batch_size."
-            try:
-                with memory_errors_explained(f"in the validation after step {run.step}", advice):
-                    for name, task in run.tasks.items():
-                        if (errors := task.validate(run.learner, rate)) is not None:
-                            validation[name] = errors
-            finally:
-                self._reports.add_row(training, validation, rate)
-
     def _checkpoint(self) -> Checkpoint:
-        """Return the state after the last step. Only that of the leading rank is complete."""
+        """Return the state after the last step. Only that of the main rank is complete."""
         checkpoint = self._run.checkpoint()
-        with self._run.ranks.sync_errors():
-            if self._reports is not None:
-                checkpoint.run["curves"] = self._reports.flush()
+        checkpoint.state["interim"] = []  # the store fills this in when it saves
+        with self._ranks.sync_errors():
+            if self._logger is not None:
+                checkpoint.state["curves"] = self._logger.state_dict()
         return checkpoint
 
     def _save(self) -> None:
         run = self._run
         checkpoint = self._checkpoint()
         is_sound = self._guard.check_before_saving()
-        # Also if it fails, since a second try would fail too.
-        self._saved_step, self._saved_place = run.step, run.feed.place
-        with run.ranks.sync_errors():
-            if run.ranks.is_main:
-                self._keeper.save(checkpoint, run.schedule.n_steps)
+        # This counts as saved even if writing fails, since a second try would fail too.
+        self._saved_step = run.step
+        self._saved_position = run.loader.position
+        with self._ranks.sync_errors():
+            if self._ranks.is_main:
+                self._checkpoints.save(checkpoint, run.n_steps)
                 if is_sound:
                     self._guard.remember(checkpoint)
-        self._save_at = time.monotonic() + 60 * self._options.save_minutes
+        self._next_save_time = time.monotonic() + 60 * self._options.save_minutes
 
-    def _explain(self, error: Exception) -> UserError | None:
-        """Save the steps before an error that is not a fault of ours, and say where they are."""
+    def _report_end(self) -> None:
+        run = self._run
+        if run.step < run.n_steps:
+            validating = run.config.validating
+            log.info(
+                f"Stopping early, after step {run.step}: {validating.validation_metric} has not gained in "
+                f"{validating.patience} validations."
+            )
+        if run.step:
+            known = self._last_validation if run.best.last_step == run.step else {}
+            try:
+                for line in final_table(run, known, self._is_interrupted):
+                    log.info(line)
+            except UserError as error:  # the work is saved, so this must not fail the run
+                log.warning(f"The final errors could not be measured. {error}")
+        log.info(f"Finished. {self._checkpoints.describe_last()}{self._checkpoints.describe_others()}")
+
+    def _save_and_explain(self, error: Exception) -> UserError | None:
+        """Save the steps before an error, and return an error that says where they are.
+
+        Return None, and save nothing, if the error is a fault in dptrain.
+        """
         run = self._run
         if is_out_of_memory(error):
             message = memory_advice(f"in step {run.step + 1}")
@@ -183,18 +256,18 @@ class Trainer:
         if error.__cause__ is not None:
             traceback.clear_frames(error.__cause__.__traceback__)  # they hold a failed step's memory
         if not isinstance(error, SharedError):
-            run.ranks.go_alone()
-            if not run.ranks.is_main:
+            self._ranks.go_alone()
+            if not self._ranks.is_main:
                 return UserError(message)
         try:
             if isinstance(error, NotFiniteError) and self._guard.has_exploded():
                 message = self._describe_divergence()
                 self._go_back()
-            elif run.step and run.feed.place != self._saved_place:
+            elif run.step and run.loader.position != self._saved_position:
                 self._save()
         except (UserError, LostPeerError) as second:
             log.warning(f"The steps since the last checkpoint could not be saved: {second}")
-        return UserError(f"{message}\n{self._store.describe_last()}")
+        return UserError(f"{message}\n{self._checkpoints.describe_last()}")
 
     def _describe_divergence(self) -> str:
         return (
@@ -204,53 +277,23 @@ class Trainer:
         )
 
     def _go_back(self) -> None:
-        with self._run.ranks.sync_errors():
-            if self._run.ranks.is_main:
-                self._keeper.go_back(self._guard.last_sound(), self._run.schedule.n_steps)
+        with self._ranks.sync_errors():
+            if self._ranks.is_main:
+                self._checkpoints.go_back(self._guard.last_sound(), self._run.n_steps)
 
 
-def train(plan: Plan, start: TrainFlags, job: Job, stop: Stop) -> None:
-    config = plan.common
-    keep_freed_memory()
-    check_options(config.training.compile_options)
-    if config.training.tensorboard:
-        summary_writer()
-    keeper, beginning = CheckpointManager(config), AFRESH
-    with process_group(job) as ranks, ExitStack() as stack, memory_errors_explained():
-        with ranks.sync_errors():
-            if ranks.is_main:
-                stack.enter_context(keeper.claimed())
-                beginning = find_beginning(plan, start, keeper.store)
-                keeper.refuse_foreign(beginning.checkpoint if beginning.own else None)
-        run = build_run(plan, start, beginning, ranks)
-        resumed = beginning.own and keeper.store.was_last()
-        with ranks.sync_errors():
-            if beginning.own:
-                assert beginning.path is not None and beginning.checkpoint is not None
-                keeper.resume(beginning.path, beginning.checkpoint, run.schedule.n_steps)
-        if ranks.collect(beginning.checkpoint is not None)[0] and run.is_finished:
-            early = " It has stopped early; a larger validating.patience would go on."
-            done = f"The run is finished: {run.step} of {run.schedule.n_steps} steps are done."
-            log.info(done + early * (run.step < run.schedule.n_steps))
-            return
-        if run.has_steps_left or run.judge.is_due(run.step):
-            compile_run(run)
-        with ranks.sync_errors():
-            if ranks.is_main:
-                if not beginning.own:
-                    set_aside(Path(POINTER))
-                _write_input(run, start.output, resumed=resumed)
-        Trainer(run, keeper, stop).finish(
-            {} if beginning.checkpoint is None else beginning.checkpoint.run["curves"]
-        )
-        run.learner.engine.report()
-        run.learner.table.report()
+def _report_finished(run: Run) -> None:
+    """Tell the user that an earlier job has left nothing to do."""
+    message = f"The run is finished: {run.step} of {run.n_steps} steps are done."
+    if run.step < run.n_steps:
+        message += " It has stopped early; a larger validating.patience would go on."
+    log.info(message)
 
 
-def _write_input(run: Run, path: Path, *, resumed: bool) -> None:
-    """Unless the run is `resumed`, a file that is in the way is another run's."""
-    text = (json.dumps(run.plan.as_input(), indent=2) + "\n").encode()
-    if not resumed and path.is_file() and path.read_bytes() != text:
+def _write_input(plan: Plan, path: Path, *, may_overwrite: bool) -> None:
+    """Write the resolved input. A different file in its place may be another run's, and is set aside."""
+    text = (json.dumps(plan.as_input(), indent=2) + "\n").encode()
+    if not may_overwrite and path.is_file() and path.read_bytes() != text:
         set_aside(path)
     with replacing(path) as scratch:
         scratch.write_bytes(text)

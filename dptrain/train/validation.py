@@ -1,4 +1,4 @@
-"""Validating a run on its whole validation sets, for the judge."""
+"""Measuring a run's errors on whole data sets: for the choice of the best step, and for the final table."""
 
 import hashlib
 import logging
@@ -10,119 +10,167 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dptrain.config.input import task_suffix
 from dptrain.config.training import ValidatingConfig
 from dptrain.data.digest import digests_of
 from dptrain.data.sample import FRAME_COST, work_of
 from dptrain.data.sampling import Sampler
-from dptrain.data.source import BIT
 from dptrain.data.system import Frame, System
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
-from dptrain.metrics import ErrorSums, compare
+from dptrain.metrics import BY_LETTER, ErrorSums, Quantity, compare
 from dptrain.model.device import memory_errors_explained
 from dptrain.model.forces import Prediction
-from dptrain.train.distributed import Ranks
 from dptrain.train.early_stopping import AVERAGE, PLAIN
-from dptrain.train.loader import Head
-from dptrain.train.run import Run, Task
-from dptrain.train.step import TrainStep
+from dptrain.train.run import Run
+from dptrain.train.task import Task
 
 log = logging.getLogger(__name__)
 
+# The most atoms on which the final table spends time that the input has not asked for.
+FINAL_ATOMS = {"training": 4_000, "validation": 40_000}
+# A batch of small frames has at least this many atoms.
+_FEWEST_ATOMS = 32
 
-class Quantity(NamedTuple):
-    """What a letter of a metric stands for.
+
+class Evaluation(NamedTuple):
+    """The errors of a model on a data set.
 
     Attributes:
-        name: Its name in `metrics.py`.
-        label: The label that a frame needs for it.
-        unit: That in which it is shown, a thousandth of ours.
+        errors: In eV and Å, under the names of metrics, such as "F:RMSE".
     """
-
-    name: str
-    label: str
-    unit: str
-
-
-QUANTITIES = {
-    "E": Quantity("e_peratom", "energy", "meV/atom"),
-    "F": Quantity("f", "force", "meV/Å"),
-    "V": Quantity("v_peratom", "virial", "meV/atom"),
-    "S": Quantity("s", "virial", "meV/Å³"),
-}
-_FEWEST_ATOMS = 32  # in a batch of small frames
-
-
-class Result(NamedTuple):
-    """Errors in eV and Å, under names such as "F:RMSE"."""
 
     n_frames: int
     errors: dict[str, float]
 
 
-class _FrameOutput(NamedTuple):
+Evaluations = dict[str, dict[str, Evaluation]]
+"""Those of the validation sets, by kind of weights and then by task."""
+
+
+class _FramePrediction(NamedTuple):
     energy: Floats
     atom_energy: Floats
     force: Floats
     virial: Floats
 
 
-def evaluate(
-    head: Head,
-    data: Sampler,
-    learner: TrainStep,
-    ranks: Ranks,
-    interrupted: Callable[[], bool],
-    budget: float = math.inf,
-) -> Result | None:
-    """Measure the exact model on all the data, or on frames spread evenly over it, up to `budget` atoms.
+class _FinalRow(NamedTuple):
+    title: str
+    frames: str
+    errors: dict[str, float]
 
-    Every rank calls it, and gets the same result: None if any was `interrupted`.
+
+def metric_names(letters: str) -> list[str]:
+    """Return the names of the two metrics of each quantity, such as "F:MAE" and "F:RMSE" for "F"."""
+    return [f"{letter}:{mean}" for letter in letters for mean in ("MAE", "RMSE")]
+
+
+def quantity_of(metric: str) -> Quantity:
+    """Return what a metric such as "F:RMSE" measures."""
+    return BY_LETTER[metric.partition(":")[0]]
+
+
+def validate_whole(run: Run, is_interrupted: Callable[[], bool]) -> Evaluations | None:
+    """Measure the whole validation sets, and rank the step by them. Return None if that is interrupted."""
+    run.check_finite()
+    evaluations: Evaluations = {kind: {} for kind in run.best.rankings}
+    for kind, by_task in evaluations.items():
+        for name, task in run.tasks.items():
+            if task.validation is None:
+                continue
+            evaluation = evaluate(run, kind, task, task.validation, is_interrupted)
+            if evaluation is None:
+                return None
+            by_task[name] = evaluation
+
+    metric = run.config.validating.validation_metric
+    values = {kind: _mean_over_tasks(metric, by_task, run.tasks) for kind, by_task in evaluations.items()}
+    run.best.update(run.step, values)
+    unit = quantity_of(metric).milli_unit
+    for kind, ranking in run.best.rankings.items():
+        gain = "the best so far" if ranking.idle == 0 else f"no gain for {ranking.idle}"
+        log.info(
+            f"step {run.step}, whole validation set{_kind_suffix(kind)}: "
+            f"{metric} {unit.factor * values[kind]:.4g} {unit.name} ({gain})"
+        )
+    return evaluations
+
+
+def _mean_over_tasks(metric: str, evaluations: Mapping[str, Evaluation], tasks: Mapping[str, Task]) -> float:
+    """Average a metric over the tasks, each weighted by its share of the steps."""
+    shares = {name: tasks[name].share for name in sorted(evaluations) if tasks[name].share}
+    total = sum(share * evaluations[name].errors.get(metric, math.nan) for name, share in shares.items())
+    return total / sum(shares.values())
+
+
+def _kind_suffix(kind: str) -> str:
+    return ", moving average" if kind == AVERAGE else ""
+
+
+def evaluate(
+    run: Run,
+    kind: str,
+    task: Task,
+    data: Sampler,
+    is_interrupted: Callable[[], bool],
+    most_atoms: float = math.inf,
+) -> Evaluation | None:
+    """Measure a task's exact model on all the data, or on up to `most_atoms` in frames spread evenly over it.
+
+    Every rank calls it, and gets the same result. That is None if any rank was interrupted.
+
+    Args:
+        kind: Which weights are measured, `PLAIN` or `AVERAGE`.
     """
     sums = ErrorSums()
     failure = None
+    advice = "Ask for more, or lower the data's batch_size."
+    weights = run.ema.applied() if kind == AVERAGE else nullcontext()
     try:
-        with memory_errors_explained(
-            "in measuring the errors", "Ask for more, or lower the data's batch_size."
-        ):
-            for system, indices in islice(_batches(data, budget), ranks.job.rank, None, ranks.size):
-                if interrupted():
+        with weights, memory_errors_explained("in measuring the errors", advice):
+            for system, indices in islice(_batches(data, most_atoms), run.ranks.rank, None, run.ranks.size):
+                if is_interrupted():
                     break
-                lesson = head.lesson(system.frames(indices)).on_device()
-                outputs = _by_frame(learner.predict(lesson), lesson.frames)
-                for frame, output in zip(lesson.frames, outputs, strict=True):
-                    sums.add(compare(frame, output), frame.structure.atype)
+                batch = task.make_batch(system.frames(indices)).on_device()
+                predictions = _by_frame(run.runner.predict(batch), batch.frames)
+                for frame, prediction in zip(batch.frames, predictions, strict=True):
+                    sums.add(compare(frame, prediction), frame.structure.atype)
     except (UserError, OSError) as error:
         failure = error
-    stopped, *vector = ranks.all_gather([interrupted(), *sums.to_vector()], failure).sum(0).tolist()
-    if stopped:
+    gathered = run.ranks.all_gather_fields(
+        {"interrupted": [is_interrupted()], "sums": sums.to_vector()}, failure
+    )
+    if gathered["interrupted"].any():
         return None
-    total = ErrorSums.from_vector(vector)
+    total = ErrorSums.from_vector(gathered["sums"].sum(0).tolist())
     errors = {}
-    for letter, quantity in QUANTITIES.items():
+    for letter, quantity in BY_LETTER.items():
         if quantity.name in total:
             errors[f"{letter}:MAE"] = total.mae(quantity.name)
             errors[f"{letter}:RMSE"] = total.rmse(quantity.name)
-    return Result(total.frames, errors)
+    return Evaluation(total.frames, errors)
 
 
-def _batches(data: Sampler, budget: float) -> Iterator[tuple[System, list[int]]]:
-    """No larger than those that the input asks for, unless those are tiny."""
+def _batches(data: Sampler, most_atoms: float) -> Iterator[tuple[System, list[int]]]:
+    """Yield systems with indices of their frames, in batches of the input's size unless that is tiny."""
     n_frames = sum(system.n_frames for system in data.systems)
-    stride = max(1, math.ceil((work_of(data.systems) - FRAME_COST * n_frames) / budget))
-    passed = 0
-    for system, size in zip(data.systems, data.batch_sizes, strict=True):
-        chosen = range(-passed % stride, system.n_frames, stride)
-        passed, size = passed + system.n_frames, max(size, _FEWEST_ATOMS // system.n_atoms)
+    n_atoms = work_of(data.systems) - FRAME_COST * n_frames
+    stride = max(1, math.ceil(n_atoms / most_atoms))
+    frames_passed = 0
+    for system, asked_size in zip(data.systems, data.batch_sizes, strict=True):
+        chosen = range(-frames_passed % stride, system.n_frames, stride)
+        frames_passed += system.n_frames
+        size = max(asked_size, _FEWEST_ATOMS // system.n_atoms)
         for start in range(0, len(chosen), size):
             yield system, list(chosen[start : start + size])
 
 
-def _by_frame(prediction: Prediction, frames: Sequence[Frame]) -> Iterator[_FrameOutput]:
+def _by_frame(prediction: Prediction, frames: Sequence[Frame]) -> Iterator[_FramePrediction]:
     """Split the prediction of a batch into arrays for each of its frames."""
     starts = np.cumsum([len(frame.structure.atype) for frame in frames[:-1]], dtype=np.int64)
     return map(
-        _FrameOutput,
+        _FramePrediction,
         prediction.energy.cpu().numpy(),
         np.split(prediction.atom_energy.cpu().numpy(), starts),
         np.split(prediction.force.cpu().numpy(), starts),
@@ -130,108 +178,76 @@ def _by_frame(prediction: Prediction, frames: Sequence[Frame]) -> Iterator[_Fram
     )
 
 
-Results = dict[str, dict[str, Result]]
-"""By kind of weights, and then by task."""
-
-
-def basis_of(config: ValidatingConfig, tasks: Mapping[str, Task]) -> str:
-    """Refuse a metric that the data cannot give. Return a digest of all that its values depend on."""
-    letter = config.validation_metric[0]
-    label = QUANTITIES[letter].label
+def metric_fingerprint(config: ValidatingConfig, tasks: Mapping[str, Task]) -> str:
+    """Return a digest of all that the metric depends on, or refuse a metric that the data cannot give."""
+    quantity = quantity_of(config.validation_metric)
     digest = hashlib.sha256(config.validation_metric.encode())
-    small_data = hashlib.sha256()
-    for name, task in sorted(tasks.items()) if config.active else ():
+    digest_of_small_data = hashlib.sha256()
+    validated_tasks = sorted(tasks) if config.active else []
+    for name in validated_tasks:
+        task = tasks[name]
         systems = [] if task.validation is None or not task.share else task.validation.systems
-        n_counted = sum(_frames_that_count(system, letter) for system in systems)
+        n_counted = sum(quantity.count_frames(system) for system in systems)
         if systems and not n_counted:
-            whose = f" of {name}" if name else ""
-            cell = {"V": " and a cell", "S": " and a cell that is periodic in all directions"}.get(letter, "")
             raise UserError(
                 f'validating.validation_metric is "{config.validation_metric}", but no validation frame'
-                f"{whose} has {label}{cell}. Choose another."
+                f"{task_suffix(name)} has {quantity.requirement}. Choose another."
             )
         # Checkpoints of 0.2.0 hold ranks by a metric that left out excluded atoms, and took every virial.
-        has_excluded_atoms = bool(task.config.model.atom_exclude_types) and letter != "S"
-        if has_excluded_atoms or n_counted < sum(system.count(label) for system in systems):
+        has_excluded_atoms = bool(task.config.model.atom_exclude_types) and quantity.per != "volume"
+        n_labelled = sum(system.count(quantity.target.name) for system in systems)
+        if has_excluded_atoms or n_counted < n_labelled:
             digest.update(b"as in dptrain test")
         of_sample, of_whole = digests_of({system.source: system.convention for system in systems})
         digest.update(of_sample.encode())
-        small_data.update(of_whole.encode())
+        digest_of_small_data.update(of_whole.encode())
         for system in systems:
             digest.update(system.rows.tobytes())
-    return digest.hexdigest() + small_data.hexdigest()
+    return digest.hexdigest() + digest_of_small_data.hexdigest()
 
 
-def _frames_that_count(system: System, letter: str) -> int:
-    """Count the frames in which `metrics.compare` will find this quantity, without reading them."""
-    contents = system.source.contents[system.rows]
-    counts = contents & BIT[QUANTITIES[letter].label] > 0
-    if letter in ("V", "S"):
-        counts &= contents & BIT["box"] > 0
-    if letter == "S":
-        counts &= contents & BIT["pbc"] == 0  # only a cell that is partly periodic has this field
-    return int(counts.sum())
+def final_table(run: Run, known: Evaluations, is_interrupted: Callable[[], bool]) -> list[str]:
+    """Return the lines of the table of errors that ends a run, or none if it is interrupted.
 
-
-def validate_whole(run: Run, interrupted: Callable[[], bool]) -> Results | None:
-    """Measure, and tell the judge, unless it is `interrupted`. Of several tasks, each counts by its share."""
-    run.settle()
-    results: Results = {kind: {} for kind in run.judge.standings}
-    for kind, by_task in results.items():
+    Args:
+        known: What the validation of the last step has measured already.
+    """
+    rows = []
+    kinds = [PLAIN, AVERAGE] if run.config.training.enable_ema else [PLAIN]
+    for kind in kinds:
         for name, task in run.tasks.items():
-            if task.validation is not None:
-                if (result := evaluate_weights(run, kind, task, task.validation, interrupted)) is None:
-                    return None
-                by_task[name] = result
-    name, metrics = run.config.validating.validation_metric, {}
-    for kind, by_task in results.items():
-        shares = {task: run.tasks[task].share for task in sorted(by_task) if run.tasks[task].share}
-        total = sum(share * by_task[task].errors.get(name, math.nan) for task, share in shares.items())
-        metrics[kind] = total / sum(shares.values())
-    run.judge.note(run.step, metrics)
-    for kind, standing in run.judge.standings.items():
-        verdict = "the best so far" if standing.idle == 0 else f"no gain for {standing.idle}"
-        log.info(
-            f"step {run.step}, whole validation set{', moving average' * (kind == AVERAGE)}: "
-            f"{name} {1000 * metrics[kind]:.4g} {QUANTITIES[name[0]].unit} ({verdict})"
-        )
-    return results
-
-
-def evaluate_weights(
-    run: Run, kind: str, task: Task, data: Sampler, interrupted: Callable[[], bool], budget: float = math.inf
-) -> Result | None:
-    """Measure the weights of this `kind`, the plain or the average."""
-    with run.learner.optimizer.average.in_place_of_the_weights() if kind == AVERAGE else nullcontext():
-        return evaluate(task.head, data, run.learner, run.ranks, interrupted, budget)
-
-
-# The most atoms on which the last table spends time that the input has not asked for.
-FINAL_ATOMS = {"training": 4_000, "validation": 40_000}
-
-
-def final_table(run: Run, known: Results, interrupted: Callable[[], bool]) -> Iterator[str]:
-    """Yield nothing if it is `interrupted`. The validation results of the last step may be `known`."""
-    rows: dict[str, tuple[str, dict[str, float]]] = {}
-    for kind in (PLAIN, AVERAGE) if run.config.training.enable_ema else (PLAIN,):
-        for name, task in run.tasks.items():
-            for part, data in (("training", task.training), ("validation", task.validation)):
-                if data is None or (kind, part, task.validation is None) == (AVERAGE, "training", False):
-                    continue
-                result = known.get(kind, {}).get(name) if part == "validation" else None
-                result = result or evaluate_weights(run, kind, task, data, interrupted, FINAL_ATOMS[part])
-                if result is None:
-                    return
+            for part, data in _final_data(task, kind).items():
+                evaluation = known.get(kind, {}).get(name) if part == "validation" else None
+                evaluation = evaluation or evaluate(run, kind, task, data, is_interrupted, FINAL_ATOMS[part])
+                if evaluation is None:
+                    return []
                 total = sum(system.n_frames for system in data.systems)
-                frames = str(total) if result.n_frames == total else f"{result.n_frames} of {total}"
-                rows[f"{name} {part}{', moving average' * (kind == AVERAGE)}".strip()] = frames, result.errors
-    names = [f"{letter}:{mean}" for letter in "EFV" for mean in ("MAE", "RMSE")]
-    names = [name for name in names if any(name in errors for _, errors in rows.values())]
-    table = [["Final errors", "frames", *names], ["", "", *(QUANTITIES[name[0]].unit for name in names)]]
-    for title, (frames, errors) in rows.items():
-        table.append(
-            [f"  {title}", frames, *(f"{1000 * errors[n]:.4g}" if n in errors else "-" for n in names)]
-        )
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    for title, *cells in table:
-        yield "  ".join([title.ljust(first), *map(str.rjust, cells, widths)])
+                frames = str(total) if evaluation.n_frames == total else f"{evaluation.n_frames} of {total}"
+                rows.append(
+                    _FinalRow(f"{name} {part}{_kind_suffix(kind)}".strip(), frames, evaluation.errors)
+                )
+    return _format_final_table(rows)
+
+
+def _final_data(task: Task, kind: str) -> dict[str, Sampler]:
+    """Return the data sets that get a row in the final table."""
+    if task.validation is None:
+        return {"training": task.training}
+    # The average is judged on held-out frames. Its training error is shown only if there are none.
+    if kind == AVERAGE:
+        return {"validation": task.validation}
+    return {"training": task.training, "validation": task.validation}
+
+
+def _format_final_table(rows: Sequence[_FinalRow]) -> list[str]:
+    metrics = [metric for metric in metric_names("EFV") if any(metric in row.errors for row in rows)]
+    units = {metric: quantity_of(metric).milli_unit for metric in metrics}
+    table = [["Final errors", "frames", *metrics], ["", "", *(unit.name for unit in units.values())]]
+    for row in rows:
+        cells = [
+            f"{unit.factor * row.errors[metric]:.4g}" if metric in row.errors else "-"
+            for metric, unit in units.items()
+        ]
+        table.append([f"  {row.title}", row.frames, *cells])
+    title_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return ["  ".join([title.ljust(title_width), *map(str.rjust, cells, widths)]) for title, *cells in table]

@@ -24,11 +24,8 @@ from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.job import Job
 from dptrain.model.potential import Potential
 from dptrain.train.distributed import Ranks
-from dptrain.train.loader import Head
 from dptrain.train.setup.build import build_run
-from dptrain.train.setup.resume import AFRESH
-from dptrain.train.setup.start import TrainFlags
-from dptrain.train.step import TrainStep
+from dptrain.train.setup.start import Fresh, TrainFlags
 
 DP = shutil.which("dp")
 PYTHON = DP and Path(DP).resolve().with_name("python")
@@ -112,27 +109,28 @@ def train_in_both(raw):
         other_side("train")
 
     raw["model"]["truncate_neighbors"] = True
-    plan, ranks = parse_plan(raw, "input")[0], Ranks(Job())
-    run = build_run(plan, TrainFlags(), AFRESH, ranks)
-    task, fresh = run.tasks[""], read_model(Path("there/fresh.dp")).model
-    assert task.head.model.graph_spec == fresh.graph_spec
-    statistics = (dict(model.named_buffers()) for model in (task.head.model, fresh))
+    plan, _ = parse_plan(raw, "input")
+    run = build_run(plan, TrainFlags(), Fresh(), Ranks(Job()))
+    task = run.tasks[""]
+    fresh = read_model(Path("there/fresh.dp")).model
+    assert task.model.graph_spec == fresh.graph_spec
+    statistics = (dict(model.named_buffers()) for model in (task.model, fresh))
     torch.testing.assert_close(*statistics, rtol=1e-9, atol=1e-11)
 
-    learner, head = TrainStep({"": fresh}, plan.common, ranks), Head(fresh, plan.common.loss)
+    task.model.load_state_dict(fresh.state_dict())
     frames = [frame for system in task.training.systems for frame in system.all_frames()]
     by_energy = {float(frame.labels["energy"]): frame for frame in frames}
     steps = json.loads(Path("there/steps.json").read_text())
     assert len(steps) == 20
     # DeePMD-kit rounds the loss's prefactors to float32, which is most of this tolerance.
     for number, theirs in enumerate(steps):
-        lesson = head.lesson([by_energy[each] for each in theirs["energies"]])
-        errors = learner.step([lesson], lesson.counts, run.schedule(number), number)[0]
+        batch = task.make_batch([by_energy[energy] for energy in theirs["energies"]])
+        errors = run.stepper([batch], batch.counts, run.schedule(number), number).errors
         assert errors["rmse"].item() ** 2 == pytest.approx(theirs["loss"], rel=1e-6), f"step {number}"
         assert {name: error.item() for name, error in errors.items()} == pytest.approx(
             {name: theirs[name] for name in errors}, rel=1e-6
         )
-    return Checkpoint({"": StoredModel(fresh, task.survey, "a test", len(steps))}, {})
+    return Checkpoint({"": StoredModel(task.model, task.neighbor_stats, "a test", len(steps))})
 
 
 @pytest.mark.parametrize("name", RECIPES)

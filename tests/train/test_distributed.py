@@ -20,13 +20,14 @@ from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.job import Job
 from dptrain.train.datasets import open_data
 from dptrain.train.distributed import Ranks
-from dptrain.train.loader import Head
-from dptrain.train.optim import Schedule
-from dptrain.train.step import TrainStep
+from dptrain.train.optim import Optimizer, Schedule
+from dptrain.train.step import ModelRunner, TrainStep
+from dptrain.train.table import Tabulation
+from dptrain.train.task import Task
 
 
 def sampler(folder):
-    return open_data(load_input(folder / "input.json")[0], seed=3)[0]
+    return open_data(load_input(folder / "input.json")[0], seed=3).training
 
 
 def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(scratch):
@@ -39,7 +40,7 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
     opened = load_input(folder_with(config, "seeds") / "input.json")[0]
 
     def steps(seed):
-        groups = BatchGroups(open_data(opened, seed)[0], 2)
+        groups = BatchGroups(open_data(opened, seed).training, 2)
         return [next(groups) for _ in range(32)]
 
     def is_mixed(draws):
@@ -63,12 +64,12 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
         if step > 2 and not is_mixed(draws):
             continue
         before, after = (read_checkpoint(folder / f"model.ckpt-{n}.pt") for n in (step - 1, step))
-        learner = TrainStep(before.models, config, Ranks(Job()))
-        lesson = Head(before.models[""], config.loss).lesson(
-            [frame for draw in draws for frame in draw.read()]
-        )
-        learner.step([lesson], lesson.counts, Schedule(config.learning_rate, 32)(step - 1), 0)
-        for name, moments in learner.optimizer.state().items():
+        task = Task("", config, before.models[""], open_data(config, seed))
+        batch = task.make_batch([frame for draw in draws for frame in draw.read()])
+        optimizer = Optimizer(before.models, config)
+        train_step = TrainStep(ModelRunner(config.training), Tabulation(), optimizer, Ranks(Job()))
+        train_step([batch], batch.counts, Schedule(config.learning_rate, 32)(step - 1), 0)
+        for name, moments in optimizer.state_dict().items():
             expected = moments["exp_avg"]
             assert (after.run["optimizer"][name]["exp_avg"] - expected).norm() < 1e-9 * expected.norm()
 

@@ -9,6 +9,7 @@ from inputs import (
     assert_same_run,
     enter,
     multi_task_input,
+    parse_input,
     save_model,
     terminate,
     train,
@@ -21,12 +22,12 @@ from shifted import SHIFTS, predict, shifted_data
 
 import dptrain
 from dptrain.config.load import parse_model
-from dptrain.config.loss import LossConfig
 from dptrain.data.system import Frame
+from dptrain.graph.build import build_batch
 from dptrain.model.forces import collect, differentiate
 from dptrain.model.potential import Potential
-from dptrain.train import loader as lesson
-from dptrain.train.loader import Head
+from dptrain.train.datasets import open_data
+from dptrain.train.task import Task
 
 
 def stored(name, **options):
@@ -166,27 +167,31 @@ def many_types(name):
 
 
 @pytest.mark.parametrize("name", [name for name in DESCRIPTORS if not name.startswith("se_e2")])
-def test_the_view_of_some_types_has_the_results_and_gradients_of_the_whole(name):
+def test_the_view_of_some_types_has_the_results_and_gradients_of_the_whole(name, systems):
     model, types = randomized(Potential(parse_model(many_types(name), name))), [1, 4, 5]
     cell = random_structure(12, periodic=True)
     cell.atype[:] = np.take(types, cell.atype)
 
-    def results(head):
-        batch = head.lesson([Frame(cell, {}, ("", 0))]).batch
-        out = collect(differentiate(head.view, batch.graph, training=True), batch)
-        return out, torch.autograd.grad(
-            sum(each.square().sum() for each in out), head.weights, materialize_grads=True
-        )
+    config, _ = parse_input(whole_input(systems, many_types(name)), name)
+    data = open_data(config, seed=0)
 
-    torch.testing.assert_close(
-        results(Head(model, LossConfig(), types)), results(Head(model, LossConfig())), rtol=1e-9, atol=1e-10
-    )
+    def results(types):
+        task = Task(name, config, model, data, types=types)
+        inputs = task.make_batch([Frame(cell, {}, ("", 0))]).inputs
+        outputs = collect(differentiate(task.view, inputs.graph, training=True), inputs)
+        total = sum(output.square().sum() for output in outputs)
+        return outputs, torch.autograd.grad(total, task.weights, materialize_grads=True)
+
+    torch.testing.assert_close(results(types), results(None), rtol=1e-9, atol=1e-10)
 
 
 def test_a_run_computes_with_the_types_of_its_data_and_stores_them_all(systems, monkeypatch):
-    counts, build = set(), lesson.build_batch
-    monkeypatch.setattr(
-        lesson, "build_batch", lambda s, spec, **k: (counts.add(spec.n_types), build(s, spec, **k))[1]
-    )
+    counts = set()
+
+    def recorded(structures, spec, **keys):
+        counts.add(spec.n_types)
+        return build_batch(structures, spec, **keys)
+
+    monkeypatch.setattr("dptrain.train.task.build_batch", recorded)
     train(whole_input(systems, many_types("dpa2"), numb_steps=2))
     assert counts == {3} and len(dptrain.load(".").type_map) == 6

@@ -90,13 +90,12 @@ def with_mishap(method, statement, call):
 import itertools, os, signal, subprocess, sys, threading
 from dptrain.cli.main import main
 from dptrain.errors import UserError
-from dptrain.train import distributed as meeting
-from dptrain.train import watchdog
+from dptrain.train import distributed, watchdog
 from dptrain.train.run import Run
 from dptrain.train.step import TrainStep
 
 watchdog.PATIENCE_SECONDS, watchdog._SLOWEST_STEP = 6, 1
-meeting._SAVING_SECONDS = 60 if os.environ["SLURM_PROCID"] == "0" else 1
+distributed._SAVING_SECONDS = 60 if os.environ["SLURM_PROCID"] == "0" else 1
 original, calls = {method}, itertools.count(1)
 
 def method(self, *arguments, **keys):
@@ -113,10 +112,10 @@ main(["train", "input.json"])
 @pytest.mark.parametrize(
     ("method", "statement", "message"),
     [
-        ("TrainStep.step", "while True: pass", "The process of rank 1 hangs"),
+        ("TrainStep.__call__", "while True: pass", "The process of rank 1 hangs"),
         ("Run.next_batches", "threading.Event().wait()", "The process of rank 1 hangs"),
-        ("TrainStep.step", "os.kill(os.getpid(), signal.SIGSTOP)", "cannot be reached"),
-        ("TrainStep.step", "os.kill(os.getpid(), signal.SIGKILL)", "has ended"),
+        ("TrainStep.__call__", "os.kill(os.getpid(), signal.SIGSTOP)", "cannot be reached"),
+        ("TrainStep.__call__", "os.kill(os.getpid(), signal.SIGKILL)", "has ended"),
     ],
 )
 def test_the_leader_saves_all_steps_when_another_rank_hangs_or_dies(systems, method, statement, message):
@@ -132,13 +131,11 @@ def test_a_failure_in_one_ranks_step_is_saved_and_a_long_wait_is_no_hang(systems
     unbroken, failed = folder_with(config, "unbroken"), folder_with(config, "failed")
     work = "import time\\nend = time.time() + 9\\nwhile time.time() < end: pass"
     compiling = f"subprocess.run([sys.executable, '-c', '{work}'])"
-    compiling = f"self.engine.is_compiling = True; {compiling}; self.engine.is_compiling = False"
-    with ranks(unbroken, command=with_mishap("TrainStep.step", compiling, call=7)) as both:
+    compiling = f"self._runner.is_compiling = True; {compiling}; self._runner.is_compiling = False"
+    with ranks(unbroken, command=with_mishap("TrainStep.__call__", compiling, call=7)) as both:
         assert_ends(both, 0)
 
-    with ranks(
-        failed, command=with_mishap("TrainStep._measure", "raise UserError('No program.')", 7)
-    ) as both:
+    with ranks(failed, command=with_mishap("TrainStep._loss", "raise UserError('No program.')", 7)) as both:
         assert_ends(both, 1)
         assert all(
             "No program.\nThe last good checkpoint is model.ckpt-6.pt" in each.output() for each in both

@@ -85,9 +85,9 @@ def test_from_a_step_that_is_not_finite_on_nothing_changes():
         for weight in model.parameters():
             weight.grad = value * weight.detach().cos()
         refused = optimizer.step(0.01, torch.zeros(())).read()
-        memory = [each for state in optimizer.state().values() for each in state.values()]
+        memory = [each for state in optimizer.state_dict().values() for each in state.values()]
         return refused, [
-            each.clone() for each in (*model.parameters(), *memory, *optimizer.average.state.values())
+            each.clone() for each in (*model.parameters(), *memory, *optimizer.ema.state_dict().values())
         ]
 
     (first, before), *later = step(1.0), step(math.nan), step(1.0)

@@ -24,8 +24,7 @@ from inputs import (
 from models import model_section
 
 from dptrain.formats.checkpoint import read_checkpoint
-from dptrain.train import step as learner
-from dptrain.train.setup import build as assemble
+from dptrain.train.step import ModelRunner
 
 
 def files():
@@ -201,7 +200,7 @@ def test_checkpoints_by_the_clock_do_not_push_out_the_regular_ones(systems, in_s
 
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_loss_that_is_not_finite_reaches_no_weight_and_its_frame_can_be_left_out(scratch, monkeypatch, lag):
-    monkeypatch.setattr(assemble, "default_lag", lambda device: lag)
+    monkeypatch.setattr("dptrain.train.run.default_lag", lambda device: lag)
     config = whole_input(
         [write_labelled(scratch / "huge", 8, 30, periodic=True)], disp_freq=50, numb_steps=40
     )
@@ -289,10 +288,10 @@ def test_two_runs_that_take_turns_in_a_folder_keep_their_own_files(systems, in_s
 
 
 def test_a_validation_that_fails_leaves_no_gap_in_the_curve(systems, in_step, monkeypatch):
-    original = learner.TrainStep.errors
-    in_step[6] = lambda: monkeypatch.setattr(learner.TrainStep, "errors", lambda *_: bytearray(2**60))
+    original = ModelRunner.predict
+    in_step[6] = lambda: monkeypatch.setattr(ModelRunner, "predict", lambda *_: bytearray(2**60))
     assert "validation after step 6" in train(whole_input(systems), status=1)
-    monkeypatch.setattr(learner.TrainStep, "errors", original)
+    monkeypatch.setattr(ModelRunner, "predict", original)
     train(whole_input(systems))
     assert np.loadtxt("lcurve.out")[:, 0].tolist() == [1, 2, 4, 6, 8, 10, 12]
 

@@ -9,7 +9,7 @@ from models import DESCRIPTORS, awkward_batches, random_model, random_structure
 
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import differentiate
-from dptrain.train.table import BOUND, ROUNDINGS_BOUND, Tabulation, flatten
+from dptrain.train.table import BOUND, ROUNDINGS_BOUND, Tabulation, flatten, most_points
 
 TABULATED = [name for name in DESCRIPTORS if random_model(name).descriptor.tabulated_nets]
 
@@ -79,7 +79,7 @@ def test_a_closer_contact_or_a_sharper_net_gets_a_finer_table(precision):
 def test_the_measured_error_is_the_distance_from_the_exact_form(points):
     model, table = random_model("se_e2_a"), Tabulation(limit=256, points=points, reach=0.4)
     batch = build_batch([with_close_contact(0.5)], model.graph_spec)
-    measured, _, _ = table._measure(batch.graph, gradient_of(model))
+    measured = table._measure(batch.graph, gradient_of(model)).table
     assert measured == pytest.approx(error(model, batch, table.apply(batch.graph)), rel=0.05)
 
 
@@ -90,10 +90,10 @@ def test_ranks_agree_on_the_table_that_suits_them_all():
         (Tabulation(256, 0, 0.7, 0.5, 4, 1e-9), 0),
     ]:
         tables = Tabulation(256, 32, 0.4, 0.1, 3, 2e-9), others
-        largest = np.max([each.summary() for each in tables], axis=0).tolist()
-        for each in tables:
-            each.agree(largest, model)
-            assert (each.points, each.reach, each.checks, each.worst) == (points, 0.4, 4, 2e-9)
+        summaries = torch.tensor([table.summary() for table in tables], dtype=torch.float64)
+        for table in tables:
+            table.agree(summaries, model)
+            assert (table.points, table.reach, table.checks, table.worst) == (points, 0.4, 4, 2e-9)
         assert (tables[0] == tables[1]) or not points
 
 
@@ -105,6 +105,6 @@ def test_a_net_with_kinks_is_not_tabulated():
 
 
 def test_small_batches_and_attention_are_not_tabulated():
-    assert Tabulation.suited_to(random_model("se_e2_a"), 17_000).points
-    assert not Tabulation.suited_to(random_model("se_e2_a"), 300).points
-    assert not Tabulation.suited_to(random_model("dpa1_attention"), 17_000).points
+    assert most_points(random_model("se_e2_a"), 17_000)
+    assert not most_points(random_model("se_e2_a"), 300)
+    assert not most_points(random_model("dpa1_attention"), 17_000)

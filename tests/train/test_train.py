@@ -17,9 +17,7 @@ from models import model_section
 from dptrain.compile.errors import CompileError
 from dptrain.formats.any_model import read_model
 from dptrain.formats.checkpoint import read_checkpoint
-from dptrain.train import loader as lesson
-from dptrain.train import step as engine
-from dptrain.train.setup import build as assemble
+from dptrain.graph.build import build_batch
 
 
 def test_a_run_leaves_deepmds_files(systems):
@@ -36,8 +34,8 @@ def test_a_run_leaves_deepmds_files(systems):
         "# step       rmse_val    rmse_trn    rmse_e_val  rmse_e_trn    rmse_f_val  rmse_f_trn    "
         "rmse_v_val  rmse_v_trn   lr      "
     )
-    step, *errors, rate = map(float, first.split())
-    assert first == ("%7d" + "   %11.2e %11.2e" * 4 + "   %8.1e") % (step, *errors, rate)
+    step, *errors, lr = map(float, first.split())
+    assert first == ("%7d" + "   %11.2e %11.2e" * 4 + "   %8.1e") % (step, *errors, lr)
     assert np.loadtxt("lcurve.out")[:, 0].tolist() == [1, 2, 4, 6, 8, 10, 12]
 
 
@@ -51,11 +49,11 @@ def test_out_json_repeats_the_run(systems):
 
 
 def test_systems_of_different_sizes_train_compiled_as_they_do_eagerly(systems, monkeypatch):
-    shapes, build = set(), lesson.build_batch
+    shapes = set()
 
     def recorded(*arguments, **keys):
-        batch = build(*arguments, **keys)
-        shapes.add((batch.n_frames, len(batch.position), int(batch.graph.lists[0].live.sum())))
+        batch = build_batch(*arguments, **keys)
+        shapes.add((batch.n_frames, len(batch.position), int(batch.graph.main_list.live.sum())))
         return batch
 
     config = whole_input(systems, numb_steps=30)
@@ -66,7 +64,7 @@ def test_systems_of_different_sizes_train_compiled_as_they_do_eagerly(systems, m
     config["training"]["training_data"]["auto_prob"] = "prob_uniform"
     train(config)
     enter("compiled")
-    monkeypatch.setattr(lesson, "build_batch", recorded)
+    monkeypatch.setattr("dptrain.train.task.build_batch", recorded)
     output = train(config | {"training": config["training"] | {"enable_compile": True}})
 
     assert "match eager mode" in output and "no recompilation" in output
@@ -92,8 +90,10 @@ def test_a_graph_that_fails_its_check_is_never_trained_on(systems, monkeypatch):
     def fail(*_):
         raise CompileError("it disagrees")
 
-    monkeypatch.setattr(engine, "CompiledForceField", lambda *_, **__: SimpleNamespace(is_borrowed=False))
-    monkeypatch.setattr(engine, "check_against_eager", fail)
+    monkeypatch.setattr(
+        "dptrain.train.step.CompiledForceField", lambda *_, **__: SimpleNamespace(is_borrowed=False)
+    )
+    monkeypatch.setattr("dptrain.train.step.check_against_eager", fail)
     assert "it disagrees" in train(whole_input(systems, enable_compile=True), status=1)
     assert not Path("lcurve.out").exists()
     assert "Training eagerly, which is slower" in train(whole_input(systems, enable_compile=None))
@@ -270,8 +270,8 @@ def test_accumulated_batches_are_one_large_batch(scratch):
 def test_lessons_made_ahead_and_late_verdicts_change_nothing(systems, monkeypatch):
     train(whole_input(systems))
     enter("ahead")
-    monkeypatch.setattr(assemble, "_workers", lambda ranks: 2)
-    monkeypatch.setattr(assemble, "default_lag", lambda device: 1)
+    monkeypatch.setattr("dptrain.train.setup.build._n_workers", lambda ranks: 2)
+    monkeypatch.setattr("dptrain.train.run.default_lag", lambda device: 1)
     train(whole_input(systems))
     for name in ("model.ckpt-8.pt", "model.ckpt-12.pt"):
         ours, theirs = (read_checkpoint(Path(folder, name)) for folder in (".", ".."))

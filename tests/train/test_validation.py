@@ -20,10 +20,10 @@ from inputs import (
 from processes import assert_ends, folder_with, ranks
 
 from dptrain.config.training import ValidatingConfig
-from dptrain.train import checkpoints as keeper
-from dptrain.train import step as learner
-from dptrain.train import validation as final_errors
-from dptrain.train.early_stopping import PLAIN, BestTracker
+from dptrain.train.checkpoints import BestFiles, CheckpointStore
+from dptrain.train.early_stopping import PLAIN, BestTracker, Score
+from dptrain.train.step import ModelRunner
+from dptrain.train.validation import FINAL_ATOMS
 
 
 def validated(systems, training=None, **keys):
@@ -65,7 +65,7 @@ def test_the_errors_are_those_of_the_test_command(systems):
 
 
 def test_the_last_table_of_large_data_takes_a_sample_and_says_so(systems, monkeypatch):
-    monkeypatch.setitem(final_errors.FINAL_ATOMS, "training", 100)
+    monkeypatch.setitem(FINAL_ATOMS, "training", 100)
     assert re.search(r"training +8 of 24 ", train(whole_input(systems, numb_steps=1)))
 
 
@@ -109,13 +109,18 @@ def test_restarts_before_the_first_validation_leave_one_log(systems, in_step):
 
 
 def test_patience_counts_validations_without_a_sufficient_gain():
-    judge = BestTracker(ValidatingConfig(full_validation=True, patience=3, min_gain=0.1), 100, "", {})
+    config = ValidatingConfig(full_validation=True, patience=3, min_gain=0.1)
+    tracker = BestTracker(config, 100, "some data")
     for step, metric in enumerate([10, 9.5, 11, 8.9, math.nan, 8.5], 1):
-        judge.note(step, {PLAIN: metric})
-        assert not judge.has_lost_patience
-    judge.note(7, {PLAIN: 8.4})
-    assert judge.has_lost_patience and judge.standings[PLAIN].ranked == [[8.4, 7]]
-    assert not BestTracker(judge.config, 100, "other data", judge.state()).has_lost_patience
+        tracker.update(step, {PLAIN: metric})
+        assert not tracker.has_lost_patience
+    tracker.update(7, {PLAIN: 8.4})
+    assert tracker.has_lost_patience and tracker.rankings[PLAIN].ranked == [Score(8.4, 7)]
+
+    for fingerprint in ("some data", "other data"):
+        resumed = BestTracker(config, 100, fingerprint)
+        resumed.load_state_dict(tracker.state_dict())
+        assert resumed.has_lost_patience == (fingerprint == "some data")
 
 
 def test_an_early_stop_ends_the_run_on_every_rank_and_for_good(systems):
@@ -149,14 +154,14 @@ def test_a_broken_run_ends_with_the_files_of_an_unbroken_one(where, systems, scr
 
     enter(scratch / "broken")
     with monkeypatch.context() as patch:
-        predict = learner.TrainStep.predict
+        predict = ModelRunner.predict
         in_step[8] = {
             "step": terminate,
             "validation": lambda: patch.setattr(
-                learner.TrainStep, "predict", lambda *a: (terminate(), predict(*a))[1]
+                ModelRunner, "predict", lambda *a: (terminate(), predict(*a))[1]
             ),
-            "before the checkpoint": lambda: patch.setattr(keeper.CheckpointStore, "save", kill),
-            "after the checkpoint": lambda: patch.setattr(keeper.BestFiles, "update", kill),
+            "before the checkpoint": lambda: patch.setattr(CheckpointStore, "save", kill),
+            "after the checkpoint": lambda: patch.setattr(BestFiles, "update", kill),
         }[where]
         if where.endswith("checkpoint"):
             with pytest.raises(Killed):

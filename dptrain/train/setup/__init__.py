@@ -1,1 +1,1 @@
-"""From the beginning and the data to a run that is ready for its first step."""
+"""Making a run ready for its first step: how it starts, its first state, and its compiled models."""

@@ -1,210 +1,178 @@
-"""The state of a run at step 0, as a checkpoint. The leading rank makes it for all.
-
-Beside what the steps change, it records facts. Of the run: `origins` (see `train/setup/start.py`) and the
-`seed` that draws the tasks. Of each task: a digest of its `data`, whether every frame of that is `surveyed`,
-and the `n_steps` that it asks for.
-
-DeePMD-kit drops the neighbours beyond `sel`, and dptrain trains on them all. So `freeze` widens a `sel` that
-is too small for the training frames, and refuses a `.pth` or `.pb` where that would change the model.
-"""
+"""The state of a new run at step 0, as a checkpoint. The main rank makes it for all."""
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, replace
 
 from dptrain.config.input import Plan
+from dptrain.config.marks import FreeOnInitModel
 from dptrain.config.model import ModelConfig
-from dptrain.config.multi_task import of_task
-from dptrain.config.sel import replaced, resolve_sel
+from dptrain.config.optimizer import LearningRateConfig
+from dptrain.config.sel import resolve_sel
 from dptrain.data.sampling import Position, order_state
 from dptrain.errors import UserError
-from dptrain.formats.capacity import CannotWidenError, describe_overflow, with_room
 from dptrain.formats.checkpoint import Checkpoint
+from dptrain.formats.run_state import RunState, TaskState
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models, mark_cases
 from dptrain.model.statistics import set_statistics
-from dptrain.model.widen import can_widen
-from dptrain.train.datasets import (
-    TaskData,
-    check_coverage,
-    glance_at_systems,
-    survey_systems,
-    task_steps,
-    total_steps,
-)
+from dptrain.train.datasets import TaskData, check_coverage, count_neighbors, task_steps, total_steps
 from dptrain.train.optim import Schedule
 from dptrain.train.setup import finetune
 from dptrain.train.setup.finetune import PretrainedBranch
-from dptrain.train.setup.inherit import OF_A_NEW_RUN, inherited_config, inherited_models
-from dptrain.train.setup.start import TrainFlags
-from dptrain.train.table import Tabulation
+from dptrain.train.setup.inherit import inherited_config, inherited_models
+from dptrain.train.setup.start import Finetune, Fresh, InitModel, NewRun, Origin, TrainFlags, finetune_origins
+from dptrain.train.task import stored_input
 
 log = logging.getLogger(__name__)
 
 
 def fresh_state(
     plan: Plan,
-    start: TrainFlags,
-    parents: Mapping[str, PretrainedBranch],
+    flags: TrainFlags,
+    start: NewRun,
+    pretrained: Mapping[str, PretrainedBranch],
     data: Mapping[str, TaskData],
-    per_step: int,
+    batches_per_step: int,
+    seed: int,
 ) -> Checkpoint:
-    """Without the facts of the run. `parents` is empty unless the command names a model to start from."""
-    lengths = {name: task_steps(config, data[name], per_step) for name, config in plan.tasks.items()}
-    rate = plan.common.learning_rate
-    schedule = Schedule(rate, total_steps(plan, lengths))  # it may object, and should at once
-    if "decay_steps" in rate.model_fields_set and schedule.span and schedule.interval != rate.decay_steps:
-        log.info(
-            f"learning_rate.decay_steps has no effect: the decay has only {schedule.span} steps, so the rate "
-            f"drops every {schedule.interval}."
-        )
-    configs = plan.models
-    for name, parent in parents.items():
-        if start.finetune is None:
-            stored = parent.model.config
-            configs[name] = inherited_config(configs[name], stored, parent.name, free=OF_A_NEW_RUN)
-        else:
-            wanted = (
-                finetune.with_script_of(parent, configs[name]) if start.pretrain_script else configs[name]
-            )
-            configs[name] = finetune.tuned_config(wanted, parent)
+    """Count the neighbours, make the models, and put each task at the start of its data.
 
-    surveys, surveyed = {name: NeighborStats() for name in configs}, dict.fromkeys(configs, False)
+    Args:
+        pretrained: What each task inherits. It is empty for a `Fresh` start.
+    """
+    lengths = {name: task_steps(config, data[name], batches_per_step) for name, config in plan.tasks.items()}
+    _check_schedule(plan.common.learning_rate, total_steps(plan, lengths))
+    configs = _inherited_configs(plan, flags, start, pretrained)
+
+    neighbor_stats = {}
+    is_fully_counted = dict.fromkeys(configs, False)
     for group in plan.descriptor_groups():
-        survey = surveys[group[0]]
+        stats = NeighborStats()  # the tasks of one descriptor have the same capacities
         for name in group:
-            surveys[name] = survey
-            if not start.skip_neighbor_stat:
-                surveyed[name] = survey_systems(survey, data[name].training.systems, configs[name])
-        largest = None if start.skip_neighbor_stat else survey.largest
-        if start.finetune is not None:
-            configs |= {
-                name: finetune.with_new_slots(configs[name], parents[name], largest) for name in group
-            }
-        elif not parents:
-            resolved, notes = resolve_sel(configs[group[0]], largest)
-            configs |= {
-                name: configs[name].model_copy(update={"descriptor": resolved.descriptor}) for name in group
-            }
-            for note in notes:
-                log.info(f"{note}.")
-        check_coverage(configs[group[0]], survey, inherited=bool(parents))
+            neighbor_stats[name] = stats
+            if not flags.skip_neighbor_stat:
+                is_fully_counted[name] = count_neighbors(stats, data[name].training.systems, configs[name])
+        largest = None if flags.skip_neighbor_stat else stats.largest
+        configs |= _with_capacities({name: configs[name] for name in group}, start, pretrained, largest)
+        check_coverage(configs[group[0]], stats, inherited=not isinstance(start, Fresh))
 
-    if start.init_model is not None:
-        models = inherited_models(plan, configs, {name: each.model for name, each in parents.items()})
+    if isinstance(start, InitModel):
+        models = inherited_models(plan, configs, {name: branch.model for name, branch in pretrained.items()})
     else:
-        models = _new_models(plan, configs, parents, data)
+        models = _new_models(plan, configs, pretrained, data)
+    first_position = Position(draws=0, steps=0, size=batches_per_step)
     tasks = {
-        name: {
-            "data": each.digest,
-            "surveyed": surveyed[name],
-            "n_steps": lengths[name],
-            "training_order": order_state(each.training, Position(0, 0, per_step)),
-            "validation_order": {},
-            "recent_errors": {},
-        }
-        for name, each in data.items()
+        name: TaskState(
+            input=stored_input(plan.tasks[name]),
+            data=opened.digest,
+            surveyed=is_fully_counted[name],
+            n_steps=lengths[name],
+            training_order=order_state(opened.training, first_position),
+            validation_order={},
+            recent_errors={},
+        )
+        for name, opened in data.items()
     }
-    state = {
-        "tasks": tasks,
-        "turns": 0,
-        "optimizer": {},
-        "average": {},
-        "table": asdict(Tabulation()),
-        "judge": {},
+    origins = [origin.to_stored() for origin in _origins(plan, start, pretrained)]
+    state = RunState(origins=origins, seed=seed, model_prob=plan.model_prob, tasks=tasks)
+    branches = {
+        name: StoredModel(model, neighbor_stats[name], THIS_PROGRAM, 0) for name, model in models.items()
     }
-    branches = {name: StoredModel(model, surveys[name], THIS_PROGRAM, 0) for name, model in models.items()}
     return Checkpoint(branches, state, plan.links)
+
+
+def _check_schedule(config: LearningRateConfig, n_steps: int) -> None:
+    """Refuse a schedule that does not fit the run's length, before any time goes into the data."""
+    schedule = Schedule(config, n_steps)
+    is_overruled = schedule.decay_span and schedule.decay_interval != config.decay_steps
+    if "decay_steps" in config.model_fields_set and is_overruled:
+        log.info(
+            f"learning_rate.decay_steps has no effect: the decay has only {schedule.decay_span} steps, so "
+            f"the rate drops every {schedule.decay_interval}."
+        )
+
+
+def _inherited_configs(
+    plan: Plan, flags: TrainFlags, start: NewRun, pretrained: Mapping[str, PretrainedBranch]
+) -> dict[str, ModelConfig]:
+    """Return each task's model section, brought into line with the model that it inherits, if any."""
+    configs = plan.models
+    for name, branch in pretrained.items():
+        wanted = configs[name]
+        if isinstance(start, InitModel):
+            configs[name] = inherited_config(wanted, branch.model.config, branch.name, free=FreeOnInitModel)
+        else:
+            if flags.pretrain_script:
+                wanted = finetune.with_script_of(branch, wanted)
+            configs[name] = finetune.tuned_config(wanted, branch)
+    return configs
+
+
+def _with_capacities(
+    group: dict[str, ModelConfig],
+    start: NewRun,
+    pretrained: Mapping[str, PretrainedBranch],
+    largest: dict[str, list[int]] | None,
+) -> dict[str, ModelConfig]:
+    """Resolve `sel` for the tasks of one descriptor, from the `largest` neighbour counts, if known."""
+    if isinstance(start, InitModel):
+        return group
+    if isinstance(start, Finetune):
+        return {
+            name: finetune.with_new_slots(config, pretrained[name], largest) for name, config in group.items()
+        }
+    resolved, notes = resolve_sel(next(iter(group.values())), largest)
+    for note in notes:
+        log.info(f"{note}.")
+    return {
+        name: config.model_copy(update={"descriptor": resolved.descriptor}) for name, config in group.items()
+    }
 
 
 def _new_models(
     plan: Plan,
     configs: Mapping[str, ModelConfig],
-    parents: Mapping[str, PretrainedBranch],
+    pretrained: Mapping[str, PretrainedBranch],
     data: Mapping[str, TaskData],
 ) -> dict[str, Potential]:
-    for link in plan.links if parents else ():
-        forms = {name: getattr(configs[name], link.part).model_dump() for name in link.levels}
-        if odd := [name for name in forms if forms[name] != forms[next(iter(forms))]]:
-            raise UserError(
-                f"{next(iter(forms))} and {odd[0]} share model.shared_dict.{link.name}, but start from "
-                f"branches whose {link.part} differs. Give them a finetune_head with the same options."
-            )
+    """Make models with random weights and the data's statistics, and give them what is `pretrained`."""
+    if pretrained:
+        _check_shared_parts(plan, configs)
     models = linked_models(configs, plan.links)
     set_statistics(
         (model, data[name].training.statistics_sample(model.config.data_stat_nbatch))
         for name, model in models.items()
     )
-    if parents:
-        finetune.take_weights(models, parents)
-    if "" not in models:
+    if pretrained:
+        finetune.take_weights(models, pretrained)
+    if plan.is_multi_task:
         mark_cases(models)
-    for name, parent in parents.items():
-        if not (parent.goes_on and set(configs[name].type_map) <= set(parent.model.config.type_map)):
+    for name, branch in pretrained.items():
+        knows_all_types = set(configs[name].type_map) <= set(branch.model.config.type_map)
+        if not (branch.goes_on and knows_all_types):
             finetune.adapt_bias(name, models[name], data[name].training)
     return models
 
 
-def settle_capacities(
-    plan: Plan, start: TrainFlags, first: Checkpoint, data: Mapping[str, TaskData], *, may_cut: bool
-) -> Checkpoint:
-    """Warn of a refusal that is to come, or avoid it by training with DeePMD-kit's cut.
-
-    Args:
-        may_cut: Whether a `.pth` is the aim of a new run, whose input leaves `truncate_neighbors` open.
-            It is then turned on unless the input's own `sel` is seen to be too small, which the user can
-            mend. A refusal would otherwise end an unattended loop such as DP-GEN's.
-    """
-    refusals = {}
-    uncertain = []
-    for name, stored in first.branches.items():
-        model = stored.model
-        if model.config.truncate_neighbors:
-            continue
-        counted_all = first.run["tasks"][name]["surveyed"]
-        if not counted_all and not can_widen(model):
-            if start.skip_neighbor_stat:
-                counted_all = glance_at_systems(stored.survey, data[name].training.systems, model.config)
-            if not counted_all:
-                uncertain.append(name)
-        try:
-            if with_room(stored) is not stored:
-                line = f"{describe_overflow(stored)}. dptrain keeps them all, and `freeze` will make room."
-                log.info(of_task(name, line))
-        except CannotWidenError as error:
-            refusals[name] = str(error)
-
-    if may_cut and (start.source is not None if refusals else bool(uncertain)):
-        for name, reason in refusals.items():
-            log.warning(of_task(name, f"{reason}."))
-        log.log(
-            logging.WARNING if refusals else logging.INFO,
-            "After --pt, this run drops any neighbours beyond sel, as DeePMD-kit does, so that the .pth will "
-            "be the model that was trained. model.truncate_neighbors: false would keep them.",
-        )
-        return _with_cut_lists(plan, first)
-
-    for name, reason in refusals.items():
-        line = (
-            f"{reason}. So `freeze` will refuse a .pth or .pb. If you need one, set "
-            "model.truncate_neighbors: true, or train a new model with a larger sel."
-        )
-        log.warning(of_task(name, line))
-    if set(uncertain) - refusals.keys():
-        log.log(
-            logging.WARNING if start.skip_neighbor_stat else logging.INFO,
-            "The neighbours were not counted in every frame. If training meets more than sel has room for, "
-            "`freeze` will refuse a .pth or .pb; a larger sel or model.truncate_neighbors: true avoids that.",
-        )
-    return first
+def _check_shared_parts(plan: Plan, configs: Mapping[str, ModelConfig]) -> None:
+    """Refuse tasks that share a part, but have inherited different options for it."""
+    for link in plan.links:
+        first = next(iter(link.levels), None)
+        options = {name: getattr(configs[name], link.part).model_dump() for name in link.levels}
+        for name in link.levels:
+            if first is not None and options[name] != options[first]:
+                raise UserError(
+                    f"{first} and {name} share model.shared_dict.{link.name}, but start from "
+                    f"branches whose {link.part} differs. Give them a finetune_head with the same options."
+                )
 
 
-def _with_cut_lists(plan: Plan, first: Checkpoint) -> Checkpoint:
-    configs = {
-        name: replaced(model.config, "truncate_neighbors", True) for name, model in first.models.items()
-    }
-    models = inherited_models(plan, configs, first.models)
-    branches = {name: replace(stored, model=models[name]) for name, stored in first.branches.items()}
-    return replace(first, branches=branches)
+def _origins(plan: Plan, start: NewRun, pretrained: Mapping[str, PretrainedBranch]) -> list[Origin]:
+    if isinstance(start, Fresh):
+        return []
+    if isinstance(start, InitModel):
+        return [start.origin]
+    new_fitting = {name for name, branch in pretrained.items() if not branch.with_fitting}
+    return finetune_origins(start.origin, plan, new_fitting)

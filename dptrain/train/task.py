@@ -1,0 +1,248 @@
+"""A task of a run: its model, loss and data, and the batches that are made for it."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from dptrain.config.input import Input, task_suffix
+from dptrain.data.sampling import BatchGroups, Draw, order_state, resume_order
+from dptrain.data.system import Frame
+from dptrain.errors import UserError
+from dptrain.formats.run_state import TaskState
+from dptrain.graph.build import build_batch
+from dptrain.graph.edges import Edges, find_edges
+from dptrain.graph.graph import Batch
+from dptrain.graph.neighbor_stats import NeighborStats
+from dptrain.graph.structure import Structure, crop
+from dptrain.model.forces import Prediction
+from dptrain.model.potential import Potential
+from dptrain.model.retype import narrowed
+from dptrain.train.datasets import TaskData
+from dptrain.train.loss import Labels, Loss, collate_labels
+
+log = logging.getLogger(__name__)
+
+BatchErrors = dict[str, Tensor]
+"""The errors of a batch, on the device, under the names of the learning curve's columns."""
+MeanErrors = dict[str, float]
+"""The same errors as numbers, averaged over some batches."""
+
+
+class LabelledBatch(NamedTuple):
+    """A batch as tensors, with its labels.
+
+    Attributes:
+        task: The task that is to learn from it.
+        inputs: What the task's model is given.
+        counts: For each term of the loss, how many frames or atoms count in it.
+        neighbor_stats: Those of its frames, if they were asked for.
+    """
+
+    task: "Task"
+    inputs: Batch
+    labels: Labels
+    frames: Sequence[Frame]
+    counts: list[float]
+    neighbor_stats: NeighborStats | None
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether any frame counts in any term of the loss."""
+        return any(self.counts)
+
+    def on_device(self) -> "LabelledBatch":
+        device = self.task.model.device
+        if device.type == "cpu":
+            return self
+        return self._replace(inputs=self.inputs.to(device), labels=self.labels.to(device))
+
+
+@dataclass(frozen=True)
+class ErrorAverages:
+    """Averages each error over the batches that have it. The sums stay on the device until they are read.
+
+    Attributes:
+        sums: The weighted sum of each error, and the sum of its weights.
+    """
+
+    sums: Mapping[str, tuple[Tensor | float, float]] = field(default_factory=dict)
+
+    def including(self, errors: BatchErrors, weight: float = 1.0) -> "ErrorAverages":
+        """Return the averages with one more batch."""
+        sums = dict(self.sums)
+        for name, error in errors.items():
+            total, total_weight = sums.get(name, (0.0, 0.0))
+            sums[name] = (total + weight * error, total_weight + weight)
+        return ErrorAverages(sums)
+
+    def means(self) -> MeanErrors:
+        return {name: float(total) / weight for name, (total, weight) in self.sums.items()}
+
+
+class Task:
+    """A model with its loss and its data. A run has one task for each head.
+
+    Attributes:
+        config: Its input, with the model's capacities resolved.
+        view: The model that computes. It is `model`, or a view of it that has only the types in the data.
+        weights: The weights that are trained.
+        training, validation: The samplers of its data.
+        share: The chance that a step belongs to this task.
+        neighbor_stats: Those of the training frames that have been counted so far.
+        is_fully_counted: Whether those are all the frames.
+        groups: The training batches that have not been drawn yet, those of a step at a time.
+        position: Where the next step is in the training data. Batches that were made ahead do not count.
+        recent_errors: The training errors for the next row of the learning curve.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        config: Input,
+        model: Potential,
+        data: TaskData,
+        *,
+        neighbor_stats: NeighborStats | None = None,
+        types: Sequence[int] | None = None,
+        share: float = 1.0,
+        batches_per_step: int = 1,
+    ) -> None:
+        """Make a task that is at the start of its data.
+
+        Args:
+            types: The types that the data has, in rising order, if the model is to leave out the others.
+            batches_per_step: How many batches all ranks together take in a step.
+        """
+        self.name = name
+        self.config = config
+        self.model = model
+        self.view = model if types is None else narrowed(model, types)
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        if not self.weights:
+            raise UserError(
+                "There is nothing to train: trainable is false for the descriptor and the fitting net."
+            )
+        self.loss = Loss(config.loss)
+        self.training = data.training
+        self.validation = data.validation
+        self.share = share
+        self.neighbor_stats = neighbor_stats or NeighborStats()
+        self.recent_errors = ErrorAverages()
+        self.groups = BatchGroups(self.training, batches_per_step)
+        self.position = self.groups.position()
+        self.is_fully_counted = False
+        self._types = None if types is None else np.array(types)
+        self._batches_per_step = batches_per_step
+        self._data_digest = data.digest
+        self._n_steps = 0
+
+    def read_batches(self, draws: Sequence[Draw]) -> list[LabelledBatch]:
+        """Read training batches, and count their neighbours unless every frame has been counted."""
+        return [self.make_batch(draw.read(), count_neighbors=not self.is_fully_counted) for draw in draws]
+
+    def make_batch(self, frames: Sequence[Frame], *, count_neighbors: bool = False) -> LabelledBatch:
+        """Make a batch on the host. This reads no weight, so any thread may call it."""
+        config = self.model.config
+        structures = [frame.structure for frame in frames]
+        found = [find_edges(structure, self.view.graph_spec.rcut) for structure in structures]
+        stats = None
+        if count_neighbors:
+            stats = NeighborStats()
+            for structure, edges in zip(structures, found, strict=True):
+                stats.add(structure, config.descriptor.neighbor_lists(), len(config.type_map), edges)
+        labels = collate_labels(frames, config.atom_exclude_types)
+        inputs = self._inputs(structures, found)
+        return LabelledBatch(self, inputs, labels, frames, self.loss.counts(labels), stats)
+
+    def cropped_inputs(self, frames: Sequence[Frame], n_atoms: int) -> Batch:
+        """Return the model's inputs for about `n_atoms` atoms of these frames, on the device."""
+        structures = crop([frame.structure for frame in frames], n_atoms)
+        return self._inputs(structures).to(self.model.device)
+
+    def loss_and_errors(
+        self, prediction: Prediction, batch: LabelledBatch, lr: float, shares: Sequence[float] | None = None
+    ) -> tuple[Tensor, BatchErrors]:
+        """Compare a prediction with the batch's labels, under the prefactors that go with this `lr`.
+
+        Args:
+            shares: For a batch that is part of a larger one, its share of each term's count.
+        """
+        decay = lr / self.config.learning_rate.start_lr
+        return self.loss(prediction, batch.labels, batch.inputs, decay, shares)
+
+    def record_step(self, batches: Sequence[LabelledBatch], errors: BatchErrors) -> None:
+        """Note the neighbour counts and the errors of a training step."""
+        for batch in batches:
+            if batch.neighbor_stats is not None:
+                self.neighbor_stats.merge(batch.neighbor_stats)
+        earlier = self.recent_errors if self.config.training.disp_avg else ErrorAverages()
+        self.recent_errors = earlier.including(errors)
+
+    def pop_recent_errors(self) -> MeanErrors:
+        """Return the training errors for a row of the learning curve, and begin those of the next row."""
+        means = self.recent_errors.means()
+        self.recent_errors = ErrorAverages()
+        return means
+
+    def validate(self, predict: Callable[[LabelledBatch], Prediction], lr: float) -> MeanErrors | None:
+        """Return the errors of the next few validation batches, or None if there is no such data."""
+        options = self.config.training.validation_data
+        if self.validation is None or options is None:
+            return None
+        averages = ErrorAverages()
+        for _ in range(options.numb_btch):
+            frames = self.validation.next_batch()
+            batch = self.make_batch(frames).on_device()
+            if batch.has_labels:
+                _, errors = self.loss_and_errors(predict(batch), batch, lr)
+                mean_atoms = sum(len(frame.structure.atype) for frame in frames) / len(frames)
+                averages = averages.including(errors, weight=mean_atoms)
+        return averages.means()
+
+    def state_dict(self) -> TaskState:
+        """Return the task's state. Only the main rank knows the place in the validation data."""
+        sums = self.recent_errors.sums
+        return TaskState(
+            input=stored_input(self.config),
+            data=self._data_digest,
+            surveyed=self.is_fully_counted,
+            n_steps=self._n_steps,
+            training_order=order_state(self.training, self.position),
+            validation_order={} if self.validation is None else self.validation.state_dict(),
+            recent_errors={name: (float(total), weight) for name, (total, weight) in sums.items()},
+        )
+
+    def load_state_dict(self, state: TaskState) -> None:
+        self._data_digest = state["data"]
+        self.is_fully_counted = state["surveyed"]
+        self._n_steps = state["n_steps"]
+        self.recent_errors = ErrorAverages(state["recent_errors"])
+        self.groups, is_same_order = resume_order(
+            self.training, state["training_order"], self._batches_per_step
+        )
+        self.position = self.groups.position()
+        if not is_same_order:
+            whose = task_suffix(self.name)
+            log.info(f"The training data{whose} or its batch sizes have changed, so its order starts afresh.")
+        if self.validation is not None:
+            self.validation.load_state_dict(state["validation_order"])
+
+    def _inputs(self, structures: Sequence[Structure], found: Sequence[Edges] | None = None) -> Batch:
+        renumbered = [self._with_types_of_view(structure) for structure in structures]
+        return build_batch(renumbered, self.view.graph_spec, found=found)
+
+    def _with_types_of_view(self, structure: Structure) -> Structure:
+        if self._types is None:
+            return structure
+        if not np.isin(structure.atype, self._types).all():
+            raise UserError(f"{structure.origin} has an element that the data lacked when this job began.")
+        return replace(structure, atype=np.searchsorted(self._types, structure.atype))
+
+
+def stored_input(config: Input) -> dict[str, Any]:
+    """Return a task's input as its state holds it. The model's section is stored with the weights."""
+    return config.model_dump(mode="json", exclude={"model"})
