@@ -3,6 +3,7 @@
 import os
 import subprocess
 from functools import cache
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -25,19 +26,29 @@ from dptrain.model.potential import Potential
 THRESHOLD = 0.4
 SILUT = f"silut:{THRESHOLD}"
 
-# Model, activation, threads, and whether the embedding is tabulated. Inductor writes other code for one
-# thread than for several.
+
+class Case(NamedTuple):
+    model: str
+    activation: str
+    threads: int  # Inductor writes other code for one thread than for several
+    tabulated: bool = False
+
+
 CASES = [
-    ("se_e2_a", "tanh", 2, False),
-    ("se_e2_a_one_side", "silu", 1, True),
-    ("dpa1_attention", SILUT, 2, False),
-    ("dpa1_plain", "silu", 1, False),
-    ("dpa2", "tanh", 2, True),
-    ("dpa3_dynamic", SILUT, 2, False),
+    Case("se_e2_a", "tanh", threads=2),
+    Case("se_e2_a_one_side", "silu", threads=1, tabulated=True),
+    Case("dpa1_attention", SILUT, threads=2),
+    Case("dpa1_plain", "silu", threads=1),
+    Case("dpa2", "tanh", threads=2, tabulated=True),
+    Case("dpa3_dynamic", SILUT, threads=2),
 ]
 if os.environ.get("DPTRAIN_TEST_ALL"):  # each takes minutes to compile
-    CASES += [("dpa2_plain", "silu", 1, False), ("dpa3", "silu", 1, False)]
-    CASES += [("se_e2_r", "tanh", 1, False), ("se_e2_r", "silu", 2, True)]
+    CASES += [
+        Case("dpa2_plain", "silu", threads=1),
+        Case("dpa3", "silu", threads=1),
+        Case("se_e2_r", "tanh", threads=1),
+        Case("se_e2_r", "silu", threads=2, tabulated=True),
+    ]
 SHARES_FIRST = pytest.mark.xdist_group("first case")  # in one process, so that it is compiled once
 
 
@@ -49,17 +60,18 @@ def _restore_threads():
 
 
 @cache
-def _compile(name, activation, threads, tabulated):
-    return CompiledForceField(random_model(name, activation=activation), training=True, tabulated=tabulated)
+def _compile(case):
+    model = random_model(case.model, activation=case.activation)
+    return CompiledForceField(model, training=True, tabulated=case.tabulated)
 
 
 def compiled_case(case):
-    torch.set_num_threads(case[2])
-    return _compile(*case)
+    torch.set_num_threads(case.threads)
+    return _compile(case)
 
 
 def results(run, model, batch):
-    """Outputs, and the gradient of a force and virial loss for each weight; None where there is none."""
+    """Return the outputs, and for each weight the gradient of a force and virial loss, or None."""
     out = collect(run(batch.graph), batch)
     generator = torch.Generator().manual_seed(0)
     loss = sum(
@@ -88,31 +100,30 @@ def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
     batches = [build_batch(structures, compiled.model.graph_spec) for structures in awkward_batches()]
     if compiled.tabulated:
         batches = [
-            each._replace(graph=each.graph.with_table(16 + 8 * n, 0.8)) for n, each in enumerate(batches)
+            batch._replace(graph=batch.graph.with_table(16 + 8 * number, 0.8))
+            for number, batch in enumerate(batches)
         ]
     for name in compiled.model.graph_spec.neighbor_lists:
-        lists = [each.graph.neighbor_lists[name] for each in batches]
-        rows, widths = zip(
-            *(
-                (len(each.live), each.live.shape[1] if each.first is None else len(each.first))
-                for each in lists
-            ),
-            strict=True,
-        )
-        assert len(set(rows)) > 3 and len(set(widths)) > 2
+        lists = [batch.graph.neighbor_lists[name] for batch in batches]
+        heights = {len(rows.live) for rows in lists}
+        widths = {rows.live.shape[1] if rows.first is None else len(rows.first) for rows in lists}
+        assert len(heights) > 3 and len(widths) > 2
 
     expected = [assert_same_results(compiled, batch) for batch in batches]
     assert compiled.compilations == 1
     assert expected[0]["force"].abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case[1] == SILUT], ids=lambda case: case[0])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.activation == SILUT], ids=lambda case: case.model
+)
 def test_silut_is_tried_on_both_sides_of_its_threshold(case, monkeypatch):
-    seen, original = [], activations.silut
+    seen = []
+    original = activations.silut
     monkeypatch.setattr(
         activations, "silut", lambda x, **keys: seen.append(x.flatten()) or original(x, **keys)
     )
-    model = random_model(case[0], activation=SILUT)
+    model = random_model(case.model, activation=SILUT)
     model.descriptor(build_batch(awkward_batches()[0], model.graph_spec).graph)
     assert 0.1 < (torch.cat(seen) > THRESHOLD).double().mean() < 0.9
 
@@ -151,7 +162,7 @@ def test_the_graph_follows_the_models_own_tensors():
 @SHARES_FIRST
 def test_a_later_start_loads_the_program_and_a_damaged_one_is_made_again(monkeypatch):
     compiled_case(CASES[0])
-    other_weights = random_model(CASES[0][0], activation=CASES[0][1])
+    other_weights = random_model(CASES[0].model, activation=CASES[0].activation)
     with torch.no_grad():
         next(other_weights.parameters()).mul_(1.5)
     with monkeypatch.context() as patch:
@@ -186,7 +197,8 @@ def test_what_changes_a_program_changes_its_name():
 
 
 def test_a_program_refuses_sizes_that_it_was_not_made_for():
-    inputs, varying = [torch.ones(5), torch.ones(5)], [(0,), (0,)]
+    inputs = [torch.ones(5), torch.ones(5)]
+    varying = [(0,), (0,)]
     traced = internals.trace_symbolically(lambda x, y: (x + y,), inputs, varying, {})
     program = internals.Program.compile(traced, inputs, varying, {}, {})
     assert program.accepts([torch.ones(9), torch.ones(9)])
@@ -194,7 +206,8 @@ def test_a_program_refuses_sizes_that_it_was_not_made_for():
 
 
 def test_a_program_without_the_cpp_wrapper_is_loaded_without_a_compiler(monkeypatch):
-    inputs, varying = [torch.ones(5)], [(0,)]
+    inputs = [torch.ones(5)]
+    varying = [(0,)]
     options = dict(DEFAULT_OPTIONS)
     traced = internals.trace_symbolically(lambda x: (x.exp() + 1,), inputs, varying, {})
     stored = internals.Program.compile(traced, inputs, varying, options, {}).to_files()
@@ -268,7 +281,9 @@ def test_options_reach_inductor_and_are_not_changed(monkeypatch):
         seen.update(internals.inductor_options())
         raise RuntimeError("no compiling here")
 
-    seen, options, defaults = {}, {"max_fusion_size": 16}, dict(DEFAULT_OPTIONS)
+    seen = {}
+    options = {"max_fusion_size": 16}
+    defaults = dict(DEFAULT_OPTIONS)
     monkeypatch.setattr(internals, "standalone_compile", fail)
     with pytest.raises(CompileError, match="no compiling here"):
         CompiledForceField(random_model("dpa1_concat"), training=True, options=options)

@@ -42,7 +42,9 @@ def variants(tmp_path, monkeypatch):
 @pytest.fixture
 def fail_guard(monkeypatch):
     """Return a function after which the program that was used last refuses every batch."""
-    accepts, used, refusing = internals.Program.accepts, [], []
+    accepts = internals.Program.accepts
+    used = []
+    refusing = []
 
     def guard(program, inputs):
         used.append(program)
@@ -117,7 +119,8 @@ def test_without_a_sound_program_the_steps_so_far_are_saved(
 
 def test_a_program_that_was_checked_only_on_lone_atoms_is_checked_again(fail_guard, monkeypatch):
     compiled = CompiledForceField(random_model("se_e2_r", **TINY), training=True)
-    cell, _, _, apart, *_ = (build_batch(each, compiled.model.graph_spec).graph for each in awkward_batches())
+    spec = compiled.model.graph_spec
+    cell, _, _, apart, *_ = (build_batch(structures, spec).graph for structures in awkward_batches())
     compiled(cell)
     fail_guard()
     monkeypatch.setattr(CompiledForceField, "_compile", compile_wrongly)
