@@ -56,7 +56,9 @@ def expected_errors(model, frames):
                 divisor = 1 if name == "force" else len(atype)
                 misses[name].extend((np.ravel(getattr(output, name)) - label.ravel()) / divisor)
     return [
-        value for each in misses.values() for value in (np.abs(each).mean(), np.mean(np.square(each)) ** 0.5)
+        value
+        for errors in misses.values()
+        for value in (np.abs(errors).mean(), np.mean(np.square(errors)) ** 0.5)
     ]
 
 

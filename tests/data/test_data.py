@@ -14,8 +14,6 @@ from dptrain.data.find import find_systems
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
 
-REPOSITORY = ROOT
-SHARED = REPOSITORY.parent / "shared" / "data"
 WATER = Needs(["O", "H"])
 ATYPE = [1, 0, 1, 1]  # not sorted by type, so a reader that sorts atoms is caught
 
@@ -173,7 +171,8 @@ def test_frames_are_copies(folder: Path) -> None:
 
 
 def test_sets_may_differ_in_their_labels(tmp_path: Path) -> None:
-    coord, force = ARRAYS["coord"], ARRAYS["force"]
+    coord = ARRAYS["coord"]
+    force = ARRAYS["force"]
     write_system(tmp_path, atype=ATYPE, coord=coord[2:], set_name="set.001", energy=[2, 3, 4])
     write_system(tmp_path, atype=ATYPE, coord=coord[:2], energy=[0, 1], force=force[:2])
     system = open_one(tmp_path)
@@ -194,7 +193,8 @@ def test_one_frame_of_one_atom_keeps_its_axes(tmp_path: Path) -> None:
 
 
 def test_parameters_are_read_only_for_a_model_that_takes_them(folder: Path) -> None:
-    fparam, aparam = np.arange(15.0).reshape(5, 3), np.arange(40.0).reshape(5, 4, 2)
+    fparam = np.arange(15.0).reshape(5, 3)
+    aparam = np.arange(40.0).reshape(5, 4, 2)
     save("fparam", fparam)(folder)
     save("aparam", aparam.reshape(5, 8))(folder)
     assert open_one(folder).frames([1])[0].structure.fparam is None
@@ -285,20 +285,8 @@ def test_no_file_stays_open(folder: Path) -> None:
 
 @pytest.mark.parametrize("split", ["train", "valid"])
 def test_the_example_has_clusters_and_cells_with_virials(split: str) -> None:
-    systems = find_systems([str(REPOSITORY / "examples/water/data" / split)], WATER)
+    systems = find_systems([str(ROOT / "examples/water/data" / split)], WATER)
     assert {system.periodic for system in systems} == {False, True}
     for system in systems:
         labels = ["energy", "force", "virial"] if system.periodic else ["energy", "force"]
         assert system.label_counts == dict.fromkeys(labels, system.n_frames)
-
-
-@pytest.mark.skipif(not SHARED.is_dir(), reason="DeePMD-kit's sample data is absent")
-def test_deepmd_kit_data_is_read() -> None:
-    systems = find_systems([str(SHARED / "water"), str(SHARED / "nopbc")], Needs(["O", "H", "C"]))
-    assert [system.n_atoms for system in systems] == [192, 192, 192, 192, 7, 10, 8]
-    assert sum(system.n_frames for system in systems) == 400 + 2062
-    (frame,) = systems[4].frames([0])
-    assert np.bincount(frame.structure.atype).tolist() == [2, 4, 1]  # the folder is C1H4O2
-
-    heated = find_systems([str(SHARED / "fparam")], Needs(["A"], numb_fparam=1, numb_aparam=1))
-    assert sum(system.n_frames for system in heated) == 600

@@ -32,7 +32,7 @@ def write(files):
 
 def frames_of(path, patterns=None):
     """The number of frames that each file gives."""
-    return {each.name: each.n_frames for each in find_systems([path], Needs(TYPE_MAP), patterns)}
+    return {system.name: system.n_frames for system in find_systems([path], Needs(TYPE_MAP), patterns)}
 
 
 def log_of(path):

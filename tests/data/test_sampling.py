@@ -21,7 +21,8 @@ def systems(tmp_path_factory: pytest.TempPathFactory) -> list[System]:
     """Three systems in which frame f of system s has the energy 100 s + f."""
     root = tmp_path_factory.mktemp("data")
     for number, (n_atoms, n_frames) in enumerate([(3, 10), (10, 7), (40, 3)]):
-        coord, energy = np.zeros((n_frames, n_atoms, 3)), 100 * number + np.arange(n_frames)
+        coord = np.zeros((n_frames, n_atoms, 3))
+        energy = 100 * number + np.arange(n_frames)
         write_system(root / f"s{number}", atype=[0] * n_atoms, coord=coord, energy=energy)
     return find_systems([str(root)], Needs(["H"]))
 
@@ -146,7 +147,8 @@ def test_pooled_batches_are_full_and_take_each_frame_once_in_a_pass(systems, rul
     def cost(frames: list[int]) -> int:
         return sum(1 if rule == "mixed" else [3, 10, 40][frame // 100] for frame in frames)
 
-    sampler, passes = Sampler(systems, f"{rule}:{limit}", seed=0), []
+    sampler = Sampler(systems, f"{rule}:{limit}", seed=0)
+    passes = []
     for _ in range(5):
         batches: list[list[int]] = []
         while sum(map(len, batches)) < 20:

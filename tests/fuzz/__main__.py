@@ -16,7 +16,9 @@ from tempfile import TemporaryDirectory
 from dptrain.errors import UserError
 
 CPU_SECONDS = 10
-ADDRESS_SPACE, RESIDENT = 2**31, 2**29  # beyond what the process starts with
+# Beyond what the process starts with.
+ADDRESS_SPACE = 2**31
+RESIDENT = 2**29
 LONGEST_LINE = 1000
 
 
@@ -64,8 +66,9 @@ def outcomes(target, seeds):
 
 
 def main(count, *names):
-    """`count` may also be FIRST:STOP. The status is 1 after any fault."""
-    seeds, failed = range(*map(int, count.split(":"))), False
+    """Run the fuzzers on `count` seeds, or on those of FIRST:STOP. The status is 1 after any fault."""
+    seeds = range(*map(int, count.split(":")))
+    failed = False
     for name in names:
         module, function = name.split(".")
         results = outcomes(getattr(import_module(f"fuzz.{module}"), function), seeds)

@@ -20,7 +20,9 @@ from dptrain.data.sample import examples_in
 from dptrain.data.system import Needs
 from fuzz import mutations
 
-ELEMENTS, ATYPE, FRAMES = ["O", "H"], np.array([1, 0, 1, 1, 0]), 4
+ELEMENTS = ["O", "H"]
+ATYPE = np.array([1, 0, 1, 1, 0])
+FRAMES = 4
 _rng = np.random.default_rng(0)
 ARRAYS = {
     "coord": _rng.normal(size=(FRAMES, 15)),
@@ -38,8 +40,8 @@ def read(path):
     """Each frame, in the order of the file, as its elements and flat arrays."""
     systems = find_systems([str(path)], Needs(ELEMENTS))
     list(examples_in(systems))
-    frames = sorted((frame for each in systems for frame in each.all_frames()), key=lambda f: f.source)
-    assert sum(each.sizes().sum() for each in systems) == sum(len(f.structure.atype) for f in frames)
+    frames = sorted((frame for system in systems for frame in system.all_frames()), key=lambda f: f.source)
+    assert sum(system.sizes().sum() for system in systems) == sum(len(f.structure.atype) for f in frames)
     return [
         {"elements": [ELEMENTS[kind] for kind in frame.structure.atype], "coord": frame.structure.coord}
         | ({} if frame.structure.box is None else {"box": frame.structure.box})
@@ -108,8 +110,11 @@ def npy(rng, folder):
         path.write_bytes(b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text + array.tobytes())
     else:
         path.write_bytes(mutations.of_bytes(rng, path.read_bytes()))
-    frames, sets = read(folder), sorted(folder.glob("set.*"))
-    assert_same(frames, [frame for each in sets for frame in on_disk(folder, load_whole, each.iterdir())])
+    frames = read(folder)
+    sets = sorted(folder.glob("set.*"))
+    assert_same(
+        frames, [frame for frame_set in sets for frame in on_disk(folder, load_whole, frame_set.iterdir())]
+    )
 
 
 def raw(rng, folder):
@@ -134,7 +139,8 @@ def change_hdf5(rng, path, of_bytes):
 def _hdf5(rng, folder, of_bytes):
     path = folder / "data.hdf5"
     with h5py.File(path, "w") as file:
-        file["a/type.raw"], file["a/type_map.raw"] = ATYPE, np.array(ELEMENTS, "S")
+        file["a/type.raw"] = ATYPE
+        file["a/type_map.raw"] = np.array(ELEMENTS, "S")
         for name, values in (ARRAYS | rng.choice([{}, MIXED])).items():
             file[f"a/set.000/{name}.npy"] = values
     hollow = change_hdf5(rng, path, of_bytes)
@@ -150,7 +156,8 @@ def _hdf5(rng, folder, of_bytes):
 
 
 def _packed(rng, folder, of_bytes):
-    path, hollow = folder / "data.hdf5", False
+    path = folder / "data.hdf5"
+    hollow = False
     pack([str(write_system(folder / "a", atype=ATYPE, type_map=ELEMENTS, **ARRAYS))], path, [], {})
     if not of_bytes and rng.random() < 0.3:
         with h5py.File(path, "r+") as file:
@@ -167,8 +174,10 @@ def _packed(rng, folder, of_bytes):
     assert_same(frames, list(frames_of(ATYPE, names, arrays)))
 
 
-hdf5, hdf5_bytes = partial(_hdf5, of_bytes=False), partial(_hdf5, of_bytes=True)
-packed, packed_bytes = partial(_packed, of_bytes=False), partial(_packed, of_bytes=True)
+hdf5 = partial(_hdf5, of_bytes=False)
+hdf5_bytes = partial(_hdf5, of_bytes=True)
+packed = partial(_packed, of_bytes=False)
+packed_bytes = partial(_packed, of_bytes=True)
 LMDB_NAMES = {"coords": "coord", "cells": "box", "energies": "energy", "forces": "force", "virials": "virial"}
 
 
@@ -184,7 +193,8 @@ def _lmdb(rng, folder, of_bytes):
     for row in range(FRAMES):
         arrays = {key: ARRAYS[name][row] for key, name in LMDB_NAMES.items()} | {"atom_types": ATYPE}
         entries[f"{row:012d}"] = {key: encoded(array) for key, array in arrays.items()}
-    key, kind = rng.choice(["__metadata__", "000000000002"]), None if of_bytes else rng.randrange(4)
+    key = rng.choice(["__metadata__", "000000000002"])
+    kind = None if of_bytes else rng.randrange(4)
     if kind:
         mutations.of_tree(rng, entries[key])
     path = folder / "data.lmdb"
@@ -194,7 +204,8 @@ def _lmdb(rng, folder, of_bytes):
             into.put(name.encode(), mutations.of_bytes(rng, content) if (name, kind) == (key, 0) else content)
     if of_bytes:
         path.write_bytes(mutations.of_bytes(rng, path.read_bytes()))
-    frames, expected = read(path), []
+    frames = read(path)
+    expected = []
     (twin := folder / "twin").write_bytes(path.read_bytes())  # a process may open a database only once
     with lmdb.open(str(twin), subdir=False, readonly=True, lock=False) as db, db.begin() as stored:
         names = msgpack.unpackb(stored.get(b"__metadata__")).get("type_map") or ELEMENTS
@@ -209,7 +220,8 @@ def _lmdb(rng, folder, of_bytes):
     assert_same(frames, expected)
 
 
-lmdb_entries, lmdb_bytes = partial(_lmdb, of_bytes=False), partial(_lmdb, of_bytes=True)
+lmdb_entries = partial(_lmdb, of_bytes=False)
+lmdb_bytes = partial(_lmdb, of_bytes=True)
 
 
 def written_by_ase(kind):
@@ -224,7 +236,8 @@ def written_by_ase(kind):
     return buffer.getvalue()
 
 
-XYZ, TRAJ = written_by_ase("extxyz"), written_by_ase("traj")
+XYZ = written_by_ase("extxyz")
+TRAJ = written_by_ase("traj")
 
 
 def assert_as_ase_reads(frames, images):
@@ -249,7 +262,7 @@ def xyz(rng, folder):
     frames = read(path)
     lines = [line for line in path.read_text("utf-8-sig", "replace").split("\n") if line.strip()]
     for frame, keys in zip(frames, lines[1::7], strict=False):
-        assert "energy" in frame or not any(f" energy={each} " in keys for each in ARRAYS["energy"]), keys
+        assert "energy" in frame or not any(f" energy={energy} " in keys for energy in ARRAYS["energy"]), keys
     try:
         images = ase.io.read(io.StringIO("\n".join(lines)), ":", "extxyz")
     except Exception:  # dptrain reads more spellings than ASE; every number must still be one of the text

@@ -75,9 +75,12 @@ def plan_or_none(path):
 
 def assert_honoured(tree, plan):
     kept = plan.common.model_dump(mode="json")
-    for path in mutations.paths(tree) if "" in plan.tasks else ():
+    if "" not in plan.tasks:
+        return
+    for path in mutations.paths(tree):
         with suppress(LookupError, TypeError):  # an alias, or a key without effect
-            given, read = mutations.at_path(tree, path), mutations.at_path(kept, path)
+            given = mutations.at_path(tree, path)
+            read = mutations.at_path(kept, path)
             if isinstance(given, int | float) and path[-1] != "decay_rate":  # which may become stop_lr
                 assert read in (given, float(given)), (path, given, read)
 
@@ -102,9 +105,11 @@ def json_text(rng, folder):
 
 
 def yaml_text(rng, folder):
-    text, path = yaml.safe_dump(sample(rng), default_flow_style=rng.choice([None, False])), folder / "in.yaml"
+    text = yaml.safe_dump(sample(rng), default_flow_style=rng.choice([None, False]))
+    path = folder / "in.yaml"
     if rng.random() < 0.03:  # aliases that stand for far more than the file holds
-        leaf, width = rng.choice(["1", "x" * 50_000]), rng.choice([2, 10, 300])
+        leaf = rng.choice(["1", "x" * 50_000])
+        width = rng.choice([2, 10, 300])
         levels = [f"_{n + 1}: &a{n + 1} [{f'*a{n}, ' * width}]" for n in range(rng.choice([2, 5, 25]))]
         path.write_text("\n".join([f"_0: &a0 {leaf}", *levels, text, f"other: *a{len(levels)}"]))
     else:

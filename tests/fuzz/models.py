@@ -26,8 +26,9 @@ SECTIONS |= {f"{name}_args": name for name in ("repinit", "repformer", "repflow"
 
 
 def energies(stored):
-    """Those of each atom of a cluster with all the types, or None if the cluster does not suit the model."""
-    model, rng = stored.model, np.random.default_rng(0)
+    """Return the atomic energies of a cluster of all types, or None if it does not suit the model."""
+    model = stored.model
+    rng = np.random.default_rng(0)
     structure = Structure(rng.uniform(0, 3, (6, 3)), np.arange(6) % len(model.config.type_map))
     try:
         graph = build_batch([structure], model.graph_spec).graph
@@ -61,7 +62,8 @@ with TemporaryDirectory() as _folder:
 
 
 def sample(rng, folder):
-    source, path = rng.choice([*THEIRS, CHECKPOINT]), folder / "model.dp"
+    source = rng.choice([*THEIRS, CHECKPOINT])
+    path = folder / "model.dp"
     path.write_bytes(OURS if source == CHECKPOINT else source.read_bytes())
     return path, BEFORE[source]
 
@@ -105,15 +107,17 @@ def dp_arrays(rng, folder):
 
 def dp_bytes(rng, folder):
     """DeePMD-kit's files have no checksums."""
-    source, path = rng.choice(THEIRS[:2]), folder / "model.dp"
+    source = rng.choice(THEIRS[:2])
+    path = folder / "model.dp"
     path.write_bytes(mutations.of_bytes(rng, source.read_bytes()))
     if not same(energies(opened(path)), BEFORE[source]):
-        (tree, arrays), (old_tree, old_arrays) = content(path), content(source)
+        tree, arrays = content(path)
+        old_tree, old_arrays = content(source)
         assert tree != old_tree or any(not np.array_equal(arrays[k], old_arrays[k]) for k in arrays)
 
 
 def own_dp_bytes(rng, folder):
-    """In ours, only the options have none."""
+    """Damage a .dp file of ours, in which only the options have no checksum."""
     (path := folder / "model.dp").write_bytes(mutations.of_bytes(rng, OURS))
     assert same(energies(opened(path)), BEFORE[CHECKPOINT]) or content(path)[0] != OUR_TREE
 
@@ -121,7 +125,9 @@ def own_dp_bytes(rng, folder):
 def checkpoint(rng, folder):
     path = Path(shutil.copy(CHECKPOINT, folder))
     if rng.random() < 0.5:
-        stored, start = path.read_bytes(), rng.choice([0, -6000])  # the archive's directory is at its end
+        # The archive's directory is at its end.
+        stored = path.read_bytes()
+        start = rng.choice([0, -6000])
         path.write_bytes(stored[:start] + mutations.of_bytes(rng, stored[start:]))
         assert same(energies(opened(path)), BEFORE[CHECKPOINT])
     else:

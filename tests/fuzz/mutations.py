@@ -18,7 +18,8 @@ def of_bytes(rng, content):
     filled = np.flatnonzero(np.frombuffer(bytes(content), np.uint8))
     for _ in range(rng.choice([1, 1, 1, 3])):
         at = int(rng.choice(filled[: rng.choice([130, None, None])])) + rng.choice([0, 0, 1, 3])
-        at, length = min(at, len(content) - 1), rng.choice([1, 2, 8, 64])
+        at = min(at, len(content) - 1)
+        length = rng.choice([1, 2, 8, 64])
         match rng.randrange(9) if content else None:
             case 0 | 1 | 2:
                 content[at] ^= 1 << rng.randrange(8)
@@ -59,7 +60,10 @@ def of_text(rng, text, words=()):
 
 
 def paths(tree, path=()):
-    for key in tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ():
+    if not isinstance(tree, dict | list):
+        return
+    keys = tree.keys() if isinstance(tree, dict) else range(len(tree))
+    for key in keys:
         yield (*path, key)
         yield from paths(tree[key], (*path, key))
 
@@ -72,9 +76,11 @@ def at_path(tree, path):
 
 def of_tree(rng, tree):
     """Change one entry in place, and return its path."""
-    every, depth = list(paths(tree)), rng.choice([3, 4, 99])
-    path = rng.choice([each for each in every if len(each) <= depth])
-    parent, key = at_path(tree, path[:-1]), path[-1]
+    every = list(paths(tree))
+    depth = rng.choice([3, 4, 99])
+    path = rng.choice([path for path in every if len(path) <= depth])
+    parent = at_path(tree, path[:-1])
+    key = path[-1]
     match rng.randrange(9):
         case 0:
             del parent[key]
@@ -118,7 +124,7 @@ def of_hdf5(rng, path):
     with h5py.File(path, "r+") as file:
         names = []
         file.visit(names.append)
-        name = rng.choice([each for each in names if isinstance(file[each], h5py.Dataset)])
+        name = rng.choice([name for name in names if isinstance(file[name], h5py.Dataset)])
         array = np.asarray(file[name][()])
         del file[name]
         other = path.with_name("other.bin")

@@ -35,12 +35,12 @@ def frame(keys, energy="REF_energy=-1.5", distance=1.0):
 
 
 def read(name="a.xyz"):
-    return [each for system in find_systems([name], Needs(TYPE_MAP)) for each in system.all_frames()]
+    return [found for system in find_systems([name], Needs(TYPE_MAP)) for found in system.all_frames()]
 
 
-def factors(each):
+def factors(found):
     """The factors of energy, force and virial, with 0 for a label that the frame lacks."""
-    return [each.weights.get(name, 1) * (name in each.labels) for name in ("energy", "force", "virial")]
+    return [found.weights.get(name, 1) * (name in found.labels) for name in ("energy", "force", "virial")]
 
 
 FACTORS = {
@@ -70,9 +70,9 @@ def test_the_keys_of_gpumd_and_mace_give_factors(way, monkeypatch):
         dptrain_command("pack", "a.xyz", "-o", "a.hdf5")
     frames = read("a.hdf5" if way == "packed" else "a.xyz")
     assert list(map(factors, frames)) == list(FACTORS.values())
-    for each in frames:
-        if "virial" in each.labels:
-            np.testing.assert_allclose(each.labels["virial"], np.diag([1, 2, 3]))
+    for found in frames:
+        if "virial" in found.labels:
+            np.testing.assert_allclose(found.labels["virial"], np.diag([1, 2, 3]))
 
 
 @pytest.mark.parametrize(
@@ -110,10 +110,10 @@ FRAMES = [
 
 def evaluate(loss, frames, shares=None):
     """The loss and errors of predictions that are all zero."""
-    n_atoms = sum(len(each.structure.atype) for each in frames)
+    n_atoms = sum(len(found.structure.atype) for found in frames)
     shapes = len(frames), n_atoms, (n_atoms, 3), (len(frames), 3, 3)
     prediction = Prediction(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
-    batch = build_batch([each.structure for each in frames], random_model("se_e2_a").graph_spec)
+    batch = build_batch([found.structure for found in frames], random_model("se_e2_a").graph_spec)
     return loss(prediction, collate_labels(frames, []), batch, 1.0, shares)
 
 
@@ -124,15 +124,15 @@ def test_a_weight_multiplies_its_frames_share_of_a_term_and_no_error(label, opti
         f"{when}_pref_{term}": float(term == label[0]) for when in ("start", "limit") for term in "efv"
     }
     loss = Loss(LossConfig(**prefactors, **options))
-    plain = [replace(each, weights={}) for each in FRAMES]
+    plain = [replace(found, weights={}) for found in FRAMES]
     rows = np.array([4, 6, 5] if label == "force" else [1, 1, 1])
     shares = rows / rows.sum()
-    alone = np.array([evaluate(loss, [each])[0].item() for each in plain])
-    expected = alone * shares * [each.weights.get(label, 1) for each in FRAMES]
+    alone = np.array([evaluate(loss, [found])[0].item() for found in plain])
+    expected = alone * shares * [found.weights.get(label, 1) for found in FRAMES]
 
     whole, errors = evaluate(loss, FRAMES)
     assert whole.item() == pytest.approx(expected.sum(), rel=1e-12)
-    parts = [evaluate(loss, [each], [share])[0].item() for each, share in zip(FRAMES, shares, strict=True)]
+    parts = [evaluate(loss, [found], [share])[0].item() for found, share in zip(FRAMES, shares, strict=True)]
     np.testing.assert_allclose(parts, expected, rtol=1e-12)
     del errors["rmse"]  # which is the root of the loss
     ((name, error),) = errors.items()

@@ -1,4 +1,4 @@
-"""The loss and the schedule, against their formulas written out in NumPy."""
+"""The terms of the loss, against their formulas written out in NumPy."""
 
 import numpy as np
 import pytest
@@ -6,17 +6,18 @@ import torch
 from models import random_model, random_structure
 
 from dptrain.config.loss import LossConfig
-from dptrain.config.optimizer import LearningRateConfig
 from dptrain.data.system import Frame
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import Prediction
 from dptrain.train.loss import Loss, collate_labels
-from dptrain.train.optim import Schedule
 
 RNG = np.random.default_rng(0)
 STRUCTURES = [random_structure(4, periodic=True), random_structure(6, periodic=True, seed=1)]
 N = np.array([4, 6])
-E, F, W, AE = RNG.normal(size=2), RNG.normal(size=(10, 3)), RNG.normal(size=(2, 3, 3)), RNG.normal(size=10)
+E = RNG.normal(size=2)
+F = RNG.normal(size=(10, 3))
+W = RNG.normal(size=(2, 3, 3))
+AE = RNG.normal(size=10)
 PREF = RNG.uniform(size=10)
 PREDICTED_AE = 0.1 * np.arange(10)
 
@@ -36,14 +37,14 @@ def frames(without=()):
         for k, own in enumerate(atoms)
     ]
     labels[1] = {name: value for name, value in labels[1].items() if name not in without}
-    return [Frame(*each) for each in zip(STRUCTURES, labels, strict=True)]
+    return [Frame(*pair) for pair in zip(STRUCTURES, labels, strict=True)]
 
 
 def evaluate(term, *, without=(), excluded=(), **options):
     """A term's value, given that its weight a quarter of the way down from 5 to 1 is 2."""
     prefactors = {f"{when}_pref_{name}": 0.0 for when in ("start", "limit") for name in "ef"}
     prefactors |= {f"start_pref_{term}": 5.0, f"limit_pref_{term}": 1.0}
-    zeros = [torch.zeros(each.shape, dtype=torch.float64) for each in (E, F, W)]
+    zeros = [torch.zeros(label.shape, dtype=torch.float64) for label in (E, F, W)]
     prediction = Prediction(zeros[0], torch.from_numpy(PREDICTED_AE), *zeros[1:])
     batch = build_batch(STRUCTURES, random_model("se_e2_a").graph_spec)
     labels = collate_labels(frames(without), excluded)
@@ -55,7 +56,8 @@ def huber(x, delta):
     return np.where(np.abs(x) <= delta, x**2 / 2, delta * (np.abs(x) - delta / 2))
 
 
-LENGTHS, PER_ATOM = np.linalg.norm(F, axis=1), N[:, None, None]
+LENGTHS = np.linalg.norm(F, axis=1)
+PER_ATOM = N[:, None, None]
 WEIGHTED_SUMS = np.add.reduceat(PREF * PREDICTED_AE, [0, 4])
 HUBER = {"use_huber": True, "huber_delta": [0.03, 0.7, 0.1]}
 
@@ -95,7 +97,7 @@ def test_terms_follow_their_formulas(term, options, values):
 
 
 def test_excluded_types_are_left_out_everywhere():
-    kept = np.concatenate([each.atype for each in STRUCTURES]) != 0
+    kept = np.concatenate([structure.atype for structure in STRUCTURES]) != 0
     assert 2 < kept.sum() < 10
     assert evaluate("f", excluded=[0])[0] == pytest.approx(np.mean(F[kept] ** 2))
     assert evaluate("e", excluded=[0])[0] == pytest.approx(np.mean(E**2 / np.add.reduceat(kept * 1, [0, 4])))
@@ -104,27 +106,3 @@ def test_excluded_types_are_left_out_everywhere():
 def test_reported_errors_are_per_atom():
     value, errors = evaluate("e")
     assert errors == pytest.approx({"rmse_e": np.sqrt(np.mean((E / N) ** 2)), "rmse": np.sqrt(2 * value)})
-
-
-@pytest.mark.parametrize(
-    ("options", "n_steps", "rates"),
-    [
-        ({"decay_steps": 50}, 100, {0: 1, 49: 1, 50: 0.1, 99: 0.1}),
-        ({"decay_steps": 50, "smooth": True}, 100, {25: 0.1**0.5}),
-        ({"decay_steps": 10, "decay_rate": 0.5}, 100, {20: 0.25, 99: 0.01}),
-        ({}, 2000, {99: 1, 100: 0.01**0.05}),
-        ({}, 200, {2: 1, 3: 0.01 ** (3 / 200)}),
-        (
-            {"type": "cosine", "warmup_steps": 20, "warmup_start_factor": 0.2},
-            120,
-            {0: 0.2, 10: 0.6, 20: 1, 70: 0.505},
-        ),
-        ({"type": "cosine", "warmup_ratio": 0.25}, 10, {0: 0, 1: 0.5, 2: 1}),
-        ({"type": "wsd"}, 100, {89: 1, 90: 1, 95: 1 / 50.5}),
-        ({"type": "wsd", "decay_type": "linear", "decay_phase_ratio": 0.4}, 100, {70: 0.7525}),
-        ({"type": "wsd", "decay_type": "cosine", "decay_phase_ratio": 0.3}, 100, {80: 0.7525}),
-    ],
-)
-def test_schedules_follow_their_formulas(options, n_steps, rates):
-    schedule = Schedule(LearningRateConfig(start_lr=2.0, stop_lr_ratio=0.01, **options), n_steps)
-    assert {step: schedule(step) / 2 for step in rates} == pytest.approx(rates)

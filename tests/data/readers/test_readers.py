@@ -17,7 +17,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 from inputs import assert_same_run, dptrain_command, enter, train, whole_input
 from models import TYPE_MAP, random_structure
-from paths import ROOT, STORED
+from paths import STORED
 from systems import write_system
 
 from dptrain.data import find
@@ -28,7 +28,6 @@ from dptrain.data.system import Needs
 from dptrain.errors import UserError
 
 MODEL = STORED / "format-1/se_e2_a_one_side/frozen_model.dp"
-SHARED = ROOT.parent / "shared" / "data"
 ASE_SAMPLES = Path(ase.__file__).parent / "test/testdata/vasp"
 NEEDS = Needs(TYPE_MAP)
 
@@ -41,7 +40,8 @@ def cache(tmp_path, monkeypatch):
 
 def arrays_of(n_atoms, n_frames):
     """Few enough digits that text holds them exactly. The cell is skewed and left-handed."""
-    rng, structure = np.random.default_rng(n_atoms), random_structure(n_atoms, periodic=True, seed=n_atoms)
+    rng = np.random.default_rng(n_atoms)
+    structure = random_structure(n_atoms, periodic=True, seed=n_atoms)
     virial = rng.normal(size=(n_frames, 3, 3))
     arrays = {
         "coord": structure.coord + rng.normal(0, 0.1, (n_frames, n_atoms, 3)) + structure.box[0],
@@ -51,7 +51,9 @@ def arrays_of(n_atoms, n_frames):
         "virial": virial + virial.mT,
     }
     # Sorted by type, as some of dpdata's writers would sort them.
-    return {"atype": np.sort(np.arange(n_atoms) % 3)} | {name: each.round(5) for name, each in arrays.items()}
+    return {"atype": np.sort(np.arange(n_atoms) % 3)} | {
+        name: values.round(5) for name, values in arrays.items()
+    }
 
 
 SYSTEMS = {"a": arrays_of(5, 4), "b": arrays_of(7, 3)}
@@ -148,12 +150,16 @@ def test_every_format_gives_the_same_training(formats, scratch, batch_size):
         assert_same_run(".", "../0")
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="DeePMD-kit's sample data is absent")
-@pytest.mark.parametrize("name", ["water", "nopbc", "fparam", "mixed", "hdf5"])
-def test_deepmd_kit_data_survives_packing(name, tmp_path):
-    needs = Needs(["O", "H", "C", "X"], *[int(name == "fparam")] * 2)
-    dptrain_command("pack", SHARED / name, "-o", tmp_path / "packed.hdf5")
-    for first, second in zip(read(SHARED / name, needs), read(tmp_path / "packed.hdf5", needs), strict=True):
+@pytest.mark.parametrize("name", ["npy", "mixed", "padded", "all.hdf5", "molecules with parameters"])
+def test_deepmd_kit_layouts_survive_packing(formats, name, tmp_path):
+    path = formats / name
+    needs = NEEDS
+    if name == "molecules with parameters":
+        parameters = {"fparam": np.arange(8.0).reshape(4, 2), "aparam": np.arange(60.0).reshape(4, 5, 3)}
+        path = write_system(tmp_path / name, **SYSTEMS["a"] | parameters | {"box": None})
+        needs = Needs(TYPE_MAP, numb_fparam=2, numb_aparam=3)
+    dptrain_command("pack", path, "-o", tmp_path / "packed.hdf5")
+    for first, second in zip(read(path, needs), read(tmp_path / "packed.hdf5", needs), strict=True):
         np.testing.assert_equal(
             vars(first.structure) | {"origin": ""}, vars(second.structure) | {"origin": ""}
         )
@@ -415,7 +421,7 @@ def test_a_large_file_is_parsed_once_and_again_when_it_changes(formats, tmp_path
         assert_original(read(path))
         assert_original(read(formats / "all.lmdb"))
     assert_original(read(edited(formats / "dpdata-b.xyz", path, str)), "b")
-    assert len([each for each in cache.rglob("*") if each.is_file() and not each.suffix]) == 2
+    assert len([path for path in cache.rglob("*") if path.is_file() and not path.suffix]) == 2
 
 
 def test_open_files_are_bounded(formats, tmp_path):

@@ -40,17 +40,17 @@ def read(text=None, name="a.xyz", labels=True, **keys):
     if text is not None:
         Path(name).write_text(text, encoding="utf-8")
     systems = find_systems([name], Needs(["O", "H"], labels=labels), None, keys)
-    return [each for system in systems for each in system.all_frames()]
+    return [found for system in systems for found in system.all_frames()]
 
 
 def assert_whole(frames, count):
     assert len(frames) == count
-    for each in frames:
-        np.testing.assert_array_equal(each.structure.box, CELL)
-        np.testing.assert_array_equal(each.structure.coord, [[0, 0, 0], [1, 0.5, 0]])
-        np.testing.assert_array_equal(each.labels["force"], FORCES)
-        np.testing.assert_allclose(each.labels["virial"], VIRIAL)
-        assert each.labels["energy"] == -1.5 and each.structure.atype.tolist() == [0, 1]
+    for found in frames:
+        np.testing.assert_array_equal(found.structure.box, CELL)
+        np.testing.assert_array_equal(found.structure.coord, [[0, 0, 0], [1, 0.5, 0]])
+        np.testing.assert_array_equal(found.labels["force"], FORCES)
+        np.testing.assert_allclose(found.labels["virial"], VIRIAL)
+        assert found.labels["energy"] == -1.5 and found.structure.atype.tolist() == [0, 1]
 
 
 def advised(text, **keys):
@@ -167,7 +167,7 @@ def test_compressed_files_are_read_up_to_any_damage(suffix, module):
     path.write_bytes(packed + packed[:20])
     with pytest.raises(UserError, match="cut short"):
         read(name=path.name)
-    assert [isinstance(each, UserError) for each in read_xyz(path, labels=True)] == [False, False, True]
+    assert [isinstance(step, UserError) for step in read_xyz(path, labels=True)] == [False, False, True]
 
 
 JOINED = (
@@ -200,7 +200,7 @@ def test_a_stress_of_doubtful_sign_is_never_advised():
     text = frame(f"{VIRIAL_KEY} {OPPOSITE_STRESS_KEY}") + frame(f"energy=1 {OPPOSITE_STRESS_KEY}")
     message, keys = advised(text)
     assert keys == {"virial": "virial"} and "1 frame has only a stress" in message
-    assert ["virial" in each.labels for each in read(text, **keys)] == [True, False]
+    assert ["virial" in found.labels for found in read(text, **keys)] == [True, False]
     output = dptrain_command("init", "a.xyz", "--label-key", "virial=virial")
     assert "1 frame has stress but not virial" in output and "virial,stress" not in output
 
@@ -216,7 +216,7 @@ def test_a_key_that_holds_other_values_does_not_stand_in_for_the_named_one(monke
     monkeypatch.setattr(find, "PARSED_IN_MEMORY", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     frames = read(frame("dft=-1.5 energy=7") + frame("energy=7"), energy="dft")
-    assert [each.labels.get("energy") for each in frames] == [-1.5, None]
+    assert [found.labels.get("energy") for found in frames] == [-1.5, None]
     assert "1 frame has energy but not dft" in dptrain_command("init", "a.xyz", "--label-key", "energy=dft")
 
 
