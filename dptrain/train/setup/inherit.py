@@ -4,11 +4,9 @@ In this module, `wanted` is the `model` section of the input and `stored` is tha
 marks in `config/marks.py` say in which keys the two may differ.
 """
 
-import json
 import logging
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 from operator import attrgetter
-from typing import Any
 
 import torch
 
@@ -26,8 +24,6 @@ from dptrain.model.sharing import linked_models
 
 log = logging.getLogger(__name__)
 
-OF_A_NEW_RUN = FreeOnInitModel
-_MAPPINGS = ("exclude_frames", "label_keys", "compile_options")
 _MAX_LISTED = 10
 # In eV. A smaller move of a bias may be the rounding of float32.
 _NOTABLE_MOVE = 1e-4
@@ -186,13 +182,3 @@ def _report_lone_atoms(model: Potential) -> None:
             f"To give lone atoms the energies in atom_ener, every atom's energy moves by {listed} eV. "
             '"lone_atom_energies": [] in model would keep the stored energies.'
         )
-
-
-def differing_keys(ours: Any, theirs: Any, path: str, ignored: Set[str]) -> Iterator[str]:
-    """A line for each key in which an input differs from a stored one."""
-    if isinstance(ours, dict) and isinstance(theirs, dict) and not path.endswith(_MAPPINGS):
-        for key in ["type"] if ours.get("type") != theirs.get("type") else ours:
-            if key not in ignored:
-                yield from differing_keys(ours[key], theirs.get(key), f"{path}.{key}", ignored)
-    elif ours != theirs:
-        yield f"{path} is {json.dumps(ours)}, but was {json.dumps(theirs)}"
