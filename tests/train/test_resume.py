@@ -315,3 +315,18 @@ def test_a_run_goes_on_without_a_whole_system_but_not_with_its_elements_swapped(
 def test_a_split_of_data_that_is_listed_twice_is_refused(systems):
     config = whole_input([*systems, "data/s5"], validation_fraction=0.2, validation_data=None)
     assert "same data twice" in train(config, status=1)
+
+
+def test_a_new_convention_of_virials_is_named_as_the_cause_of_other_labels(systems):
+    config = whole_input(systems, numb_steps=1)
+    train(config)
+    content = torch.load("model.ckpt-1.pt")
+    task = content["run"]["tasks"][""]
+    task["data"] = task["data"][:64]  # 0.2.0 stored one digest, and knew no such key
+    del task["input"]["training"]["training_data"]["virial_sign"]
+    torch.save(content, "model.ckpt-1.pt")
+
+    config["training"]["training_data"]["virial_sign"] = "opposite"
+    output = train(config, status=1)
+    assert 'virial_sign is "opposite", but was null' in output and "--restart" in output
+    assert "VASP" not in output

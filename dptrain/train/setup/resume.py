@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from dptrain.config.differences import Difference
+from dptrain.config.differences import Difference, differences_outside_model
 from dptrain.config.input import Input, Plan
 from dptrain.config.multi_task import of_task
+from dptrain.data.convention import Convention
 from dptrain.data.digest import is_same_data
 from dptrain.errors import UserError
 from dptrain.formats.any_model import POINTER, locate_model
@@ -199,7 +200,7 @@ def _resumed_task(
     exclusions = config.training.training_data.exclude_frames
     only_exclusions_differ = same_files and exclusions != before["training_data"]["exclude_frames"]
     if not (start.is_restart or same_data or only_exclusions_differ):
-        raise another_run_error(config, start.path, _data_changes(name, state["data"], data))
+        raise another_run_error(config, start.path, _data_changes(name, config, state, data))
 
     epochs = config.training.numb_epoch
     keeps_epoch_length = same_data or not start.is_restart
@@ -218,10 +219,16 @@ def _has_same_order(state: TaskState, data: TaskData) -> bool:
     return bool(state["training_order"]["data"] == data.training.state_dict()["data"])
 
 
-def _data_changes(task: str, stored_digest: str, data: TaskData) -> list[str]:
+def _data_changes(task: str, config: Input, state: TaskState, data: TaskData) -> list[str]:
     """Say that the data differs, and how it can differ although its files are the same."""
     lines = [of_task(task, "training.training_data.systems holds other frames or labels than it did")]
-    if len(stored_digest) < len(data.digest):
+    convention_keys = tuple(f"training.training_data.{key}" for key in Convention._fields)
+    changes = differences_outside_model(config, state["input"])
+    # A key may be a table, with a value for each file.
+    causes = [change for change in changes if change.path.startswith(convention_keys)]
+    if causes:
+        lines += [of_task(task, f"{change}; that key changes how virials are read") for change in causes]
+    elif len(state["data"]) < len(data.digest):
         lines.append(
             "(A dptrain up to 0.2.0 began the run. It ignored the weights in XYZ files, and read VASP's "
             "output in another way, with unconverged and machine-learned steps.)"
