@@ -60,6 +60,17 @@ def test_a_released_run_is_taken_up_by_its_own_command_at_its_place_in_the_data(
     assert checkpoint.read_checkpoint(Path("model.ckpt.pt")).run["tasks"][""]["training_order"]["draws"] == 3
 
 
+def test_the_gaps_of_format_1_are_filled_in_a_file_that_carried_them_into_format_3(scratch):
+    # This is what `change-bias` of 0.2.0 wrote for a checkpoint of format 1.
+    content = torch.load(STORED / "format-3" / "dpa2" / "model.ckpt.pt")
+    content["run"] |= {"origins": None, "curves": {"": None}, "judge": {}}
+    content["run"]["tasks"][""] |= {"data": None, "n_steps": None}
+    torch.save(content, "model.ckpt-2.pt")
+    Path("lcurve.out").write_text("      2   an earlier row\n")
+    assert "at step 2 of 3" in train(run_input("dpa2", 3))
+    assert "an earlier row" in Path("lcurve.out").read_text()
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_format_does_not_change_without_a_new_number(name, scratch):
     train(run_input(name, 2))
