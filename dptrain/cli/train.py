@@ -91,7 +91,8 @@ def train(
         raise click.UsageError("Give only one of --restart, --init-model and --finetune.")
     if (use_pretrain_script and not named) or (model_branch and not (init_model or finetune)):
         raise click.UsageError("--use-pretrain-script and --model-branch need --finetune or --init-model.")
-    job, stop = Job.from_environment(), Stop()
+    job = Job.from_environment()
+    stop = Stop()
     with stop.listening(max_time):
         plan = read_training_input(input_path, job, pretrain_script=use_pretrain_script)
         written = {

@@ -32,7 +32,7 @@ def run_input(name, steps):
 def layout(value):
     """The keys of nested dictionaries, and the shapes of their tensors."""
     if isinstance(value, dict):
-        return {key: layout(each) for key, each in value.items() if key not in ("model", "input")}
+        return {key: layout(inner) for key, inner in value.items() if key not in ("model", "input")}
     return tuple(value.shape) if isinstance(value, torch.Tensor) else None
 
 
@@ -48,7 +48,7 @@ def test_released_files_give_their_results_and_train_on(folder, scratch):
 
     train(run_input(folder.name, 3), "--restart", folder / "model.ckpt.pt")
     moments = checkpoint.read_checkpoint(Path("model.ckpt.pt")).run["optimizer"]
-    assert {each["step"].item() for each in moments.values()} == {3}
+    assert {of_weight["step"].item() for of_weight in moments.values()} == {3}
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("format-*/dpa2")), ids=lambda path: path.parent.name)
@@ -80,7 +80,7 @@ def test_the_format_does_not_change_without_a_new_number(name, scratch):
 
 
 def tasks_input(steps):
-    """All that a checkpoint can hold beside one model and Adam."""
+    """Return an input with all that a checkpoint can hold beside one model and Adam."""
     data = {name: [write_labelled(name, size, 4, periodic=True)] for name, size in (("a", 6), ("b", 7))}
     config = multi_task_input(
         data, model_section("dpa1_plain"), share_fitting=True, numb_steps=steps, enable_ema=True
@@ -93,7 +93,7 @@ def test_a_released_run_of_several_tasks_goes_on_with_its_whole_state(path, scra
     shutil.copy(path, "model.ckpt-4.pt")
     assert "is finished" in train(tasks_input(4))
     assert "afresh" not in train(tasks_input(5))
-    before, after = (checkpoint.read_checkpoint(each).run for each in (path, Path("model.ckpt.pt")))
+    before, after = (checkpoint.read_checkpoint(file).run for file in (path, Path("model.ckpt.pt")))
     assert layout(after["optimizer"]) == layout(before["optimizer"]) and after["turns"] == 5
     torch.testing.assert_close(after["average"], before["average"], rtol=0, atol=1e-4)
     assert after["judge"]["standings"]["plain"]["record"] <= before["judge"]["standings"]["plain"]["record"]
@@ -126,9 +126,9 @@ def store(name):
 
 
 if __name__ == "__main__":
-    for each in NAMES:
+    for descriptor in NAMES:
         os.chdir(tempfile.mkdtemp())
-        store(each)
+        store(descriptor)
     os.chdir(tempfile.mkdtemp())
     train(tasks_input(4))
     shutil.copy("model.ckpt.pt", STORED / f"tasks-{checkpoint.FORMAT}.pt")

@@ -76,7 +76,8 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
 
 def test_a_signal_to_one_rank_stops_both_and_they_go_on_as_if_unbroken(systems):
     config = whole_input(systems, numb_steps=60, save_freq=1000, disp_avg=True)
-    unbroken, stopped = folder_with(config, "unbroken"), folder_with(config, "stopped")
+    unbroken = folder_with(config, "unbroken")
+    stopped = folder_with(config, "stopped")
     with ranks(unbroken) as both:
         assert_ends(both, 0)
         assert both[1].output() == ""
@@ -115,7 +116,7 @@ def test_a_frame_that_is_not_finite_on_one_rank_stops_both_with_its_name(scratch
     np.save("huge/set.000/force.npy", force)
     with ranks(folder) as both:
         assert_ends(both, 1)
-        assert all("huge/set.000 frame 4. " in each.output() for each in both)
+        assert all("huge/set.000 frame 4. " in rank.output() for rank in both)
     assert all(tensor.isfinite().all() for tensor in weights(folder).values())
 
 
@@ -134,8 +135,10 @@ def test_a_signal_ends_a_rank_that_waits_for_the_others(systems):
 
 def test_steps_hold_every_batch_once_and_batches_of_like_cost(systems):
     folder = folder_with(whole_input(systems), "run")
-    plain, groups = sampler(folder), BatchGroups(sampler(folder), 4)
-    drawn, steps = [plain.draw() for _ in range(256)], [next(groups) for _ in range(64)]
+    plain = sampler(folder)
+    groups = BatchGroups(sampler(folder), 4)
+    drawn = [plain.draw() for _ in range(256)]
+    steps = [next(groups) for _ in range(64)]
     dealt = [draw for step in steps for draw in step]
     assert sorted(map(named, dealt)) == sorted(map(named, drawn))
 
@@ -152,7 +155,8 @@ def test_the_order_goes_on_from_any_step_and_repeats_nothing_with_another_size(s
     groups = BatchGroups(first := sampler(folder), 3)
     for _ in range(taken):
         next(groups)
-    state, used = order_state(first, groups.position()), first.draws
+    state = order_state(first, groups.position())
+    used = first.draws
     resumed, same = resume_order(sampler(folder), state, 3)
     assert same
     for _ in range(40):

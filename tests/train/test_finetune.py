@@ -36,10 +36,12 @@ def stored(name, **options):
 
 def assert_starts_shifted(source, elements):
     cell = random_structure(9, periodic=True, seed=50)
-    names = [elements[each % len(elements)] for each in cell.atype]
+    names = [elements[kind % len(elements)] for kind in cell.atype]
     old, new = (predict(path, cell, names) for path in (source, "model.ckpt.pt"))
     np.testing.assert_allclose(new.force, old.force, rtol=1e-9, atol=1e-11)
-    np.testing.assert_allclose(new.atom_energy - old.atom_energy, [SHIFTS[each] for each in names], atol=1e-8)
+    np.testing.assert_allclose(
+        new.atom_energy - old.atom_energy, [SHIFTS[element] for element in names], atol=1e-8
+    )
 
 
 @pytest.mark.parametrize("elements", [["C", "O"], ["H", "C", "O"]])
@@ -73,17 +75,19 @@ def test_so_does_a_model_of_deepmd_kit_with_the_elements_of_the_data(case, scrat
     ("name", "tolerance"), [("dpa2", 1e-9), ("dpa3", 1e-9), ("se_e2_a", 0.05), ("se_e2_r", 0.05)]
 )
 def test_a_new_element_leaves_the_old_ones_their_forces(name, tolerance, scratch):
-    source, elements = stored(name), ["N", "O", "H"]
+    source = stored(name)
+    elements = ["N", "O", "H"]
     model = model_section(
         name, descriptor={"sel": "auto"} if name.startswith("se_e2") else {}, type_map=elements
     )
     config = whole_input(shifted_data(source, elements), model, numb_steps=0)
     assert "does not know N" in train(config, "--finetune", source)
     cell = random_structure(9, periodic=True, seed=50)
-    old, new = (predict(path, cell, ["OH"[each % 2] for each in cell.atype]).force for path in (source, "."))
+    old, new = (predict(path, cell, ["OH"[kind % 2] for kind in cell.atype]).force for path in (source, "."))
     assert np.linalg.norm(new - old) < tolerance * np.linalg.norm(old)
 
-    before, config["training"]["numb_steps"] = predict(".", cell, "NOHNOHNOH").force, 2
+    before = predict(".", cell, "NOHNOHNOH").force
+    config["training"]["numb_steps"] = 2
     assert "at step 0 of 2" in train(config, "--finetune", source)
     assert np.abs(predict(".", cell, "NOHNOHNOH").force - before).max() > 1e-4
 
@@ -107,7 +111,9 @@ def test_a_new_fitting_net_learns_on_a_frozen_descriptor_in_another_precision(sy
         "dpa2", precision="float32", descriptor={"trainable": False}, fitting={"neuron": [5]}
     )
     train(whole_input(systems, model, numb_steps=2, save_freq=1), "-t", source, "--model-branch", "RANDOM")
-    old, first, last = weights(source), weights("model.ckpt-1.pt"), weights()
+    old = weights(source)
+    first = weights("model.ckpt-1.pt")
+    last = weights()
     for name in last:
         if name.startswith("descriptor"):
             assert torch.equal(last[name], old[name].float())
@@ -116,7 +122,8 @@ def test_a_new_fitting_net_learns_on_a_frozen_descriptor_in_another_precision(sy
 
 
 def test_layers_are_frozen_one_by_one_under_the_stored_options(systems):
-    source, model = stored("se_e2_a"), {"fitting_net": {"trainable": [False, True, True]}}
+    source = stored("se_e2_a")
+    model = {"fitting_net": {"trainable": [False, True, True]}}
     train(whole_input(systems, model, numb_steps=1), "--finetune", source, "--use-pretrain-script")
     same = [
         torch.equal(weights(source)[key], weights()[key])
@@ -126,7 +133,8 @@ def test_layers_are_frozen_one_by_one_under_the_stored_options(systems):
 
 
 def test_the_same_command_goes_on_even_if_the_source_is_gone(systems, scratch, in_step):
-    source, config = stored("dpa1_concat"), whole_input(systems, {"type_map": ["C", "H", "O"]})
+    source = stored("dpa1_concat")
+    config = whole_input(systems, {"type_map": ["C", "H", "O"]})
     flags = "--finetune", source, "--use-pretrain-script"
     enter("unbroken")
     train(config, *flags)
@@ -168,7 +176,8 @@ def many_types(name):
 
 @pytest.mark.parametrize("name", [name for name in DESCRIPTORS if not name.startswith("se_e2")])
 def test_the_view_of_some_types_has_the_results_and_gradients_of_the_whole(name, systems):
-    model, types = randomized(Potential(parse_model(many_types(name), name))), [1, 4, 5]
+    model = randomized(Potential(parse_model(many_types(name), name)))
+    types = [1, 4, 5]
     cell = random_structure(12, periodic=True)
     cell.atype[:] = np.take(types, cell.atype)
 

@@ -23,12 +23,14 @@ def test_a_job_killed_at_random_moments_ends_as_the_unbroken_one(scratch):
         "enable_compile": True,
     }
     config = whole_input(systems, model_section("se_e2_a_one_side"), **keys)
-    unbroken, killed = folder_with(config, "unbroken"), folder_with(config, "killed")
+    unbroken = folder_with(config, "unbroken")
+    killed = folder_with(config, "killed")
     with running(unbroken) as job:
         assert_ends([job], 0)
         assert "is tabulated" in job.output()
 
-    rng, in_mid_save = random.Random(0), 0
+    rng = random.Random(0)
+    in_mid_save = 0
     for attempt in range(KILLS):
         with running(killed) as job:
             if attempt % 5 == 4:  # while it starts

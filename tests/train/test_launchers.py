@@ -128,7 +128,8 @@ def test_the_leader_saves_all_steps_when_another_rank_hangs_or_dies(systems, met
 
 def test_a_failure_in_one_ranks_step_is_saved_and_a_long_wait_is_no_hang(systems):
     config = whole_input(systems, save_freq=100)
-    unbroken, failed = folder_with(config, "unbroken"), folder_with(config, "failed")
+    unbroken = folder_with(config, "unbroken")
+    failed = folder_with(config, "failed")
     work = "import time\\nend = time.time() + 9\\nwhile time.time() < end: pass"
     compiling = f"subprocess.run([sys.executable, '-c', '{work}'])"
     compiling = f"self._runner.is_compiling = True; {compiling}; self._runner.is_compiling = False"
@@ -138,7 +139,7 @@ def test_a_failure_in_one_ranks_step_is_saved_and_a_long_wait_is_no_hang(systems
     with ranks(failed, command=with_mishap("TrainStep._loss", "raise UserError('No program.')", 7)) as both:
         assert_ends(both, 1)
         assert all(
-            "No program.\nThe last good checkpoint is model.ckpt-6.pt" in each.output() for each in both
+            "No program.\nThe last good checkpoint is model.ckpt-6.pt" in rank.output() for rank in both
         )
     with ranks(failed) as both:
         assert_ends(both, 0)
@@ -149,7 +150,7 @@ def test_several_ranks_go_back_together_after_a_divergence(systems):
     folder = folder_with(with_edits(whole_input(systems), {"learning_rate.start_lr": 1e200}), "run")
     with ranks(folder) as both:
         assert_ends(both, 1)
-        assert all("has diverged" in each.output() for each in both)
+        assert all("has diverged" in rank.output() for rank in both)
     assert read_checkpoint(folder / "model.ckpt.pt").steps == 0
 
 

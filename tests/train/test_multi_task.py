@@ -41,18 +41,20 @@ def test_each_frozen_head_is_its_branch_and_shares_what_the_input_says(share_fit
     assert "branches water, ice" in dptrain_command("show", ".")
     assert "branches water, ice" in dptrain_command("freeze", status=1)
     assert 'and not "steam"' in dptrain_command("freeze", "--head", "steam", status=1)
-    cell, forces = random_structure(9, periodic=True), []
+    cell = random_structure(9, periodic=True)
+    forces = []
     for name in data:
         dptrain_command("freeze", "--head", name, "-o", f"{name}.dp")
         models = dptrain.load(f"{name}.dp"), dptrain.load("model.ckpt.pt", head=name)
-        frozen, branch = (each.predict(cell.coord, cell.atype, cell.box) for each in models)
+        frozen, branch = (predictor.predict(cell.coord, cell.atype, cell.box) for predictor in models)
         assert frozen.energy == branch.energy and (frozen.force == branch.force).all()
         forces.append(frozen.force)
-    water, ice = weights("water.dp"), weights("ice.dp")
+    water = weights("water.dp")
+    ice = weights("ice.dp")
     assert same(water, ice, "descriptor") and same(water, ice, "fitting.net") == share_fitting
     assert not same(water, ice, "bias") and not np.allclose(*forces)
     if share_fitting:
-        assert [each["fitting.case_embd"].tolist() for each in (ice, water)] == [[1, 0], [0, 1]]
+        assert [state["fitting.case_embd"].tolist() for state in (ice, water)] == [[1, 0], [0, 1]]
     assert Path("lcurve.out").read_text().split()[2:4] == ["rmse_val_water", "rmse_trn_water"]
     report = dptrain_command("test", "-m", ".", "--head", "ice", "--valid-data", "input.json")
     assert re.findall("testing system : (.*)", report) == data["ice"]
@@ -84,7 +86,7 @@ def test_one_compiled_graph_gives_every_head_the_eager_gradients(data, scratch):
         enter(scratch / str(compiled))
         output = train(config)
         state = read_checkpoint(Path("model.ckpt.pt")).run["optimizer"]
-        moments.append({name: each["exp_avg"] for name, each in state.items()})
+        moments.append({name: of_weight["exp_avg"] for name, of_weight in state.items()})
     assert output.count("match eager mode") == 1 and "no recompilation" in output
     assert {name.partition("/")[0] for name in state if "fitting" in name} == set(data)
     for name, expected in moments[0].items():
@@ -156,7 +158,8 @@ def test_new_tasks_and_single_ones_start_from_its_branches(data, systems, scratc
     config = multi_task_input(data, model, share_fitting=True)
     config["model"]["shared_dict"]["net"]["dim_case_embd"] = 4
     train(config)
-    source, ice = scratch / "model.ckpt.pt", weights(head="ice")
+    source = scratch / "model.ckpt.pt"
+    ice = weights(head="ice")
 
     enter(scratch / "one")
     train(whole_input(systems, model, numb_steps=0), "--finetune", source, "--model-branch", "ice")

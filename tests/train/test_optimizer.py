@@ -49,29 +49,34 @@ def test_a_matrix_of_low_rank_does_not_blow_up():
 def test_matrices_follow_muon_and_the_rest_adam(options):
     """Against the definitions, with the SVD and torch's own Adam."""
     config = parse_input(whole_input(["x"]) | {"optimizer": MUON | {"enable_gram": False} | options}, "in")[0]
-    model, rate, generator = random_model("se_e2_a"), 0.01, torch.Generator().manual_seed(0)
-    optimizer, named = Optimizer({"": model}, config), dict(model.named_parameters())
+    model = random_model("se_e2_a")
+    lr = 0.01
+    generator = torch.Generator().manual_seed(0)
+    optimizer = Optimizer({"": model}, config)
+    named = dict(model.named_parameters())
     expected = {name: weight.detach().clone() for name, weight in named.items()}
-    matrices = [name for name, each in named.items() if name.endswith(".w") and min(each.shape[-2:]) > 1]
-    rest = [each for name, each in expected.items() if name not in matrices]
-    adam = torch.optim.Adam(rest, rate / options.get("lr_adjust", 1), (0.9, 0.95), eps=1e-20)
-    momentum, score = dict.fromkeys(matrices, 0), dict.fromkeys(matrices, 0.5)
+    matrices = [name for name, weight in named.items() if name.endswith(".w") and min(weight.shape[-2:]) > 1]
+    rest = [weight for name, weight in expected.items() if name not in matrices]
+    adam = torch.optim.Adam(rest, lr / options.get("lr_adjust", 1), (0.9, 0.95), eps=1e-20)
+    momentum = dict.fromkeys(matrices, 0)
+    score = dict.fromkeys(matrices, 0.5)
     for _ in range(3):
         for name, weight in named.items():
             weight.grad = torch.randn(weight.shape, generator=generator, dtype=torch.float64)
             expected[name].grad = weight.grad.clone()
-        optimizer.step(rate, torch.zeros(()))
+        optimizer.step(lr, torch.zeros(()))
         adam.step()
         for name in matrices:
-            grad, (m, n) = expected[name].grad, expected[name].shape[-2:]
+            grad = expected[name].grad
+            (m, n) = expected[name].shape[-2:]
             mean = momentum[name] = 0.95 * momentum[name] + 0.05 * grad
             cosine = (mean * grad).sum((1, 2)) / mean.norm(dim=(1, 2)) / grad.norm(dim=(1, 2))
             low, high = torch.tensor([-0.5, 0.5]).sigmoid()
             score[name] = 0.9 * score[name] + 0.1 * ((cosine / 2).sigmoid() - low) / (high - low)
             scale = 0.18 * math.sqrt(max(m, n)) * (0.1 + 0.9 * score[name])[:, None, None]
-            expected[name] *= 1 - rate * options.get("weight_decay", 0.001)
+            expected[name] *= 1 - lr * options.get("weight_decay", 0.001)
             scale = math.sqrt(max(1, m / n)) if options else scale
-            expected[name] -= rate * scale * polar(0.95 * mean + 0.05 * grad)
+            expected[name] -= lr * scale * polar(0.95 * mean + 0.05 * grad)
     assert len(matrices) == 3
     torch.testing.assert_close(named, expected, rtol=0, atol=2e-5)
 
@@ -85,9 +90,9 @@ def test_from_a_step_that_is_not_finite_on_nothing_changes():
         for weight in model.parameters():
             weight.grad = value * weight.detach().cos()
         refused = optimizer.step(0.01, torch.zeros(())).read()
-        memory = [each for state in optimizer.state_dict().values() for each in state.values()]
+        memory = [moment for state in optimizer.state_dict().values() for moment in state.values()]
         return refused, [
-            each.clone() for each in (*model.parameters(), *memory, *optimizer.ema.state_dict().values())
+            tensor.clone() for tensor in (*model.parameters(), *memory, *optimizer.ema.state_dict().values())
         ]
 
     (first, before), *later = step(1.0), step(math.nan), step(1.0)
@@ -115,7 +120,7 @@ def test_the_average_follows_its_definition_and_has_files_of_its_own(systems):
     )
     for step in range(1, 5):
         now = weights(f"model.ckpt-{step}.pt")
-        expected = {name: 0.7 * each + 0.3 * now[name] for name, each in expected.items()}
+        expected = {name: 0.7 * average + 0.3 * now[name] for name, average in expected.items()}
     assert sorted(map(str, Path().glob("*_ema*"))) == [f"model_ema.ckpt{end}.pt" for end in ("-3", "-4", "")]
     assert Path("checkpoint").read_text() == "model.ckpt-4.pt" and "validation, moving average" in output
     dptrain_command("freeze", "-c", "model_ema.ckpt")

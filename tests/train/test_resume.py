@@ -65,7 +65,8 @@ def test_a_signal_saves_the_step_in_hand(systems, in_step, number):
     enter("stopped")
     in_step[6] = lambda: signal.raise_signal(number)
     assert f"{number.name} after step 6 of 12" in train(config, status=75)
-    train(config, *["--restart", "model.ckpt"] * (number == signal.SIGINT))
+    flags = ["--restart", "model.ckpt"] if number == signal.SIGINT else []
+    train(config, *flags)
     assert_same_run(".", "..")
 
 
@@ -124,7 +125,9 @@ def test_more_steps_continue_and_say_what_happens_to_the_schedule(systems):
 def test_another_input_is_not_taken_for_the_same_run(systems, key, value):
     config = whole_input(systems)
     train(config)
-    before, (*parents, name), section = files(), key.split("."), json.loads(json.dumps(config))
+    before = files()
+    (*parents, name) = key.split(".")
+    section = json.loads(json.dumps(config))
     changed = section
     for parent in parents:
         section = section[parent]
@@ -138,7 +141,7 @@ def test_another_input_is_not_taken_for_the_same_run(systems, key, value):
 def test_data_is_known_by_its_content(systems):
     train(whole_input(systems))
     shutil.move("data", "elsewhere")
-    moved = [each.replace("/data/", "/elsewhere/") for each in systems]
+    moved = [system.replace("/data/", "/elsewhere/") for system in systems]
     assert "afresh" not in train(whole_input(moved, numb_steps=13))
     np.save(path := f"{moved[1]}/set.000/energy.npy", np.load(path) + 1)
     assert "holds other frames" in train(whole_input(moved, numb_steps=13), status=1)
@@ -179,7 +182,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(systems, damag
     content = bytearray(path.read_bytes())
     content[content.index(weights()["bias"].numpy().tobytes())] ^= 1
     path.write_bytes(content := content[: {"empty": 0, "cut": 5000, "flipped": None}[damage]])
-    output = train(config, *["-r", "model.ckpt"] * (damage == "cut"))
+    flags = ["-r", "model.ckpt"] if damage == "cut" else []
+    output = train(config, *flags)
     assert "model.ckpt-12.pt is damaged" in output and "at step 8" in output
     assert Path("model.ckpt-12.pt.damaged").read_bytes() == content
     assert_same_run(".", "..")
@@ -213,7 +217,9 @@ def test_a_loss_that_is_not_finite_reaches_no_weight_and_its_frame_can_be_left_o
     step = int(re.search(r"In step (\d+), .* not finite on \S*huge/set.000 frame 4\. ", output)[1])
     assert step > 2 and f"last good checkpoint is model.ckpt-{step - 1}.pt" in output
     moments = read_checkpoint(Path("model.ckpt.pt")).run["optimizer"].values()
-    assert all(each["step"] == step - 1 and each["exp_avg"].isfinite().all() for each in moments)
+    assert all(
+        of_weight["step"] == step - 1 and of_weight["exp_avg"].isfinite().all() for of_weight in moments
+    )
     assert all(tensor.isfinite().all() for tensor in weights().values())
 
     config["training"]["training_data"] |= json.loads("{" + re.search(r'"exclude_frames".*', output)[0] + "}")
@@ -234,7 +240,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(systems, in_step, monkeypa
         original(path, content[: len(content) // 2])
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    config, original = whole_input(systems, max_ckpt_keep=1), Path.write_bytes
+    config = whole_input(systems, max_ckpt_keep=1)
+    original = Path.write_bytes
     train(config)
     enter("full")
     in_step[6] = lambda: monkeypatch.setattr(Path, "write_bytes", half_written)

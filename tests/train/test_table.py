@@ -23,7 +23,7 @@ def gradient_of(model):
 
 
 def error(model, batch, graph):
-    exact, tabulated = (gradient_of(model)(each) for each in (batch.graph, graph))
+    exact, tabulated = (gradient_of(model)(form) for form in (batch.graph, graph))
     return float((tabulated - exact).norm() / exact.norm())
 
 
@@ -34,7 +34,8 @@ def bound(model, structure):
     wide = random_model(model.config.descriptor.type)
     wide.load_state_dict(model.state_dict())
     rounded, exact = (
-        gradient_of(each)(build_batch([structure], each.graph_spec).graph) for each in (model, wide)
+        gradient_of(potential)(build_batch([structure], potential.graph_spec).graph)
+        for potential in (model, wide)
     )
     return max(BOUND, ROUNDINGS_BOUND * float((rounded - exact).norm() / exact.norm()))
 
@@ -57,7 +58,8 @@ def test_the_gradient_converges_to_the_exact_one(name):
 
 @pytest.mark.parametrize("precision", ["float64", "float32"])
 def test_a_closer_contact_or_a_sharper_net_gets_a_finer_table(precision):
-    model, table = random_model("se_e2_a", precision=precision), Tabulation(limit=256, points=24)
+    model = random_model("se_e2_a", precision=precision)
+    table = Tabulation(limit=256, points=24)
     usual, close = (build_batch([with_close_contact(r)], model.graph_spec) for r in (1.1, 0.3))
     table.tune(model, usual, gradient_of(model))
     assert not table.is_due(model, usual, 5)
@@ -77,7 +79,8 @@ def test_a_closer_contact_or_a_sharper_net_gets_a_finer_table(precision):
 
 @pytest.mark.parametrize("points", [16, 24, 32])
 def test_the_measured_error_is_the_distance_from_the_exact_form(points):
-    model, table = random_model("se_e2_a"), Tabulation(limit=256, points=points, reach=0.4)
+    model = random_model("se_e2_a")
+    table = Tabulation(limit=256, points=points, reach=0.4)
     batch = build_batch([with_close_contact(0.5)], model.graph_spec)
     measured = table._measure(batch.graph, gradient_of(model)).table
     assert measured == pytest.approx(error(model, batch, table.apply(batch.graph)), rel=0.05)
@@ -98,7 +101,8 @@ def test_ranks_agree_on_the_table_that_suits_them_all():
 
 
 def test_a_net_with_kinks_is_not_tabulated():
-    model, table = random_model("se_e2_a", activation="relu"), Tabulation(limit=256, points=24)
+    model = random_model("se_e2_a", activation="relu")
+    table = Tabulation(limit=256, points=24)
     batch = build_batch([with_close_contact(0.9)], model.graph_spec)
     table.tune(model, batch, gradient_of(model))
     assert table.apply(batch.graph).grid is None

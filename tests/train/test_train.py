@@ -211,7 +211,8 @@ def test_frozen_parts_stay_as_they_are(systems):
         "dpa1_attention", descriptor={"trainable": False}, fitting={"trainable": [False, True, True]}
     )
     train(whole_input(systems, model))
-    early, late = weights("model.ckpt-4.pt"), weights()
+    early = weights("model.ckpt-4.pt")
+    late = weights()
     changed = {name.rpartition(".")[0] for name in late if not torch.equal(early[name], late[name])}
     assert changed == {"fitting.net.layers.1", "fitting.head"}
 
@@ -285,7 +286,8 @@ def test_tensorboard_shows_each_step_once_after_a_resume(systems):
     train(config)
     Path("model.ckpt-12.pt").unlink()
     train(config)
-    board, curve = events.EventAccumulator("board").Reload(), np.loadtxt("lcurve.out")
+    board = events.EventAccumulator("board").Reload()
+    curve = np.loadtxt("lcurve.out")
     for tag, column in {"lr": -1, "rmse_f_val": 5, "rmse_f": 6}.items():
-        points = [(each.step, each.value) for each in board.Scalars(f"Default/{tag}")]
+        points = [(event.step, event.value) for event in board.Scalars(f"Default/{tag}")]
         np.testing.assert_allclose(points, curve[:, [0, column]], rtol=0.05)
