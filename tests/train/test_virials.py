@@ -126,6 +126,42 @@ def test_many_small_systems_are_judged_together(scratch):
     assert advice(check(input_for(["data"]), status=1), "To correct them") == {"virial_sign": "opposite"}
 
 
+def write_one_frame_each(folder, frames, change=lambda stress: stress):
+    for number, frame in enumerate(frames):
+        Path(folder, str(number)).mkdir(parents=True)
+        write_xyz(Path(folder, str(number), "frame.xyz"), [frame], change)
+
+
+def test_small_files_with_the_mistake_of_a_large_one_are_corrected_too(scratch):
+    frames = emt_frames(72)
+    for name, part in (("big.xyz", frames[:60]), ("small.xyz", frames[60:63]), ("valid.xyz", frames[63:66])):
+        write_xyz(name, part, lambda stress: -stress)
+    config = input_for(["big.xyz", "small.xyz"], virial_sign={"big.xyz": "opposite"})
+    config["training"]["validation_data"] = {"systems": "valid.xyz"}
+    text = check(config, status=1)
+    assert advice(text, "set in training.training_data") == {"virial_sign": "opposite"}
+    assert advice(text, "set in training.validation_data") == {"virial_sign": "opposite"}
+
+
+@pytest.mark.parametrize("n_sound", [1, 8, 30])
+def test_sound_small_files_among_wrong_ones_keep_their_labels(scratch, n_sound):
+    frames = emt_frames(72)
+    write_one_frame_each("data/old", frames[:30], lambda stress: -stress)
+    write_one_frame_each("data/old/sound", frames[30 : 30 + n_sound])
+    keys = advice(check(input_for(["data"]), status=1), "To correct them")
+    check(input_for(["data"], **keys))
+    traces = [
+        np.sort(np.trace(each, 0, 1, 2)) for each in (virials_read(), true_virials(frames[: 30 + n_sound]))
+    ]
+    np.testing.assert_allclose(*traces, atol=1e-12)
+
+
+def test_a_file_whose_frames_alternate_in_sign_is_refused(scratch):
+    for number, frame in enumerate(emt_frames(72)):
+        write_xyz("data.xyz", [frame], lambda stress, sign=(-1) ** number: sign * stress, mode="a")
+    assert "have the opposite sign" in check(input_for(["data.xyz"]), status=1)
+
+
 def test_a_file_that_was_joined_from_two_conventions_is_refused(scratch):
     frames = emt_frames(72)
     write_xyz("data.xyz", frames[:48])

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dptrain.config.virials import OWN_ORDER, OWN_SIGN, OWN_UNIT
+from dptrain.data.source import listed
 from dptrain.data.stress import input_line
 from dptrain.data.system import System
 from dptrain.errors import UserError
@@ -25,17 +26,35 @@ class Verdict(NamedTuple):
 
     Attributes:
         corrections: The keys that would make them agree with the forces. A unit is None if none would.
+        is_sharp: Whether the fit is so good on these frames that a single frame can be told apart.
     """
 
     sources: list[str]
     n_frames: int
     match: Match
     corrections: dict[str, str | None]
+    is_sharp: bool
 
 
-def contradiction(verdicts: Sequence[Verdict], section: DataSection) -> UserError:
-    """Return the error for whole files or folders. At least one of `verdicts` must have corrections."""
-    wrong = [verdict for verdict in verdicts if verdict.corrections]
+def contradiction(results: Sequence[tuple[DataSection, Sequence[Verdict]]]) -> UserError:
+    """Return the error for whole files or folders, given the verdicts on each section of the input."""
+    lines = []
+    unjudged = []
+    for section, verdicts in results:
+        if wrong := [verdict for verdict in verdicts if verdict.corrections]:
+            lines += _advice(wrong, section)
+        judged = {source for verdict in verdicts for source in verdict.sources}
+        sources = {system.source.name for system in section.systems if system.count("virial")}
+        unjudged += sorted(sources - judged)
+    if unjudged:
+        lines.append(
+            f"The forces do not tell about {listed(unjudged)}. Where those were written in the same way, "
+            "correct them too."
+        )
+    return UserError("\n".join(lines))
+
+
+def _advice(wrong: Sequence[Verdict], section: DataSection) -> list[str]:
     first = wrong[0]
     more = f" and {len(first.sources) - 1} more" if len(first.sources) > 1 else ""
     lines = [f"The virials of {first.sources[0]}{more} {_symptom(first)}."]
@@ -46,7 +65,7 @@ def contradiction(verdicts: Sequence[Verdict], section: DataSection) -> UserErro
     else:
         lines.append(f"To correct them, set in {section.key}\n  {_settings(wrong, section, confirm=False)}")
     lines.append(f"If they are right, confirm that with\n  {_settings(wrong, section, confirm=True)}")
-    return UserError("\n".join(lines))
+    return lines
 
 
 def partial_contradiction(verdict: Verdict, first: int, last: int, section: DataSection) -> UserError:

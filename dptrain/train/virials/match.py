@@ -41,6 +41,9 @@ class Interpretation(NamedTuple):
 
 
 AS_GIVEN = Interpretation(1, _SHEARS)
+INTERPRETATIONS = [
+    Interpretation(sign, order) for sign in (1, -1) for order in itertools.permutations(_SHEARS)
+]
 
 
 class Match(NamedTuple):
@@ -75,10 +78,7 @@ def match_virials(labels: Floats, implied: Floats) -> Match | None:
     def by_place(interpretation: Interpretation) -> Floats:
         return interpretation.sign * correlations[np.arange(6), [0, 1, 2, *interpretation.order]]
 
-    interpretations = [
-        Interpretation(sign, order) for sign in (1, -1) for order in itertools.permutations(_SHEARS)
-    ]
-    best = max(interpretations, key=lambda interpretation: by_place(interpretation).sum())
+    best = max(INTERPRETATIONS, key=lambda interpretation: by_place(interpretation).sum())
     found = by_place(best)
     components = np.array([0, 1, 2, *best.order])
     needed = threshold[np.arange(6), components]
@@ -93,6 +93,25 @@ def match_virials(labels: Floats, implied: Floats) -> Match | None:
     shears = [place for place in _SHEARS if agrees[place]]
     scale = _spread(labels[:, shears]) / _spread(implied[:, components[shears]])
     return Match(best, float(found[agrees].mean()), float(by_place(AS_GIVEN)[agrees].mean()), scale)
+
+
+def alignments(labels: Floats, implied: Floats, interpretation: Interpretation) -> Floats:
+    """Return, for each frame, the cosine between its interpreted label and its implied virial.
+
+    The pressure is left out, since the fit does not know it.
+    """
+    interpreted = np.empty_like(labels)
+    interpreted[:, [0, 1, 2, *interpretation.order]] = interpretation.sign * labels
+    given = _without_pressure(interpreted)
+    expected = _without_pressure(implied)
+    lengths = np.linalg.norm(given, axis=1) * np.linalg.norm(expected, axis=1)
+    return (given * expected).sum(axis=1) / (lengths + _SMALLEST_SPREAD**2)
+
+
+def _without_pressure(virials: Floats) -> Floats:
+    """Return the traceless parts, scaled so that their dot products are those of the full tensors."""
+    diagonal = virials[:, :3]
+    return np.hstack([diagonal - diagonal.mean(axis=1, keepdims=True), np.sqrt(2) * virials[:, 3:]])
 
 
 def _standardized(values: Floats) -> Floats:
