@@ -84,8 +84,11 @@ class _TaskChecker:
             overlap = [] if training_summary is None else summary.overlap_lines(training_summary)
             lines += self._table("Validation data", validation, [*summary.lines(), *overlap])
         if training and not self.n_problems:
-            with reporting(self._report):
+            try:
                 check_virials(self._config, training, validation, self._task)
+            except UserError as error:  # its lines are one problem
+                self.n_problems += 1
+                log.error(str(error))
         return [*lines, *self._exclusions()]
 
     def _report(self, error: UserError) -> None:

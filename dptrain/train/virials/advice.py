@@ -64,7 +64,10 @@ def _advice(wrong: Sequence[Verdict], section: DataSection) -> list[str]:
         lines.append("A virial is −stress · volume of the whole cell, in eV. Correct the data.")
     else:
         lines.append(f"To correct them, set in {section.key}\n  {_settings(wrong, section, confirm=False)}")
-    lines.append(f"If they are right, confirm that with\n  {_settings(wrong, section, confirm=True)}")
+    confirmation = _settings(wrong, section, confirm=True)
+    # A correction that the input should not have made is taken back by the very keys that confirm.
+    if confirmation not in lines[-1]:
+        lines.append(f"If they are right, confirm that with\n  {confirmation}")
     return lines
 
 
