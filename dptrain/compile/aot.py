@@ -20,12 +20,12 @@ from torch import Tensor
 from dptrain.compile import internals
 from dptrain.compile.cache import load_entry, program_path, save_entry
 from dptrain.compile.errors import failures_explained, require_compiler
+from dptrain.compile.example import example_graph
 from dptrain.compile.native.operators import load_library, start_building
 from dptrain.compile.native.rewrite import use_native_kernels
 from dptrain.compile.options import PACKAGE_OPTIONS, with_defaults
 from dptrain.compile.trace import (
     PER_ATOM,
-    example_graph,
     graph_inputs,
     model_state,
     trace_weighted,

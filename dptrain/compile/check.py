@@ -38,10 +38,9 @@ _Results = list[dict[str, Tensor]]
 
 
 class Compiled(Protocol):
-    """A compiled form of `model`, with a backward pass if `training`."""
+    """A compiled form of `model`, with a backward pass."""
 
     model: Potential
-    training: bool
 
     def __call__(self, graph: Graph) -> AtomTerms: ...
 
@@ -58,15 +57,14 @@ def full_precision() -> Iterator[None]:
 
 
 def check_against_eager(compiled: Compiled, graph: Graph) -> float:
-    """Raise `CompileError` unless outputs, and in training the parameter gradients, agree.
+    """Raise `CompileError` unless the outputs and the weights' gradients agree with eager mode.
 
     It returns the largest error of any kind of result, relative to its size. No weight's `grad` is touched.
     """
     model = compiled.model
-    training = compiled.training
     with torch.enable_grad():
-        expected = _results(eager(model, training=training), model, graph, training)
-        actual = _results(compiled, model, graph, training)
+        expected = _training_results(eager(model, training=True), model, graph)
+        actual = _training_results(compiled, model, graph)
     return _compare(expected, actual, model.config.precision)
 
 
@@ -101,8 +99,8 @@ def _package_results(outputs: ProgramResults, model: Potential, graph: Graph) ->
     return [derivatives, {"the atomic energies": energy}, {"its descriptors": outputs.descriptor}]
 
 
-def _results(force_field: ForceField, model: Potential, graph: Graph, training: bool) -> _Results:
-    """Run a force field, and in training also find the gradient of a loss for each weight."""
+def _training_results(force_field: ForceField, model: Potential, graph: Graph) -> _Results:
+    """Run a force field, and find the gradient of a loss for each weight."""
     energy, force, virial = force_field(graph)
     energy = _without_bias(energy, model, graph)
     # In a perfect crystal the forces cancel, so the virials have to give them a scale.
@@ -110,8 +108,6 @@ def _results(force_field: ForceField, model: Potential, graph: Graph, training: 
         {"the forces": force.detach(), "the virials": virial.detach()},
         {"the atomic energies": energy.detach()},
     ]
-    if not training:
-        return results
 
     # A loss with random labels. Each part has the same size, so that none can hide a fault in another.
     generator = torch.Generator().manual_seed(0)

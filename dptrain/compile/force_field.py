@@ -26,10 +26,11 @@ from dptrain.compile.cache import (
 from dptrain.compile.check import check_against_eager, full_precision
 from dptrain.compile.errors import CompileError as CompileError
 from dptrain.compile.errors import failures_explained, require_compiler
+from dptrain.compile.example import example_graph
 from dptrain.compile.native.operators import start_building
 from dptrain.compile.native.rewrite import use_native_kernels
 from dptrain.compile.options import with_defaults
-from dptrain.compile.trace import example_graph, graph_inputs, trace, varying_inputs
+from dptrain.compile.trace import graph_inputs, trace, varying_inputs
 from dptrain.errors import UserError
 from dptrain.graph.graph import Graph
 from dptrain.model import activations, table
@@ -65,17 +66,14 @@ class _BoundProgram:
 
     program: internals.Program
     model: Potential
-    training: bool
 
     def __call__(self, graph: Graph) -> AtomTerms:
-        with torch.set_grad_enabled(self.training):
+        with torch.enable_grad():
             return AtomTerms(*self.program(graph_inputs(self.model, graph)))
 
 
 class CompiledForceField:
-    """A model's force field, compiled or loaded from the cache when it is made.
-
-    If `training`, the backward pass is compiled too.
+    """A model's force field with its backward pass, compiled or loaded from the cache when it is made.
 
     If `tabulated`, it takes graphs that ask for a table, of any size; otherwise graphs that do not.
 
@@ -94,7 +92,6 @@ class CompiledForceField:
         self,
         model: Potential,
         *,
-        training: bool,
         tabulated: bool = False,
         options: Mapping[str, Any] | None = None,
         others: Iterable["CompiledForceField"] = (),
@@ -102,10 +99,9 @@ class CompiledForceField:
     ) -> None:
         self._while_compiling = while_compiling
         self.model = model
-        self.training = training
         self.tabulated = tabulated
         self._options = with_defaults(options or {}, model.device)
-        self._path = program_path(model, self._options, training=training, tabulated=tabulated)
+        self._path = program_path(model, self._options, ahead=False, tabulated=tabulated)
         if model.device.type == "cpu":
             self._options["post_grad_custom_pre_pass"] = internals.GraphPass(use_native_kernels)
         self._programs: list[internals.Program] = []
@@ -135,7 +131,7 @@ class CompiledForceField:
         elif program in self._unproven:
             with self._while_compiling():
                 self._check(program, graph)
-        with torch.set_grad_enabled(self.training):
+        with torch.enable_grad():
             return AtomTerms(*program(inputs))
 
     def _first_program(self) -> internals.Program:
@@ -189,7 +185,7 @@ class CompiledForceField:
     def _check(self, program: internals.Program, graph: Graph) -> float:
         """Compare a program with eager mode on the whole batch, since a part might not pass its guard."""
         with failures_explained("check"), full_precision():
-            error = check_against_eager(_BoundProgram(program, self.model, self.training), graph)
+            error = check_against_eager(_BoundProgram(program, self.model), graph)
         # Lone atoms give no forces, so they would pass a program whose force gradients are wrong.
         if all(rows.live.any() for rows in graph.neighbor_lists.values()):
             self._unproven.discard(program)
@@ -202,11 +198,11 @@ class CompiledForceField:
 
     def _compile(self, example: Graph) -> internals.Program:
         require_compiler()
-        traced = trace(self.model, example, training=self.training)
+        traced = trace(self.model, example)
         inputs = graph_inputs(self.model, example)
         varying = varying_inputs(self.model, example)
         on_cpu = self.model.device.type == "cpu"  # which has kernels for the series
         decompositions = activations.DECOMPOSITIONS | ({} if on_cpu else table.DECOMPOSITIONS)
         # torch's own caches know our operators by name only, and would outlive a change to their code.
-        with torch.set_grad_enabled(self.training), torch.compiler.config.patch(cache_key_tag=source_hash()):  # type: ignore[attr-defined]
+        with torch.enable_grad(), torch.compiler.config.patch(cache_key_tag=source_hash()):  # type: ignore[attr-defined]
             return internals.Program.compile(traced, inputs, varying, self._options, decompositions)

@@ -1,22 +1,18 @@
 """Recording energy, forces and virials as one flat graph with symbolic sizes.
 
 A force loss differentiates the energy twice, and `torch.compile` supports one backward pass. Once the
-first is recorded as ordinary operations, one is all that is left. This module also makes the example on
-which a model is traced.
+first is recorded as ordinary operations, one is all that is left.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 
 from dptrain.compile.internals import trace_symbolically
-from dptrain.graph.build import build_batch
 from dptrain.graph.graph import Graph
-from dptrain.graph.structure import Structure
 from dptrain.model.forces import differentiate, differentiate_weighted
 from dptrain.model.potential import Potential
 
@@ -57,9 +53,9 @@ def varying_inputs(model: Potential, graph: Graph) -> list[tuple[int, ...]]:
     return [()] * len(model_state(model)) + graph.varying_axes()
 
 
-def trace(model: Potential, example: Graph, *, training: bool) -> fx.GraphModule:
-    """Return a function from `graph_inputs` to the fields of `AtomTerms`."""
-    return _trace(partial(differentiate, training=training), model, example)
+def trace(model: Potential, example: Graph) -> fx.GraphModule:
+    """Return a function from `graph_inputs` to the fields of `AtomTerms`, which can be differentiated."""
+    return _trace(partial(differentiate, training=True), model, example)
 
 
 def trace_weighted(model: Potential, example: Graph, weights: Tensor) -> fx.GraphModule:
@@ -92,30 +88,3 @@ def _trace(
     traced.graph.eliminate_dead_code()
     traced.recompile()
     return traced
-
-
-def example_graph(model: Potential, cells: int = 4, seed: int = 0) -> Graph:
-    """Return the graph of `example_structure`, on which every model is traced and compiled.
-
-    Inductor decides from the example's sizes which loops get threads, and its cache does not record them.
-    Compiled on a user's small molecule, a model would run on one core ever after.
-    """
-    return build_batch([example_structure(model, cells, seed)], model.graph_spec, model.device).graph
-
-
-def example_structure(model: Potential, cells: int, seed: int) -> Structure:
-    """Return a rattled lattice of cells² (cells + 1) atoms of random types.
-
-    Each atom has about 30 neighbours within the model's longest cutoff.
-    """
-    spec = model.graph_spec
-    rng = np.random.default_rng(seed)
-    spacing = spec.rcut / 2
-    sites = np.indices((cells, cells, cells + 1)).reshape(3, -1).T
-    extras = {name: np.zeros(extra.width) for name, extra in spec.extras.items()}
-    return Structure(
-        coord=spacing * (sites + rng.uniform(-0.3, 0.3, sites.shape)),
-        atype=rng.integers(spec.n_types, size=len(sites)),
-        box=spacing * np.diag([cells, cells, cells + 1.0]),
-        **extras,  # type: ignore[arg-type]
-    )

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from dptrain.compile.example import example_graph
 from dptrain.compile.options import use_lasting_cache
-from dptrain.compile.trace import example_graph
 from dptrain.errors import UserError
 from dptrain.files import replacing
 from dptrain.formats import deepmd, pt2

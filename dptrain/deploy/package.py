@@ -19,7 +19,7 @@ import torch
 from dptrain.compile.aot import Package, TableSize, build_package
 from dptrain.compile.check import check_package
 from dptrain.compile.errors import CompileError
-from dptrain.compile.trace import example_graph, example_structure
+from dptrain.compile.example import example_graph, example_structure
 from dptrain.errors import UserError
 from dptrain.files import drop_partial, replacing
 from dptrain.formats.pt2 import read_packaged_model

@@ -244,7 +244,6 @@ class ModelRunner:
         start = time.perf_counter()
         compiled = CompiledForceField(
             model,
-            training=True,
             tabulated=self.is_tabulated,
             options=self._config.compile_options,
             others=self._compiled.values(),

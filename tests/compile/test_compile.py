@@ -13,9 +13,9 @@ from dptrain.compile import force_field, internals, trace
 from dptrain.compile.cache import program_path
 from dptrain.compile.check import check_against_eager
 from dptrain.compile.errors import CompileError
+from dptrain.compile.example import example_graph
 from dptrain.compile.force_field import CompiledForceField, check_options
 from dptrain.compile.options import DEFAULT_OPTIONS, with_defaults
-from dptrain.compile.trace import example_graph
 from dptrain.config.load import parse_model
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
@@ -62,7 +62,7 @@ def _restore_threads():
 @cache
 def _compile(case):
     model = random_model(case.model, activation=case.activation)
-    return CompiledForceField(model, training=True, tabulated=case.tabulated)
+    return CompiledForceField(model, tabulated=case.tabulated)
 
 
 def compiled_case(case):
@@ -167,20 +167,20 @@ def test_a_later_start_loads_the_program_and_a_damaged_one_is_made_again(monkeyp
         next(other_weights.parameters()).mul_(1.5)
     with monkeypatch.context() as patch:
         patch.setattr(force_field, "trace", None)
-        loaded = CompiledForceField(other_weights, training=True)
+        loaded = CompiledForceField(other_weights)
     assert_same_results(loaded, build_batch(awkward_batches()[1], other_weights.graph_spec))
 
     options = with_defaults({}, other_weights.device)
-    path = program_path(other_weights, options, training=True, tabulated=False)
+    path = program_path(other_weights, options, ahead=False, tabulated=False)
     path.write_bytes(path.read_bytes()[:1000])
-    again = CompiledForceField(other_weights, training=True)
+    again = CompiledForceField(other_weights)
     assert loaded.was_cached and not again.was_cached
     assert_same_results(again, build_batch(awkward_batches()[1], other_weights.graph_spec))
 
 
 def test_what_changes_a_program_changes_its_name():
     def name(model, options=None, **form):
-        return program_path(model, options or {}, **({"training": True, "tabulated": False} | form))
+        return program_path(model, options or {}, **({"ahead": False, "tabulated": False} | form))
 
     def model(**descriptor):
         return Potential(parse_model(model_section("dpa1_concat", descriptor=descriptor), "test"))
@@ -189,7 +189,7 @@ def test_what_changes_a_program_changes_its_name():
     names += [
         name(model(), {"max_fusion_size": 2}),
         name(model(), tabulated=True),
-        name(model(), training=False),
+        name(model(), ahead=True),
     ]
     assert name(model(seed=123)) == names[0]
     torch.set_num_threads(3)
@@ -220,20 +220,9 @@ def test_float32_needs_one_graph_too():
     """Inductor has other code for long float32 sums, and would choose it by a guard."""
     torch.set_num_threads(2)
     model = random_model("dpa1_concat", precision="float32")
-    compiled = CompiledForceField(model, training=True)
+    compiled = CompiledForceField(model)
     for structures in [*awkward_batches(), [random_structure(5000, periodic=True)]]:
         assert check_against_eager(compiled, build_batch(structures, model.graph_spec).graph) < 1e-4
-    assert compiled.compilations == 1
-
-
-def test_compiled_evaluation_agrees():
-    model = random_model("dpa1_attention", activation="silu").requires_grad_(False)
-    compiled = CompiledForceField(model, training=False)
-    for structures in awkward_batches():
-        graph = build_batch(structures, model.graph_spec).graph
-        torch.testing.assert_close(
-            compiled(graph), eager(model, training=False)(graph), rtol=1e-9, atol=1e-11
-        )
     assert compiled.compilations == 1
 
 
@@ -245,7 +234,7 @@ def test_the_check_fails_when_the_second_derivative_is_cut(monkeypatch, tmp_path
 
     monkeypatch.setattr(trace, "KEEP_SECOND_DERIVATIVE", {})
     monkeypatch.setattr(force_field, "program_path", lambda *_, **__: tmp_path / "program")
-    cut = CompiledForceField(compiled.model, training=True)
+    cut = CompiledForceField(compiled.model)
     torch.testing.assert_close(cut(graph), compiled(graph))  # the fault does not show in the outputs
     with pytest.raises(CompileError, match="disagrees with eager mode in the gradient of"):
         check_against_eager(cut, graph)
@@ -255,7 +244,7 @@ def test_the_trace_does_not_depend_on_the_examples_sizes():
     model = random_model("dpa1_plain")
     graphs = example_graph(model), build_batch(awkward_batches()[1], model.graph_spec).graph
     assert all(a != b for a, b in zip(*(graph.main_list.live.shape for graph in graphs), strict=True))
-    first, second = (trace.trace(model, graph, training=True).code for graph in graphs)
+    first, second = (trace.trace(model, graph).code for graph in graphs)
     assert first == second
 
 
@@ -286,6 +275,6 @@ def test_options_reach_inductor_and_are_not_changed(monkeypatch):
     defaults = dict(DEFAULT_OPTIONS)
     monkeypatch.setattr(internals, "standalone_compile", fail)
     with pytest.raises(CompileError, match="no compiling here"):
-        CompiledForceField(random_model("dpa1_concat"), training=True, options=options)
+        CompiledForceField(random_model("dpa1_concat"), options=options)
     assert all(seen[name] == value for name, value in (defaults | options).items())
     assert (options, DEFAULT_OPTIONS) == ({"max_fusion_size": 16}, defaults)

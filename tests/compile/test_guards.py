@@ -118,7 +118,7 @@ def test_without_a_sound_program_the_steps_so_far_are_saved(
 
 
 def test_a_program_that_was_checked_only_on_lone_atoms_is_checked_again(fail_guard, monkeypatch):
-    compiled = CompiledForceField(random_model("se_e2_r", **TINY), training=True)
+    compiled = CompiledForceField(random_model("se_e2_r", **TINY))
     spec = compiled.model.graph_spec
     cell, _, _, apart, *_ = (build_batch(structures, spec).graph for structures in awkward_batches())
     compiled(cell)
