@@ -107,7 +107,7 @@ def randomized(model):
 
 
 def random_structure(n_atoms, *, periodic, seed=0, spacing=2.0):
-    """Atoms on rattled sites of a skewed lattice, so that none come very close."""
+    """Put atoms on rattled sites of a skewed lattice, so that none come very close."""
     rng = np.random.default_rng(seed)
     side = int(np.ceil(n_atoms ** (1 / 3)))
     box = side * spacing * (np.eye(3) + rng.uniform(-0.1, 0.1, (3, 3)))
@@ -117,7 +117,10 @@ def random_structure(n_atoms, *, periodic, seed=0, spacing=2.0):
 
 
 def awkward_batches():
-    """Batches that differ in frames, atoms, edges and angles, down to the sizes that tracing treats apart."""
+    """Return batches that differ in frames, atoms, edges and angles, down to the sizes of 0 and 1.
+
+    Tracing treats those two sizes apart.
+    """
     lone = Structure(np.zeros((1, 3)), np.array([1]))
     apart = Structure(np.array([[0.0, 0, 0], [9, 0, 0], [0, 9, 0]]), np.array([0, 1, 1]))
     pair = Structure(np.array([[0.0, 0, 0], [0.3, 1.1, 0]]), np.array([0, 2]))

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def deviation_blocks(path="model_devi.out"):
-    """Each system's rows, by its name."""
+    """Return each system's rows of a model deviation, by the system's name."""
     parts = re.split(r"^# (.*)\n# step .*\n", Path(path).read_text(), flags=re.MULTILINE)[1:]
     assert len(set(parts[::2])) == len(parts[::2])
     return {

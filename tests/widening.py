@@ -1,6 +1,7 @@
 """Models whose `sel` is far too small for a test cell, and which of them can be widened."""
 
 from copy import deepcopy
+from typing import NamedTuple
 
 from inputs import with_edits
 from models import model_section, random_structure, randomized
@@ -19,46 +20,64 @@ _NO_ATTENTION = {"repformer.update_g1_has_attn": False, "repformer.update_g2_has
 _DPA3 = {"repflow.e_sel": 9, "repflow.a_sel": 5}
 _SKIP_FIRST = {"neuron": [2, 4]}  # an embedding net that begins with a skip connection; 8 channels
 
-# Each has a name in `models.DESCRIPTORS`, edits of that descriptor, and options of the fitting net.
+
+class Case(NamedTuple):
+    """A name in `models.DESCRIPTORS`, edits of that descriptor, and options of the fitting net."""
+
+    name: str
+    edits: dict
+    fitting: dict
+
+
+class InexactCase(NamedTuple):
+    """The fields of a `Case` that cannot be widened, and a word of the reason that the refusal gives."""
+
+    name: str
+    edits: dict
+    fitting: dict
+    reason: str
+
+
 EXACT = {
-    "se_e2_a": ("se_e2_a", _PER_TYPE | _ZERO_MEAN | {"exclude_types": [[0, 1]]}, {}),
-    "se_e2_a, skips": ("se_e2_a_one_side", _PER_TYPE | _ZERO_MEAN | _SKIP_FIRST, {"neuron": [8, 16, 5]}),
-    "se_e2_r": ("se_e2_r", _PER_TYPE | {"exclude_types": [[0, 1]]}, {}),
-    "se_e2_r, skips": ("se_e2_r", _PER_TYPE, {"neuron": [6, 12]}),
-    "dpa1, strip": ("dpa1_plain", {"sel": 9} | _ZERO_MEAN, {}),
-    "dpa1, concat": ("dpa1_concat", {"sel": 9}, {}),
-    "dpa1, rough attention": ("dpa1_concat", {"sel": 9, "attn_layer": 2, "attn": 5}, {}),
-    "dpa2, no attention": ("dpa2", _DPA2 | _NO_ATTENTION | {"repformer.update_h2": False}, {}),
-    "dpa2, joint terms": (
+    "se_e2_a": Case("se_e2_a", _PER_TYPE | _ZERO_MEAN | {"exclude_types": [[0, 1]]}, {}),
+    "se_e2_a, skips": Case("se_e2_a_one_side", _PER_TYPE | _ZERO_MEAN | _SKIP_FIRST, {"neuron": [8, 16, 5]}),
+    "se_e2_r": Case("se_e2_r", _PER_TYPE | {"exclude_types": [[0, 1]]}, {}),
+    "se_e2_r, skips": Case("se_e2_r", _PER_TYPE, {"neuron": [6, 12]}),
+    "dpa1, strip": Case("dpa1_plain", {"sel": 9} | _ZERO_MEAN, {}),
+    "dpa1, concat": Case("dpa1_concat", {"sel": 9}, {}),
+    "dpa1, rough attention": Case("dpa1_concat", {"sel": 9, "attn_layer": 2, "attn": 5}, {}),
+    "dpa2, no attention": Case("dpa2", _DPA2 | _NO_ATTENTION | {"repformer.update_h2": False}, {}),
+    "dpa2, joint terms": Case(
         "dpa2_plain",
         _DPA2 | {"repinit.neuron": [2, 4], "repformer.use_sqrt_nnei": False, "repformer.g1_out_mlp": False},
         {},
     ),
-    "dpa2, rough": ("dpa2", _DPA2 | {"smooth": False, "repformer.set_davg_zero": False}, {}),
-    "dpa2, only repinit": (
+    "dpa2, rough": Case("dpa2", _DPA2 | {"smooth": False, "repformer.set_davg_zero": False}, {}),
+    "dpa2, only repinit": Case(
         "dpa2",
         {"repinit.nsel": 10, "repformer.nsel": 9, "repformer.rcut": 2.0, "repinit.use_three_body": False},
         {},
     ),
-    "dpa3": ("dpa3", _DPA3 | {"repflow.n_multi_edge_message": 2}, {}),
-    "dpa3, dynamic": ("dpa3_dynamic", _DPA3, {}),
-    "dpa3, rough edges": (
+    "dpa3": Case("dpa3", _DPA3 | {"repflow.n_multi_edge_message": 2}, {}),
+    "dpa3, dynamic": Case("dpa3_dynamic", _DPA3, {}),
+    "dpa3, rough edges": Case(
         "dpa3_dynamic",
         {"repflow.e_sel": 9, "repflow.a_sel": 9, "repflow.a_rcut": 2.0}
         | {"repflow.smooth_edge_update": False, "repflow.use_dynamic_sel": False},
         {},
     ),
 }
-# The last item is a word of the reason.
 INEXACT = {
-    "se_e2_a": ("se_e2_a", _PER_TYPE, {}, "set_davg_zero"),
-    "se_e2_r": ("se_e2_r", _PER_TYPE, {"neuron": [6], "resnet_dt": False}, "resnet_dt"),
-    "dpa1, mean": ("dpa1_plain", {"sel": 9}, {}, "set_davg_zero"),
-    "dpa1, attention": ("dpa1_attention", {"sel": 9} | _ZERO_MEAN, {}, "attention"),
-    "dpa2, mean": ("dpa2_plain", _DPA2 | {"repinit.set_davg_zero": False}, {}, "set_davg_zero"),
-    "dpa2, attention": ("dpa2", _DPA2, {}, "attention"),
-    "dpa3, style": ("dpa3_dynamic", _DPA3 | {"repflow.update_style": "res_avg"}, {}, "update_style"),
-    "dpa3, rough angles": (
+    "se_e2_a": InexactCase("se_e2_a", _PER_TYPE, {}, "set_davg_zero"),
+    "se_e2_r": InexactCase("se_e2_r", _PER_TYPE, {"neuron": [6], "resnet_dt": False}, "resnet_dt"),
+    "dpa1, mean": InexactCase("dpa1_plain", {"sel": 9}, {}, "set_davg_zero"),
+    "dpa1, attention": InexactCase("dpa1_attention", {"sel": 9} | _ZERO_MEAN, {}, "attention"),
+    "dpa2, mean": InexactCase("dpa2_plain", _DPA2 | {"repinit.set_davg_zero": False}, {}, "set_davg_zero"),
+    "dpa2, attention": InexactCase("dpa2", _DPA2, {}, "attention"),
+    "dpa3, style": InexactCase(
+        "dpa3_dynamic", _DPA3 | {"repflow.update_style": "res_avg"}, {}, "update_style"
+    ),
+    "dpa3, rough angles": InexactCase(
         "dpa3_dynamic",
         _DPA3 | {"repflow.smooth_edge_update": False, "repflow.use_dynamic_sel": False},
         {},

@@ -157,16 +157,6 @@ class Graph(NamedTuple):
     def lists(self) -> tuple[Rows, ...]:  # OLD
         return tuple(self.neighbor_lists.values())
 
-    @classmethod
-    def unflatten(cls, named: Mapping[str, Tensor]) -> "Graph":  # OLD
-        groups: dict[str, dict[str, Tensor]] = {}
-        for path, tensor in named.items():
-            group, _, name = path.rpartition(".")
-            groups.setdefault(group, {})[name] = tensor
-        own, grid = groups.pop(""), groups.pop("grid", None)
-        lists = {name: Rows(**fields) for name, fields in groups.items()}
-        return cls(lists, grid=Grid(**grid) if grid else None, **own)
-
     def flatten(self) -> dict[str, Tensor]:
         """Return every tensor under a path. For one model, the paths and their order never change."""
         return {

@@ -13,7 +13,7 @@ from dptrain.graph.structure import Structure
 
 
 def brute_force(structure, rcut):
-    """Rows of centre, neighbour and vector."""
+    """Return rows of centre, neighbour and vector."""
     box = np.zeros((3, 3)) if structure.box is None else structure.box
     reach = [range(-8, 9) if box.any() and periodic else [0] for periodic in structure.pbc]
     images = np.array(list(itertools.product(*reach))) @ box
@@ -75,10 +75,10 @@ def test_rows_hold_every_edge_once(name):
         [original[center], original[rows.neighbor[row, slot]], rows.vector[row, :, slot]]
     )
 
-    starts = np.cumsum([0] + [len(each.atype) for each in structures])
+    starts = np.cumsum([0] + [len(structure.atype) for structure in structures])
     expected = [
-        brute_force(each, RCUT) + np.array([at, at, 0, 0, 0])
-        for each, at in zip(structures, starts, strict=False)
+        brute_force(structure, RCUT) + np.array([start, start, 0, 0, 0])
+        for structure, start in zip(structures, starts, strict=False)
     ]
     np.testing.assert_allclose(in_order(actual), in_order(np.concatenate(expected)), atol=1e-12)
 

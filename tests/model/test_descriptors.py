@@ -40,10 +40,8 @@ def assert_close(actual, expected, tolerance=1e-10):
 
 def test_translation_changes_nothing(model):
     jumps = np.random.default_rng(0).integers(-3, 4, CELL.coord.shape) @ CELL.box
-    before, after = (
-        run(model, CELL),
-        run(model, replace(CELL, coord=CELL.coord + np.array([0.3, -7.1, 2.2]) + jumps)),
-    )
+    before = run(model, CELL)
+    after = run(model, replace(CELL, coord=CELL.coord + np.array([0.3, -7.1, 2.2]) + jumps))
     for field in FIELDS[:4]:
         assert_close(getattr(after, field), getattr(before, field))
 
@@ -51,7 +49,8 @@ def test_translation_changes_nothing(model):
 @pytest.mark.parametrize("handedness", [1, -1])
 def test_results_turn_with_the_structure(model, handedness):
     turn = handedness * np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
-    before, after = run(model, CELL), run(model, replace(CELL, coord=CELL.coord @ turn, box=CELL.box @ turn))
+    before = run(model, CELL)
+    after = run(model, replace(CELL, coord=CELL.coord @ turn, box=CELL.box @ turn))
     assert_close(after.energy, before.energy)
     assert_close(after.force, before.force @ turn)
     assert_close(after.virial, turn.T @ before.virial @ turn)
@@ -60,7 +59,8 @@ def test_results_turn_with_the_structure(model, handedness):
 def test_results_follow_a_permutation(model):
     order = np.roll(np.arange(len(CELL.atype)), np.argmax(CELL.atype[::-1] != CELL.atype[0]) + 1)
     assert CELL.atype[order[0]] != CELL.atype[0]
-    before, after = run(model, CELL), run(model, Structure(CELL.coord[order], CELL.atype[order], CELL.box))
+    before = run(model, CELL)
+    after = run(model, Structure(CELL.coord[order], CELL.atype[order], CELL.box))
     assert_close(after.atom_energy, before.atom_energy[order])
     assert_close(after.force, before.force[order])
 
@@ -84,15 +84,15 @@ def test_the_virial_is_the_slope_under_strain(model):
 
 
 def jump_at(model, host, radius):
-    """How energy and forces change as a guest atom crosses `radius` around the outermost atom of `host`."""
+    """Return how energy and forces change as a guest atom crosses `radius` around the outermost atom of `host`."""
     anchor = host.coord[host.coord[:, 0].argmax()]
     structures = [
         Structure(np.vstack([host.coord, anchor + np.array([radius + side, 0, 0])]), np.append(host.atype, 1))
         for side in (-1e-7, 1e-7)
     ]
-    inside, outside = (len(find_edges(each, radius).center) for each in structures)
+    inside, outside = (len(find_edges(structure, radius).center) for structure in structures)
     assert inside == outside + 2
-    inner, outer = (run(model, each) for each in structures)
+    inner, outer = (run(model, structure) for structure in structures)
     return max(abs(inner.energy - outer.energy), np.abs(inner.force - outer.force).max())
 
 
@@ -131,14 +131,15 @@ def test_frozen_equals_trained(name, precision, tmp_path):
     freeze(tmp_path / "model.ckpt", tmp_path / "frozen.dp")
     dense = random_structure(27, periodic=True, spacing=1.6)  # beyond sel, where a cut would show
     trained, frozen = (
-        run(each, dense, atom_virial=True, descriptor=True)
-        for each in (Predictor(model), dptrain.load(tmp_path / "frozen.dp"))
+        run(predictor, dense, atom_virial=True, descriptor=True)
+        for predictor in (Predictor(model), dptrain.load(tmp_path / "frozen.dp"))
     )
     for field in FIELDS:
         np.testing.assert_array_equal(getattr(frozen, field), getattr(trained, field))
 
 
 def test_float32_is_close_to_float64(name, model):
-    single, double = run(Predictor(random_model(name, precision="float32")), CELL), run(model, CELL)
+    single = run(Predictor(random_model(name, precision="float32")), CELL)
+    double = run(model, CELL)
     error = np.abs(single.force - double.force).max() / np.abs(double.force).max()
     assert 1e-9 < error < 1e-4

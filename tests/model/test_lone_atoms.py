@@ -66,7 +66,7 @@ def test_the_gradient_is_that_of_the_model_that_is_stored(name):
     parameters = list(model.parameters())
     gradients = torch.autograd.grad(held.energy.sum(), parameters, materialize_grads=True)
     generator = torch.Generator().manual_seed(0)
-    direction = [torch.randn(each.shape, generator=generator, dtype=each.dtype) for each in parameters]
+    direction = [torch.randn(weight.shape, generator=generator, dtype=weight.dtype) for weight in parameters]
 
     @torch.no_grad()
     def stored_energy_after(step):
@@ -130,7 +130,7 @@ def test_a_stopped_run_goes_on_as_the_unbroken_one(systems, in_step):
 
 
 def test_a_run_that_began_without_them_goes_on_unchanged(systems, in_step):
-    """With [] and then without the key, a checkpoint is one of release 0.2.0."""
+    """A checkpoint that is trained with [] and then loses the key is one of release 0.2.0."""
     config = run_input(systems)
     enter("unbroken")
     assert "its numbers have no effect" in train(with_edits(config, IGNORED))
@@ -170,7 +170,8 @@ def test_a_frozen_model_starts_a_run_with_its_own_predictions(systems, energies)
 def test_change_bias_fits_the_free_types_and_sets_any(systems, model):
     train(run_input(systems))
     dptrain_command("freeze")
-    before, target = weights()["bias"], "new" + Path(model).suffix
+    before = weights()["bias"]
+    target = "new" + Path(model).suffix
     for mode in ("change", "set"):
         output = dptrain_command("change-bias", model, "-s", systems[0], "-m", mode, "-o", target)
         assert "The bias of O, C stays" in output

@@ -19,13 +19,14 @@ from dptrain.deploy.predictor import Predictor
 from dptrain.formats.any_model import read_model
 from dptrain.formats.dp.model import write_dp
 from dptrain.model.potential import Potential
-from dptrain.train import datasets as coverage
+from dptrain.train import datasets
 
 
 @pytest.fixture
 def dp(scratch, monkeypatch):
     """A stand-in that copies where DeePMD-kit would convert. A `.dp` is recognised under any name."""
-    (command := scratch / "bin/dp").parent.mkdir()
+    command = scratch / "bin/dp"
+    command.parent.mkdir()
     command.write_text('#!/bin/sh\nif [ "$1" = --pt ]; then cp "$4" "$6"; else cp "$2" "$3"; fi\n')
     command.chmod(0o755)
     monkeypatch.setenv("PATH", f"{command.parent}{os.pathsep}{os.environ['PATH']}")
@@ -65,7 +66,8 @@ def test_single_precision_is_widened_too(dp):
 
 @pytest.mark.parametrize("case", INEXACT)
 def test_what_cannot_be_widened_is_refused_on_every_path(dp, case):
-    *options, reason = INEXACT[case]
+    inexact = INEXACT[case]
+    options = (inexact.name, inexact.edits, inexact.fitting)
     write_dp(Path("trained.dp"), crowded_model(*options))
     assert "only with dptrain" in dptrain_command("freeze", "-c", "trained.dp")
     for command in (
@@ -75,7 +77,7 @@ def test_what_cannot_be_widened_is_refused_on_every_path(dp, case):
         ["change-bias", "trained.dp", "-b", 1, 2, 3, "-o", "out.pth"],
     ):
         output = dptrain_command(*command, status=1)
-        assert reason in output and "truncate_neighbors: true" in output
+        assert inexact.reason in output and "truncate_neighbors: true" in output
     assert not list(Path().glob("*out.*"))
 
     write_dp(Path("cut.dp"), crowded_model(*options, truncate_neighbors=True))
@@ -143,8 +145,8 @@ def test_the_next_iteration_starts_from_a_widened_file_with_the_same_input(dp):
 
 @pytest.mark.parametrize("oddity", ["small cell", "cluster in a cell", "cluster", "crowd of a rare type"])
 def test_auto_finds_the_one_dense_frame_of_large_data(scratch, monkeypatch, oddity):
-    monkeypatch.setattr(coverage, "SURVEYED", 200)
-    monkeypatch.setattr(coverage, "DENSEST", 800)
+    monkeypatch.setattr(datasets, "SURVEYED", 200)
+    monkeypatch.setattr(datasets, "DENSEST", 800)
     rng = np.random.default_rng(0)
     sites = 3.0 * np.indices((4, 4, 4)).reshape(3, -1).T
     coord = sites + rng.uniform(-0.05, 0.05, (300, 64, 3))

@@ -19,7 +19,7 @@ SMOOTH_ATTENTION = "every empty slot counts in the denominator of a smooth atten
 
 
 class NotExactError(Exception):
-    """No wider model has the same results. The text completes "..., since"."""
+    """Raised where no wider model has the same results. The text completes "..., since"."""
 
 
 class OutputCorrection(NamedTuple):
