@@ -1,4 +1,4 @@
-"""A calculator for ASE."""
+"""A calculator for ASE, which runs any model file and keeps its neighbour list between steps."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from dptrain.graph.structure import Structure, has_volume
 
 
 class Calculator(calculator.Calculator):
-    """Energies, forces and stresses from any model file, in ASE's units.
+    """Calculates energies, forces and stresses with any model file, in ASE's units.
 
     Args:
         model: A path, or what `dptrain.load` gave.
@@ -55,13 +55,10 @@ class Calculator(calculator.Calculator):
             raise UserError(f"skin is {skin}; give a length in Å, from 0.")
         if not isinstance(model, Predictor):
             model = open_predictor(model, head=head, device=device, compiled=compile)
-        self.predictor, self.neighbors = model, SkinList(model.model.graph_spec, skin)
-        self._types = {name: index for index, name in enumerate(model.type_map)}
-        for element, kind in (type_dict or {}).items():
-            if kind not in (*model.type_map, *range(len(model.type_map))):
-                raise UserError(f"type_dict maps {element} to {kind!r}; the types are {model.type_map}.")
-            self._types[element] = model.type_map.index(kind) if isinstance(kind, str) else kind
-        self._extras: dict[str, Any] = {}  # those of the present results
+        self.predictor = model
+        self.neighbors = SkinList(model.model.graph_spec, skin)
+        self._type_indices = _type_indices(model.type_map, type_dict or {})
+        self._extras: dict[str, Any] = {}  # the fparam, aparam and charge_spin of the present results
         super().__init__()
         self.set(fparam=fparam, aparam=aparam, charge_spin=charge_spin)
 
@@ -69,6 +66,7 @@ class Calculator(calculator.Calculator):
         return "dptrain"
 
     def set(self, **parameters: Any) -> dict[str, Any]:
+        """Change `fparam`, `aparam` or `charge_spin`; None removes one. Return those that have changed."""
         if unknown := sorted(parameters.keys() - set(PARAMETERS)):
             raise UserError(f"{unknown[0]} cannot be set; only {', '.join(PARAMETERS)} can.")
         given = {name: value for name, value in parameters.items() if value is not None}
@@ -78,9 +76,12 @@ class Calculator(calculator.Calculator):
         return super().set(**given)
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
-        """ASE looks neither at `info` nor at our arrays, and would keep results that are out of date."""
-        now = self._extras_of(atoms)
-        changed = [name for name in PARAMETERS if not np.array_equal(now[name], self._extras.get(name))]  # type: ignore[arg-type]
+        """Return what has changed since the last calculation, the model's parameters included.
+
+        ASE looks neither at `info` nor at our arrays, and would keep results that are out of date.
+        """
+        extras = self._extras_of(atoms)
+        changed = [name for name in PARAMETERS if not np.array_equal(extras[name], self._extras.get(name))]  # type: ignore[arg-type]
         return [*super().check_state(atoms, tol), *changed]
 
     def calculate(
@@ -89,10 +90,12 @@ class Calculator(calculator.Calculator):
         properties: Sequence[str] | None = None,
         system_changes: Sequence[str] = calculator.all_changes,
     ) -> None:
+        """Fill `results` with all that the model gives; atomic stresses only if they are asked for."""
         properties = properties or ("energy",)
         super().calculate(atoms, properties, system_changes)
         self.results = {}
-        if (atoms := self.atoms) is None or not len(atoms):
+        atoms = self.atoms
+        if atoms is None or not len(atoms):
             raise UserError("There are no atoms to calculate.")
         self._extras = self._extras_of(atoms)
         structure = self._structure(atoms)
@@ -100,37 +103,57 @@ class Calculator(calculator.Calculator):
             [structure], edges=[self.neighbors.edges(structure)], atom_virial="stresses" in properties
         )
         energy = float(output.energy)
-        self.results = {"energy": energy, "free_energy": energy}
-        self.results |= {"energies": output.atom_energy, "forces": output.force}
+        self.results = {
+            "energy": energy,
+            "free_energy": energy,
+            "energies": output.atom_energy,
+            "forces": output.force,
+        }
         if has_volume(atoms.cell.array):
-            for name, virial in ("stress", output.virial), ("stresses", output.atom_virial):
+            for name, virial in {"stress": output.virial, "stresses": output.atom_virial}.items():
                 if virial is not None:
                     self.results[name] = full_3x3_to_voigt_6_stress(-virial / atoms.cell.volume)
         elif {"stress", "stresses"} & set(properties):
             raise calculator.PropertyNotImplementedError("A stress needs a cell with three lattice vectors.")
 
     def _extras_of(self, atoms: Atoms) -> dict[str, Any]:
-        """Copies. Atoms may carry what is meant for other models, so only what this one takes is read."""
-        own = {**atoms.info, **atoms.arrays}
+        """Return copies of the fparam, aparam and charge_spin of the atoms, or else of the calculator.
+
+        Atoms may carry what is meant for other models, so only what this one takes is read from them.
+        """
+        carried = {**atoms.info, **atoms.arrays}
         taken = self.predictor.model.graph_spec.extras
         extras = {}
         for name in PARAMETERS:
-            value = own[name] if name in taken and name in own else self.parameters.get(name)
+            value = carried[name] if name in taken and name in carried else self.parameters.get(name)
             extras[name] = None if value is None else np.array(value, ndmin=1)
         if extras["aparam"] is not None and extras["aparam"].ndim == 1:
             extras["aparam"] = extras["aparam"][:, None]  # ASE reads a single column as a vector
         return extras
 
     def _structure(self, atoms: Atoms) -> Structure:
+        """Check the atoms, and return them as the model takes them."""
         symbols = atoms.get_chemical_symbols()
-        if unknown := sorted(set(symbols) - self._types.keys()):
+        if unknown := sorted(set(symbols) - self._type_indices.keys()):
             raise UserError(
                 f"The model has no type for {', '.join(unknown)}; its types are {self.predictor.type_map}. "
                 "If one of those stands for it, say so with type_dict."
             )
-        cell, pbc = atoms.cell.array, tuple(atoms.pbc.tolist())
+        cell = atoms.cell.array
+        pbc = tuple(atoms.pbc.tolist())
         if not cell[atoms.pbc].any(axis=1).all():
             raise UserError(f"pbc is {list(pbc)}, but the cell lacks a vector along which the atoms repeat.")
-        atype, box = [self._types[symbol] for symbol in symbols], cell if any(pbc) else None
+        atype = [self._type_indices[symbol] for symbol in symbols]
+        box = cell if any(pbc) else None
         (structure,) = to_structures(self.predictor.model, atoms.positions, atype, box, self._extras)
         return replace(structure, pbc=pbc, origin=atoms.get_chemical_formula())
+
+
+def _type_indices(type_map: list[str], type_dict: dict[str, str | int]) -> dict[str, int]:
+    """Return the index of the model's type for each name that an atom may have."""
+    indices = {name: index for index, name in enumerate(type_map)}
+    for element, kind in type_dict.items():
+        if kind not in (*type_map, *range(len(type_map))):
+            raise UserError(f"type_dict maps {element} to {kind!r}; the types are {type_map}.")
+        indices[element] = type_map.index(kind) if isinstance(kind, str) else kind
+    return indices

@@ -1,4 +1,4 @@
-"""The exceptions that reach users as a message and not as a traceback."""
+"""The exceptions that reach users as a message and not as a traceback, and the text of such messages."""
 
 
 class UserError(Exception):
@@ -12,8 +12,12 @@ class StoppedError(Exception):
 
 
 def message_of(error: Exception) -> str:
-    return (
-        f"{error.filename}: {error.strerror}."
-        if isinstance(error, OSError) and error.filename
-        else str(error)
-    )
+    """Return the text to show for an error. That of an `OSError` starts with its file, and has no number."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
+
+
+def one_line(text: str) -> str:
+    """Spell out the line breaks and other invisible characters in a user's text, as Python does."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

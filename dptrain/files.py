@@ -43,7 +43,10 @@ def usual_cache_root() -> Path | None:
 
 
 def can_write_in(folder: Path) -> bool:
-    """Make the folder if need be, and try it. Permissions alone would not show a full disk or quota."""
+    """Return whether a file can be written in the folder, which is made if need be.
+
+    It tries, because permissions alone would not show a full disk or quota.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
@@ -55,6 +58,7 @@ def can_write_in(folder: Path) -> bool:
 
 @cache
 def _spare_cache_root(usual: Path | None, temporary: Path) -> Path:
+    """Return a private folder in `temporary` to stand in for the usual cache, and say so once."""
     folder = temporary / f"dptrain-{os.getuid()}"
     with suppress(FileExistsError):
         folder.mkdir(mode=0o700)
@@ -81,8 +85,10 @@ def replacing(path: Path) -> Iterator[Path]:
         flush_to_disk(scratch)
         scratch.replace(path)
     except OSError as error:
-        if error.filename not in (None, str(scratch)) or error.errno is None:
+        is_about_scratch = error.errno is not None and error.filename in (None, str(scratch))
+        if not is_about_scratch:
             raise
+        # The message should name the file that the user asked for.
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
@@ -91,7 +97,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def drop_partial(folder: Path, names: str) -> None:
     """Remove what a killed process left of the files whose names match this regular expression."""
     for path in folder.glob(f"{_PARTIAL}*"):
-        if re.fullmatch(names, path.name.split("-", 2)[-1]):
+        final_name = path.name.split("-", 2)[-1]  # after the prefix and the random part
+        if re.fullmatch(names, final_name):
             path.unlink()
 
 
@@ -112,6 +119,7 @@ def drop_abandoned(folder: Path, pattern: str = f"{_PARTIAL}*") -> None:
 
 
 def flush_to_disk(path: Path) -> None:
+    """Wait until the content of a file would survive a power cut."""
     with path.open("rb") as written:
         os.fsync(written.fileno())
 
@@ -119,4 +127,5 @@ def flush_to_disk(path: Path) -> None:
 def set_aside(path: Path) -> None:
     """Keep a file that is in the way under the first free name of `path.1`, `path.2`, ..."""
     if path.is_file():
-        path.rename(next(name for n in count(1) if not (name := Path(f"{path}.{n}")).exists()))
+        candidates = (Path(f"{path}.{number}") for number in count(1))
+        path.rename(next(candidate for candidate in candidates if not candidate.exists()))

@@ -1,4 +1,4 @@
-"""What all commands share: the log, and errors without tracebacks."""
+"""What all commands share: the log, errors without tracebacks, and the reading of a training input."""
 
 import functools
 import logging
@@ -15,45 +15,20 @@ from dptrain.job import Job
 if TYPE_CHECKING:
     from dptrain.config.input import Plan
 
-PATH = click.Path(path_type=Path)
-HEAD = click.option("--head", "--model-branch", help="The branch of a multi-task checkpoint.")
-
-_LEVELS = {"ERROR": "ERROR", "WARNING": "WARNING", "INFO": "INFO", "DEBUG": "DEBUG"}
-_LEVELS |= {str(number): name for number, name in enumerate(_LEVELS)}
-
 log = logging.getLogger("dptrain")
 
+PATH = click.Path(path_type=Path)
 
-def _label_keys(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    keys = {label: key for label, _, key in (value.partition("=") for value in values)}
-    if values:
-        from dptrain.config.data import KEYED_LABELS
-
-        once = len(keys) == len(values) and not keys.keys() >= {"virial", "stress"}
-        if not (once and keys.keys() <= set(KEYED_LABELS) and all(keys.values())):
-            raise click.BadParameter("give LABEL=KEY, once each for energy, force, and virial or stress.")
-    return keys
-
-
-LABEL_KEYS = click.option(
-    "--label-key",
-    "label_keys",
-    multiple=True,
-    callback=_label_keys,
-    metavar="LABEL=KEY",
-    help="Where XYZ, .traj and VASP files hold a label, such as energy=REF_energy.",
-)
-
-
-def names_of_types(words: list[str]) -> list[str]:
-    """The names of `--type-map`, which spaces or commas separate."""
-    names = " ".join(words).replace(",", " ").split()
-    if len(set(names)) < len(names):
-        raise click.UsageError("--type-map should name each type once.")
-    return names
+_LEVEL_NAMES = ("ERROR", "WARNING", "INFO", "DEBUG")
+# As in DeePMD-kit, a level is given by its name or by its number.
+_LEVELS = {name: name for name in _LEVEL_NAMES} | {
+    str(index): name for index, name in enumerate(_LEVEL_NAMES)
+}
 
 
 class _Formatter(logging.Formatter):
+    """Starts warnings and errors with their level, and leaves other lines bare."""
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         return prefix + super().format(record)
@@ -74,14 +49,16 @@ def logged(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(log_level: str, log_path: Path | None, **options: Any) -> None:
         console = logging.StreamHandler()
+        # What a progress bar already shows goes only to the log file.
         console.addFilter(lambda record: not getattr(record, "in_bar", False))
-        log.handlers, log.propagate = [], False
+        log.handlers = []
+        log.propagate = False
         log.setLevel(_LEVELS[log_level])
-        _attach(console)
+        _add_handler(console)
         try:
             if log_path is not None:
                 log_path.parent.mkdir(parents=True, exist_ok=True)
-                _attach(logging.FileHandler(log_path, encoding="utf-8"))
+                _add_handler(logging.FileHandler(log_path, encoding="utf-8"))
             command(**options)
         except (UserError, OSError) as error:
             log.error(message_of(error), exc_info=log.isEnabledFor(logging.DEBUG))
@@ -112,6 +89,6 @@ def read_training_input(path: Path, job: Job, *, pretrain_script: bool = False) 
     return plan
 
 
-def _attach(handler: logging.Handler) -> None:
+def _add_handler(handler: logging.Handler) -> None:
     handler.setFormatter(_Formatter())
     log.addHandler(handler)

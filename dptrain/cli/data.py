@@ -7,10 +7,14 @@ from typing import Any
 
 import click
 
-from dptrain.cli.common import LABEL_KEYS, PATH, log, logged, names_of_types
-from dptrain.cli.options import data_section, virial_options
+from dptrain.cli.common import PATH, log, logged
+from dptrain.cli.options import LABEL_KEYS, data_section, virial_options
 from dptrain.errors import UserError
 from dptrain.files import replacing
+
+_TYPE_MAP = click.option(
+    "-t", "--type-map", default="", help="Names for types that the data only numbers, such as O,H."
+)
 
 
 @click.command()
@@ -33,7 +37,7 @@ def check(input_path: Path) -> None:
 @click.command()
 @click.argument("paths", metavar="DATA...", nargs=-1, required=True)
 @click.option("-o", "--output", type=PATH, default="input.yaml", show_default=True, help="The file to write.")
-@click.option("-t", "--type-map", default="", help="Names for types that the data only numbers, such as O,H.")
+@_TYPE_MAP
 @click.option("--no-forces", is_flag=True, help="Write an input that does not train on forces.")
 @LABEL_KEYS
 @virial_options
@@ -48,7 +52,7 @@ def init(paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, *
     from dptrain.config.recipe import recipe
     from dptrain.data.outline import outline
 
-    data = outline(data_section(paths, **data_flags), names_of_types([type_map]), forces=not no_forces)
+    data = outline(data_section(paths, **data_flags), _type_names([type_map]), forces=not no_forces)
     with replacing(output) as scratch:
         scratch.write_text(recipe(data), encoding="utf-8")
     for name in data.unused:
@@ -63,19 +67,21 @@ def init(paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, *
 @click.command()
 @click.argument("paths", metavar="DATA...", nargs=-1, required=True)
 @click.option("-o", "--output", type=PATH, required=True, help="The file to write, such as train.hdf5.")
-@click.option("-t", "--type-map", default="", help="Names for types that the data only numbers, such as O,H.")
+@_TYPE_MAP
 @LABEL_KEYS
 @logged
 def pack(paths: tuple[str, ...], output: Path, type_map: str, label_keys: dict[str, str]) -> None:
     """Copy folders, files or globs of any format into one HDF5 file that opens at once."""
     from dptrain.data.pack import pack
 
-    n_systems, n_frames = pack(paths, output, names_of_types([type_map]), label_keys)
+    n_systems, n_frames = pack(paths, output, _type_names([type_map]), label_keys)
     log.info(f"Packed {n_frames} frames of {n_systems} systems into {output}.")
 
 
 @click.command("neighbor-stat")
-@click.option("-s", "--system", default=".", help="A folder, file or glob of data (default: this folder).")
+@click.option(
+    "-s", "--system", "path", default=".", help="A folder, file or glob of data (default: this folder)."
+)
 @click.option("-r", "--rcut", type=click.FloatRange(0, min_open=True), required=True, help="The cutoff in Å.")
 @click.option("-t", "--type-map", metavar="NAME...", help="The types, such as O H (default: the data's).")
 @click.argument("more_types", metavar="", nargs=-1)  # click has no option with any number of values
@@ -83,7 +89,7 @@ def pack(paths: tuple[str, ...], output: Path, type_map: str, label_keys: dict[s
 @LABEL_KEYS
 @logged
 def neighbor_stat(
-    system: str,
+    path: str,
     rcut: float,
     type_map: str | None,
     more_types: tuple[str, ...],
@@ -102,16 +108,26 @@ def neighbor_stat(
     from dptrain.data.system import Needs
     from dptrain.graph.neighbor_stats import NeighborStats
 
-    sources = open_sources([system], Needs([]), None, label_keys)
-    names = names_of_types([type_map or "", *more_types])
+    sources = open_sources([path], Needs([]), None, label_keys)
+    names = _type_names([type_map or "", *more_types])
     if not names and not any(source.elements for source in sources):
-        names = [str(kind) for kind in range(1 + max(max(each.examples(), default=0) for each in sources))]
+        highest_type = max(max(source.examples(), default=0) for source in sources)
+        names = [str(kind) for kind in range(1 + highest_type)]
     names = names or elements_of(sources, "Give the names of its types with --type-map.")
-    survey, lists = NeighborStats(), {"sel": ListRequest(rcut, "auto", per_type=not mixed_type)}
-    for each in systems_for(sources, Needs(names)):
-        for frame in each.all_frames():
-            survey.add(frame.structure, lists, len(names))
+    lists = {"sel": ListRequest(rcut, "auto", per_type=not mixed_type)}
+    stats = NeighborStats()
+    for system in systems_for(sources, Needs(names)):
+        for frame in system.all_frames():
+            stats.add(frame.structure, lists, len(names))
     log.info(f"type_map: {' '.join(names)}")
-    shortest = f"over {rcut:f}" if survey.shortest is None else f"{survey.shortest:f}"
+    shortest = f"over {rcut:f}" if stats.shortest is None else f"{stats.shortest:f}"
     log.info(f"min_nbor_dist: {shortest}")
-    log.info(f"max_nbor_size: [{' '.join(map(str, survey.largest['sel']))}]")
+    log.info(f"max_nbor_size: [{' '.join(map(str, stats.largest['sel']))}]")
+
+
+def _type_names(words: list[str]) -> list[str]:
+    """Return the names in the words of `--type-map`, which spaces or commas separate."""
+    names = " ".join(words).replace(",", " ").split()
+    if len(set(names)) < len(names):
+        raise click.UsageError("--type-map should name each type once.")
+    return names

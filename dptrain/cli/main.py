@@ -14,8 +14,8 @@ from dptrain.errors import UserError, message_of
 from dptrain.job import Job
 
 
-def _lines() -> Iterator[str]:
-    """One at a time, so that those before it are seen even if torch cannot be imported."""
+def _version_lines() -> Iterator[str]:
+    """Yield the lines of `--version` one by one, so that the first show even if torch cannot be imported."""
     from importlib.metadata import version
 
     yield f"dptrain, version {version('dptrain')}"
@@ -36,10 +36,10 @@ def _lines() -> Iterator[str]:
     yield f"Compiler  {describe_cpp_compiler() or 'none found; install g++, or set CXX to one'}"
 
 
-def _show(context: click.Context, option: click.Parameter, asked: bool) -> None:
+def _show_version(context: click.Context, option: click.Parameter, asked: bool) -> None:
     if asked and not context.resilient_parsing:
         try:
-            for line in _lines():
+            for line in _version_lines():
                 click.echo(line)
         except BrokenPipeError:  # as under `head`; click ends quietly
             raise
@@ -48,25 +48,40 @@ def _show(context: click.Context, option: click.Parameter, asked: bool) -> None:
         context.exit()
 
 
-VERSION = click.option(
+_VERSION = click.option(
     "--version",
     is_flag=True,
     is_eager=True,
     expose_value=False,
-    callback=_show,
+    callback=_show_version,
     help="Show the versions, device, cache folder and compiler, for a bug report.",
 )
 
 
 @click.group(
     commands=[
-        *(example, init, train, freeze, test, check, pack, neighbor_stat, convert, show, bench),
-        *(plot, predict, eval_desc, model_devi, compress, change_bias),
+        bench,
+        change_bias,
+        check,
+        compress,
+        convert,
+        eval_desc,
+        example,
+        freeze,
+        init,
+        model_devi,
+        neighbor_stat,
+        pack,
+        plot,
+        predict,
+        show,
+        test,
+        train,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@VERSION
+@_VERSION
 @click.option("--pt", "--pytorch", is_flag=True, help="As in `dp --pt`: freeze writes a .pth by default.")
 @click.option("-b", "--backend", type=click.Choice(["pt", "pytorch"]), hidden=True)
-def main(pt: bool, backend: str | None) -> None:  # `model_suffix` reads these
+def main(pt: bool, backend: str | None) -> None:  # `options.model_suffix` reads these two
     """Train Deep Potential models, compiled, from DeePMD-kit's inputs and data."""

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import click
 
-from dptrain.cli.common import HEAD, LABEL_KEYS, PATH, logged
-from dptrain.cli.options import DATAFILE, SYSTEM, check_file, data_paths, model_suffix
+from dptrain.cli.common import PATH, logged
+from dptrain.cli.options import DATAFILE, HEAD, LABEL_KEYS, SYSTEM, check_file, data_paths, model_suffix
 from dptrain.errors import UserError
-from dptrain.formats.deepmd import find_dp
 
 
 @click.command()
@@ -32,9 +31,9 @@ def freeze(checkpoint: Path, output: Path | None, tabulate: bool, head: str | No
 
     if output is None or output.is_dir():
         output = Path(output or ".", "frozen_model")
-    freeze(
-        checkpoint, output if output.suffix else Path(f"{output}{model_suffix()}"), head, tabulate=tabulate
-    )
+    if not output.suffix:
+        output = Path(f"{output}{model_suffix()}")
+    freeze(checkpoint, output, head, tabulate=tabulate)
 
 
 @click.command()
@@ -85,10 +84,11 @@ def compress(
     """Have DeePMD-kit's `dp compress` tabulate a model's embedding nets, for faster MD in LAMMPS."""
     if not math.isfinite(step):
         raise click.UsageError("--step must be a finite number.")
-    if (output := output if output.suffix else Path(f"{output}.pth")).suffix != ".pth":
+    if not output.suffix:
+        output = Path(f"{output}.pth")
+    if output.suffix != ".pth":
         raise UserError(f"{output}: the name of a compressed model must end in .pth.")
     check_file(output)
-    find_dp(".pth")
     options = [f"--step={step}", f"--extrapolate={extrapolate}", f"--frequency={frequency}"]
     if training_script is not None:
         options.append(f"--training-script={training_script.resolve(strict=True)}")
@@ -98,7 +98,7 @@ def compress(
     compress(source, output, options, head)
 
 
-def _energies(text: str) -> list[float]:
+def _parse_energies(text: str) -> list[float]:
     try:
         values = [float(word) for word in text.replace(",", " ").split()]
     except ValueError:
@@ -108,18 +108,25 @@ def _energies(text: str) -> list[float]:
     return values
 
 
-class _Command(click.Command):
-    """click has no option with any number of values, and would take a negative one for an option."""
+class _ChangeBiasCommand(click.Command):
+    """Joins the numbers after `--bias-value` into one argument.
+
+    click has no option with any number of values, and would take a negative one for an option.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words: list[str] = []
         for word in args:
-            goes_on = words[-2:-1] in (["-b"], ["--bias-value"]) and word.lstrip("+-.")[:1].isdigit()
-            words[len(words) - goes_on :] = [f"{words[-1]} {word}" if goes_on else word]
+            follows_a_value = len(words) >= 2 and words[-2] in ("-b", "--bias-value")
+            is_number = word.lstrip("+-.")[:1].isdigit()
+            if follows_a_value and is_number:
+                words[-1] += f" {word}"
+            else:
+                words.append(word)
         return super().parse_args(ctx, words)
 
 
-@click.command("change-bias", cls=_Command)
+@click.command("change-bias", cls=_ChangeBiasCommand)
 @click.argument("model", type=PATH)
 @SYSTEM
 @DATAFILE
@@ -151,8 +158,9 @@ def change_bias(
     head: str | None,
 ) -> None:
     """Write a copy of MODEL in which the energy of each type suits other data."""
-    values = None if bias_value is None else _energies(bias_value)
-    if values is not None and (system or datafile or numb_batch or label_keys or mode == "change"):
+    values = None if bias_value is None else _parse_energies(bias_value)
+    asks_for_fit = system or datafile or numb_batch or label_keys or mode == "change"
+    if values is not None and asks_for_fit:
         raise click.UsageError(
             "--bias-value sets the bias, and takes no data, --numb-batch or --mode change."
         )
@@ -179,11 +187,11 @@ def change_bias(
 @logged
 def show(model: Path, head: str | None) -> None:
     """Describe MODEL, and print the input that would build it."""
-    from dptrain.deploy.show import describe_model
-    from dptrain.formats.any_model import NoHeadError, locate_model, read_model
+    from dptrain.formats.any_model import NoHeadError, identify
+    from dptrain.formats.stored import describe_model
 
-    model = locate_model(model)
+    file = identify(model)
     try:
-        click.echo("\n".join(describe_model(model, read_model(model, head))))
-    except NoHeadError as branches:
-        click.echo(branches)
+        click.echo("\n".join(describe_model(file.path, file.read(head))))
+    except NoHeadError as error:
+        click.echo(error)  # it lists the branches, which is what there is to show

@@ -1,10 +1,14 @@
-"""Options that the commands which use a model share, and checks of where their results go."""
+"""The options that several commands share, what they open, and checks of where results go.
+
+Like every module of the command line, it imports slow modules only inside functions, so that `--help` and
+the refusal of a wrong option come at once.
+"""
 
 import os
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -16,14 +20,41 @@ if TYPE_CHECKING:
     from dptrain.data.system import Needs
     from dptrain.deploy.predictor import Predictor
 
+_PICTURE_SUFFIXES = (".png", ".pdf", ".svg")
+
+
+def _parse_label_keys(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> dict[str, str]:
+    """Return the key of each label, from values of the form LABEL=KEY."""
+    if not values:
+        return {}
+
+    from dptrain.config.data import KEYED_LABELS
+
+    keys = {label: key for label, _, key in (value.partition("=") for value in values)}
+    is_repeated = len(keys) < len(values) or keys.keys() >= {"virial", "stress"}
+    is_malformed = not keys.keys() <= set(KEYED_LABELS) or not all(keys.values())
+    if is_repeated or is_malformed:
+        raise click.BadParameter("give LABEL=KEY, once each for energy, force, and virial or stress.")
+    return keys
+
+
 MODEL = click.option(
     "-m", "--model", type=PATH, default="frozen_model", help="A frozen model or a checkpoint."
 )
 SYSTEM = click.option("-s", "--system", help="A folder, file or glob of data (default: this folder).")
 DATAFILE = click.option("-f", "--datafile", type=PATH, help="A file that lists one system on each line.")
 COMPILE = click.option("--compile", "compiled", is_flag=True, help="Compile first; worth it on large sets.")
-
-_PICTURES = (".png", ".pdf", ".svg")
+HEAD = click.option("--head", "--model-branch", help="The branch of a multi-task checkpoint.")
+LABEL_KEYS = click.option(
+    "--label-key",
+    "label_keys",
+    multiple=True,
+    callback=_parse_label_keys,
+    metavar="LABEL=KEY",
+    help="Where XYZ, .traj and VASP files hold a label, such as energy=REF_energy.",
+)
 
 
 def virial_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -56,28 +87,39 @@ def data_section(
         return DataConfig.model_validate({"systems": list(paths), "label_keys": label_keys, **virial_flags})
     except ValidationError as error:
         first = error.errors()[0]
+        # An input may give a table in place of one value, but a flag may not.
         reason = first["msg"].removeprefix("Value error, ").partition("; or a table")[0]
-        raise click.UsageError(f"--{str(first['loc'][0]).replace('_', '-')} {reason}.") from None
+        flag = "--" + str(first["loc"][0]).replace("_", "-")
+        raise click.UsageError(f"{flag} {reason}.") from None
 
 
 def model_suffix() -> str:
-    """That of a model named without one. After `--pt` it is DeePMD-kit's, as DP-GEN expects."""
-    before = click.get_current_context().find_root().params
-    return ".pth" if before.get("pt") or before.get("backend") else ".dp"
+    """Return the suffix of a model named without one. After `--pt` it is DeePMD-kit's, as DP-GEN expects."""
+    main_options = click.get_current_context().find_root().params
+    return ".pth" if main_options.get("pt") or main_options.get("backend") else ".dp"
 
 
-def open_model(path: Path, head: str | None, compiled: bool) -> tuple["Predictor", "Needs", Path]:
-    """The model, what it asks of data, and its file."""
+class OpenedModel(NamedTuple):
+    """A model that is ready to evaluate, what it asks of data, and the file that it came from."""
+
+    predictor: "Predictor"
+    needs: "Needs"
+    path: Path
+
+
+def open_model(path: Path, head: str | None, compiled: bool) -> OpenedModel:
+    """Open the model that `--model` names, which may lack its suffix or be a run's folder."""
     from dptrain.data.system import Needs
     from dptrain.deploy.predictor import open_predictor
     from dptrain.formats.any_model import locate_model
 
     path = locate_model(path, model_suffix())
     predictor = open_predictor(path, head=head, compiled=compiled)
-    return predictor, Needs.of(predictor.config), path
+    return OpenedModel(predictor, Needs.of(predictor.config), path)
 
 
 def data_paths(system: str | None, datafile: Path | None) -> list[str]:
+    """Return the data that `--system` or `--datafile` names, or else the current folder."""
     if datafile is None:
         return [system or "."]
     if system is not None:
@@ -94,13 +136,16 @@ def check_file(path: Path) -> None:
 
 
 def check_folder(path: Path) -> None:
-    nearest = next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+    """Refuse now a folder that could not be made or written to once the work is done."""
+    path = path.absolute()
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise UserError(f"{nearest} is not a folder that you can write to. Put the output elsewhere.")
 
 
 def check_picture(path: Path) -> None:
-    if path.suffix.lower() not in _PICTURES:
+    """Refuse now a picture that could not be drawn once the work is done."""
+    if path.suffix.lower() not in _PICTURE_SUFFIXES:
         raise UserError(f"{path}: the suffix picks the picture's format, and must be .png, .pdf or .svg.")
     if find_spec("matplotlib") is None:
         raise UserError(f"Drawing {path} needs matplotlib: pip install matplotlib")

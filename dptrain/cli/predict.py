@@ -7,10 +7,12 @@ from pathlib import Path
 
 import click
 
-from dptrain.cli.common import HEAD, LABEL_KEYS, PATH, log, logged
+from dptrain.cli.common import PATH, log, logged
 from dptrain.cli.options import (
     COMPILE,
     DATAFILE,
+    HEAD,
+    LABEL_KEYS,
     MODEL,
     SYSTEM,
     check_file,
@@ -20,7 +22,8 @@ from dptrain.cli.options import (
 )
 from dptrain.errors import UserError
 
-_XYZ = (".xyz", ".extxyz")
+_XYZ_SUFFIXES = (".xyz", ".extxyz")
+_PRECISIONS = {"native": None, "fp32": "float32", "fp64": "float64"}
 
 
 @click.command()
@@ -52,8 +55,10 @@ def predict(
     head: str | None,
 ) -> None:
     """Label structures with a model's energies, forces and virials."""
-    paths, as_xyz = data_paths(system, datafile), output.suffix.lower() in _XYZ
-    if output.suffix[1:2].isalpha() and not as_xyz:  # a folder may well be called data.000
+    paths = data_paths(system, datafile)
+    as_xyz = output.suffix.lower() in _XYZ_SUFFIXES
+    names_a_format = output.suffix[1:2].isalpha()  # a folder may well be called data.000
+    if names_a_format and not as_xyz:
         raise UserError(f"{output}: predict writes .xyz, .extxyz or, under a folder's name, deepmd/npy.")
     if os.path.lexists(output):
         raise UserError(f"{output} exists. Remove it, or name another with -o.")
@@ -65,12 +70,8 @@ def predict(
     predictor, needs, model = open_model(model, head, compiled)
     systems = find_systems(paths, replace(needs, labels=False), None, label_keys)
     label_systems(predictor, str(model), systems, output, as_xyz=as_xyz, atomic=atomic, descriptor=descriptor)
-    log.info(
-        f"Wrote {sum(each.n_frames for each in systems)} frames, model-labelled by {model}, to {output}."
-    )
-
-
-_PRECISIONS = {"native": None, "fp32": "float32", "fp64": "float64"}
+    n_frames = sum(system.n_frames for system in systems)
+    log.info(f"Wrote {n_frames} frames, model-labelled by {model}, to {output}.")
 
 
 @click.command("eval-desc")
@@ -105,7 +106,7 @@ def eval_desc(
     write_descriptors(predictor, systems, output, _PRECISIONS[dtype])
 
 
-def _level(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+def _check_level(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
     if value is not None and not 0 <= value < math.inf:
         raise click.BadParameter("give a finite number that is not negative.")
     return value
@@ -128,9 +129,15 @@ def _level(context: click.Context, option: click.Parameter, value: float | None)
     "--real_error", "--real-error", is_flag=True, help="Measure from the labels, not the models' mean."
 )
 @click.option("--atomic", is_flag=True, help="Add each atom's force deviation.")
-@click.option("--relative", type=float, callback=_level, help="Divide force deviations by |force| plus this.")
 @click.option(
-    "--relative_v", "--relative-v", type=float, callback=_level, help="The same for the virial per atom."
+    "--relative", type=float, callback=_check_level, help="Divide force deviations by |force| plus this."
+)
+@click.option(
+    "--relative_v",
+    "--relative-v",
+    type=float,
+    callback=_check_level,
+    help="The same for the virial per atom.",
 )
 @COMPILE
 @LABEL_KEYS
@@ -159,19 +166,21 @@ def model_devi(
     check_file(output)
 
     from dptrain.data.find import check_fit, open_sources, systems_for
-    from dptrain.deploy.deviation import Measure, common_needs, write_deviations
+    from dptrain.deploy.deviation import DeviationMeasure, common_needs, write_deviations
 
-    predictors, needs, files = zip(*(open_model(path, head, compiled) for path in paths), strict=True)
+    opened = [open_model(path, head, compiled) for path in paths]
+    files = [model.path for model in opened]
     if output.exists() and any(map(output.samefile, files)):
         raise UserError(f"-o is {output}, which is one of the models. Name another file.")
     if len({file.resolve() for file in files}) < len(files):
         log.warning("A model is given twice, which makes the deviations too small.")
-    wanted = replace(common_needs(needs, files), labels=real_error)
+    needs = replace(common_needs([model.needs for model in opened], files), labels=real_error)
     # Unlike other commands, this one leaves the values of a frame unchecked until it gets there.
-    sources = open_sources([system or "."], wanted, None, label_keys, keep_unreadable=True)
-    systems = systems_for(sources, wanted)
+    sources = open_sources([system or "."], needs, None, label_keys, keep_unreadable=True)
+    systems = systems_for(sources, needs)
     check_fit(systems)
-    if any(Path(each.source.name).resolve() == output.resolve() for each in systems):
+    if any(Path(system.source.name).resolve() == output.resolve() for system in systems):
         raise UserError(f"-o is {output}, which is the data. Name another file.")
-    measure = Measure(real_error, relative, relative_v)
+    measure = DeviationMeasure(from_labels=real_error, force_level=relative, virial_level=relative_v)
+    predictors = [model.predictor for model in opened]
     write_deviations(predictors, systems, output, measure, frequency=frequency, atomic=atomic)

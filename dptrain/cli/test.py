@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dptrain.cli.common import HEAD, LABEL_KEYS, PATH, log, logged
+from dptrain.cli.common import PATH, log, logged
 from dptrain.cli.options import (
     COMPILE,
     DATAFILE,
+    HEAD,
+    LABEL_KEYS,
     MODEL,
     SYSTEM,
     check_file,
@@ -26,6 +28,11 @@ from dptrain.errors import UserError
 
 if TYPE_CHECKING:
     from dptrain.data.system import Needs, System
+
+    # Opens the data, once the model has said what it needs of it.
+    DataOpener = Callable[[Needs], list[System]]
+
+_CURVE_FILE = "lcurve.out"
 
 
 @click.command()
@@ -80,16 +87,16 @@ def test(
     plot: Path | None,
     compiled: bool,
     head: str | None,
-    **sources: Any,
+    **data_options: Any,
 ) -> None:
     """Report a model's errors on labelled data."""
     if rand_seed is not None and not shuffle_test:
         log.info("--rand-seed has no effect without --shuffle-test.")
-    open_systems = _opener(head, **sources)
+    open_systems = _data_opener(head, **data_options)
     if detail_file is not None:
         check_folder(detail_file.parent)
     if json_file is not None and json_file != Path("-"):
-        _check_json(json_file)
+        _check_json_file(json_file)
     if plot is not None:
         check_picture(plot)
 
@@ -112,60 +119,73 @@ def test(
     )
 
 
-def _check_json(path: Path) -> None:
-    """Inputs are JSON too, and a slip must not cost one."""
+def _check_json_file(path: Path) -> None:
+    """Refuse to overwrite anything but an earlier report. Inputs are JSON too, and a slip would cost one."""
     check_file(path)
     if path.exists():
         with path.open("rb") as file:
-            if (start := file.read(100)) and b'"dptrain_test"' not in start:
-                raise UserError(f"{path} exists, and is no report of `dptrain test`. Name another file.")
+            start = file.read(100)
+        if start and b'"dptrain_test"' not in start:
+            raise UserError(f"{path} exists, and is no report of `dptrain test`. Name another file.")
 
 
-def _opener(
+def _data_opener(
     head: str | None,
     system: str | None,
     datafile: Path | None,
     train_data: Path | None,
     valid_data: Path | None,
     **data_flags: Any,
-) -> Callable[["Needs"], list["System"]]:
-    """Check the options now, and return what opens the data once the model is known."""
+) -> "DataOpener":
+    """Check the options that name the data now, and return what opens it once the model is known."""
     from dptrain.data.datasets import Dataset
-    from dptrain.data.find import check_fit, check_values
 
-    def checked(systems: list["System"]) -> list["System"]:
-        check_fit(systems)
-        check_values(systems)
-        return systems
-
-    if sum(each is not None for each in (system, datafile, train_data, valid_data)) > 1:
+    if sum(option is not None for option in (system, datafile, train_data, valid_data)) > 1:
         raise click.UsageError("Give only one of --system, --datafile, --train-data and --valid-data.")
-    if (input_path := train_data or valid_data) is None:
+    input_path = train_data or valid_data
+    if input_path is None:
         section = data_section(data_paths(system, datafile), **data_flags)
-        return lambda needs: checked(Dataset(section, needs).systems(needs))
+        return lambda needs: _checked(Dataset(section, needs).systems(needs))
     for key, value in data_flags.items():
         if value:
-            flag = "--" + key.replace("_", "-").removesuffix("s")
+            flag = "--" + key.replace("_", "-").removesuffix("s")  # label_keys comes from --label-key
             raise click.UsageError(f"With an input, set {key} there in place of {flag}.")
+    return _input_data_opener(input_path, head, wants_training=train_data is not None)
 
+
+def _input_data_opener(input_path: Path, head: str | None, *, wants_training: bool) -> "DataOpener":
+    """Return what opens the training or the validation data of an input, divided as a run divides it."""
+    from dptrain.config.input import SINGLE_TASK
     from dptrain.config.load import load_plan
+    from dptrain.data.datasets import Dataset
 
-    tasks = load_plan(input_path, pretrain_script=True)[0].tasks  # the nets may be left to a pretrained model
-    if "" not in tasks and head not in tasks:
-        raise UserError(f"{input_path} has the tasks {', '.join(tasks)}. Pick one with --head.")
-    training, root = (tasks.get("") or tasks[head or ""]).training, input_path.parent
-    divided = train_data is not None or training.validation_fraction is not None
-    data = training.training_data if divided else training.validation_data
-    if data is None:
+    plan, _ = load_plan(input_path, pretrain_script=True)  # the nets may be left to a pretrained model
+    task = head if plan.is_multi_task else SINGLE_TASK
+    if task not in plan.tasks:
+        raise UserError(f"{input_path} has the tasks {', '.join(plan.tasks)}. Pick one with --head.")
+    training = plan.tasks[task].training
+    from_training_data = wants_training or training.validation_fraction is not None
+    section = training.training_data if from_training_data else training.validation_data
+    if section is None:
         raise UserError(f"{input_path} has no training.validation_data.")
 
     def open_systems(needs: "Needs") -> list["System"]:
-        dataset = Dataset(data, needs, root=root)
-        return checked(
-            dataset.divided(needs, training)[train_data is None] if divided else dataset.systems(needs)
-        )
+        dataset = Dataset(section, needs, root=input_path.parent)
+        if not from_training_data:
+            return _checked(dataset.systems(needs))
+        trained_on, held_out = dataset.divided(needs, training)
+        return _checked(trained_on if wants_training else held_out)
 
     return open_systems
+
+
+def _checked(systems: list["System"]) -> list["System"]:
+    """Return the systems, unless they do not suit the model or hold bad values."""
+    from dptrain.data.find import check_fit, check_values
+
+    check_fit(systems)
+    check_values(systems)
+    return systems
 
 
 @click.command()
@@ -194,22 +214,28 @@ def plot(
     runs = runs or (Path(),)
     if labels and len(labels) != len(runs):
         raise click.UsageError(f"Give --label once for each of the {len(runs)} runs, or not at all.")
-    files = [run / "lcurve.out" if run.is_dir() else run for run in runs]
+    files = [run / _CURVE_FILE if run.is_dir() else run for run in runs]
     for file in files:
         if not file.exists():
             raise UserError(f"There is no {file}. Give a run's folder, or the file that disp_file names.")
     check_picture(output)
+    names = labels or [_run_name(file) for file in files]
 
-    from dptrain.evaluation.curves import draw_curves, read_curve
+    from dptrain.evaluation.curves import NamedCurve, draw_curves, read_curve
 
     def draw() -> bool:
+        """Draw the runs that have rows, and return whether there are any."""
         curves = [read_curve(file) for file in files]
-        for file in (file for file, curve in zip(files, curves, strict=True) if not curve):
-            log.warning(f"{file} has no rows yet.")
-        if named := [each for each in zip(labels or map(_name, files), curves, strict=True) if each[1]]:
-            draw_curves(output, named, average=average, log_steps=log_steps)
+        started = []
+        for name, file, curve in zip(names, files, curves, strict=True):
+            if curve:
+                started.append(NamedCurve(name, curve))
+            else:
+                log.warning(f"{file} has no rows yet.")
+        if started:
+            draw_curves(output, started, average=average, log_steps=log_steps)
             log.info(f"Wrote {output}.")
-        return bool(named)
+        return bool(started)
 
     if watch is None:
         if not draw():
@@ -221,7 +247,8 @@ def plot(
             time.sleep(watch)
 
 
-def _name(file: Path) -> str:
-    if file.name != "lcurve.out":
+def _run_name(file: Path) -> str:
+    """Return a curve's name in the legend: its folder, or its file if that has a name of its own."""
+    if file.name != _CURVE_FILE:
         return str(file)
     return str(file.parent) if file.parent.name else file.parent.resolve().name

@@ -1,1 +1,1 @@
-"""Using a trained model: freezing, prediction and error reports."""
+"""Using a trained model: freezing it, predicting with it, and comparing several."""

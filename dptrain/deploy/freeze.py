@@ -40,6 +40,7 @@ def compress(source: Path, target: Path, options: list[str], head: str | None) -
 
     A `.pth` of DeePMD-kit's goes to it as it is, and any other model is frozen as one first.
     """
+    deepmd.find_dp(target.suffix)
     file = identify(source, first_suffix=".pth")
     source = file.path
     if target.exists() and target.samefile(source):

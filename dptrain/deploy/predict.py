@@ -1,4 +1,4 @@
-"""Writing a model's predictions and descriptors for whole systems."""
+"""Writing a model's predictions and descriptors for whole systems, for `dptrain predict` and `eval-desc`."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,12 @@ import numpy as np
 
 from dptrain.data.predictions import CREDIT
 from dptrain.data.system import Frame, System
-from dptrain.deploy.names import file_names, one_line
 from dptrain.deploy.predictor import Predictor
-from dptrain.deploy.stream import evaluated
-from dptrain.deploy.writers import GrowingArray, write_npy, write_xyz
+from dptrain.deploy.stream import evaluate_frames
+from dptrain.deploy.writers import GrowingArray, file_names, write_npy, write_xyz
+from dptrain.errors import one_line
 from dptrain.files import replacing
+from dptrain.targets import ATOM_ENERGY, TARGETS
 
 log = logging.getLogger(__name__)
 
@@ -23,53 +24,65 @@ def label_systems(
     predictor: Predictor,
     model_name: str,
     systems: Sequence[System],
-    target: Path,
+    path: Path,
     *,
     as_xyz: bool,
     atomic: bool = False,
     descriptor: bool = False,
 ) -> None:
-    """Write every frame with the model's labels in place of its own, as extended XYZ or `deepmd/npy`."""
+    """Write every frame with the model's labels in place of its own, as extended XYZ or `deepmd/npy`.
+
+    Args:
+        model_name: Goes into the output, to mark the labels as a model's.
+        atomic: Write each atom's energy and virial too.
+        descriptor: Write each atom's descriptor too.
+    """
+    targets = [target for target in TARGETS.values() if atomic or target is not ATOM_ENERGY]
 
     def labelled(system: System) -> Iterator[Frame]:
-        for frame, (out,) in evaluated([predictor], system, atom_virial=atomic, descriptor=descriptor):
+        for frame, output in evaluate_frames(predictor, system, atom_virial=atomic, descriptor=descriptor):
+            has_cell = frame.structure.box is not None
             labels = {
-                "energy": out.energy,
-                "force": out.force,
-                "virial": None if frame.structure.box is None else out.virial,
-                "atom_ener": out.atom_energy if atomic else None,
-                "atom_virial": out.atom_virial,
-                "descriptor": out.descriptor,
+                target.name: getattr(output, target.output)
+                for target in targets
+                if has_cell or not target.needs_cell
             }
-            yield replace(frame, labels={name: value for name, value in labels.items() if value is not None})
+            if output.atom_virial is not None:
+                labels["atom_virial"] = output.atom_virial
+            if output.descriptor is not None:
+                labels["descriptor"] = output.descriptor
+            yield replace(frame, labels=labels)
 
     credit = f"{CREDIT} {model_name}"
     if as_xyz:
         frames = (frame for system in _in_file_order(systems) for frame in labelled(system))
-        write_xyz(target, frames, predictor.type_map, credit)
+        write_xyz(path, frames, predictor.type_map, credit)
     else:
-        write_npy(target, [(system.name, labelled(system)) for system in systems], predictor.type_map, credit)
+        write_npy(path, [(system.name, labelled(system)) for system in systems], predictor.type_map, credit)
 
 
 def _in_file_order(systems: Sequence[System]) -> Iterator[System]:
     """Join the systems that one file was divided into, so that its n-th frame stays the n-th."""
     for _, group in groupby(systems, lambda system: system.source):
-        own = list(group)
-        rows = np.sort(np.concatenate([system.rows for system in own]))
-        yield replace(own[0], rows=rows, n_atoms=max(system.n_atoms for system in own))
+        parts = list(group)
+        rows = np.sort(np.concatenate([part.rows for part in parts]))
+        yield replace(parts[0], rows=rows, n_atoms=max(part.n_atoms for part in parts))
 
 
 def write_descriptors(
     predictor: Predictor, systems: Sequence[System], folder: Path, precision: str | None = None
 ) -> None:
-    """Write (frames, atoms, channels) for each system. A frame with fewer atoms ends in rows of NaN."""
+    """Write an array of (frames, atoms, channels) for each system.
+
+    A frame with fewer atoms than others ends in rows of NaN. The precision defaults to the descriptor's.
+    """
     dtype = np.dtype(precision or predictor.config.descriptor.precision)
     for system, name in zip(systems, file_names([system.name for system in systems]), strict=True):
         path = folder / f"{name}.npy"
         verb = "Replaced" if path.exists() else "Wrote"
         with replacing(path) as scratch:
             array = GrowingArray(scratch)
-            for _, (output,) in evaluated([predictor], system, descriptor=True):
+            for _, output in evaluate_frames(predictor, system, descriptor=True):
                 assert output.descriptor is not None
                 padding = ((0, system.n_atoms - len(output.descriptor)), (0, 0))
                 array.append(np.pad(output.descriptor, padding, constant_values=np.nan).astype(dtype))

@@ -1,5 +1,6 @@
-"""Writing frames one by one, as `deepmd/npy` or as extended XYZ."""
+"""Writing frames one by one, as `deepmd/npy` or as extended XYZ, and naming the files of systems."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,28 +14,42 @@ from numpy.typing import NDArray
 from dptrain.data.predictions import CREDIT_FILE, CREDIT_KEY
 from dptrain.data.source import PARAMETERS, PER_ATOM
 from dptrain.data.system import Frame
-from dptrain.deploy.names import file_names, numbered, one_line
-from dptrain.errors import UserError
+from dptrain.errors import UserError, one_line
 from dptrain.files import flush_to_disk, replacing
 from dptrain.graph.structure import Floats, Ints
 
+_LONGEST_NAME = 200  # bytes; a file's name may have 255, and a scratch file adds to it
+_PER_ATOM = (*PER_ATOM, "atom_virial", "descriptor")
+# The column of an XYZ file for each label that has a row for every atom.
+_XYZ_COLUMNS = {
+    "force": "forces",
+    "atom_ener": "atom_ener",
+    "atom_virial": "atom_virial",
+    "descriptor": "descriptor",
+}
+
 
 class GrowingArray:
-    """It is open only while a row is added, so any number of them can grow side by side."""
+    """A `.npy` file that is written row by row.
+
+    The file is open only while a row is added, so any number of them can grow side by side.
+    """
 
     def __init__(self, path: Path) -> None:
         self.shape: tuple[int, ...] = (0,)
-        self._path, self._dtype = path, ""
+        self._path = path
+        self._dtype = ""
 
     def append(self, row: NDArray[Any]) -> None:
+        self.shape = (self.shape[0] + 1, *row.shape)
+        self._dtype = row.dtype.str
         with self._path.open("ab") as file:
-            self.shape, self._dtype = (self.shape[0] + 1, *row.shape), row.dtype.str
             if self.shape[0] == 1:
                 self._write_header(file)
             file.write(row.tobytes())
 
     def finish(self) -> None:
-        # NumPy pads a header so that the first axis can grow without moving the data.
+        """Put the final number of rows into the header. NumPy pads a header so that this moves no data."""
         with self._path.open("r+b") as file:
             self._write_header(file)
 
@@ -43,143 +58,202 @@ class GrowingArray:
         np.lib.format.write_array_header_1_0(file, header)
 
 
-_PER_ATOM = (*PER_ATOM, "atom_virial", "descriptor")
+class _NpyFolder:
+    """A `deepmd/npy` folder that is being written.
+
+    Its frames have one composition. Their atoms are reordered so that the types match the first frame's.
+    """
+
+    def __init__(self, path: Path, atype: Ints) -> None:
+        self.path = path
+        self._atype = atype
+        self._rank_by_type = np.argsort(np.argsort(atype, kind="stable"))
+        self._arrays: dict[str, GrowingArray] = {}
+        (path / "set.000").mkdir(parents=True)
+
+    def add(self, atype: Ints, arrays: dict[str, Floats]) -> None:
+        order = np.argsort(atype, kind="stable")[self._rank_by_type]
+        for name, value in arrays.items():
+            if name not in self._arrays:
+                self._arrays[name] = GrowingArray(self.path / "set.000" / f"{name}.npy")
+            row = value[order] if name in _PER_ATOM else np.asarray(value)
+            keeps_shape = row.ndim == 0 or name == "descriptor"
+            self._arrays[name].append(row if keeps_shape else row.ravel())
+
+    def formula(self, type_map: list[str]) -> str:
+        """Return the composition, such as O64H128, as a part of a folder's name."""
+        counts = sorted(Counter(self._atype.tolist()).items())
+        return "".join(f"{type_map[kind]}{count}" for kind, count in counts).replace("/", "_")
+
+    def finish(self, type_map: list[str], credit: str) -> None:
+        """Write the text files, complete the arrays, and flush everything to the disk."""
+        texts = {"type.raw": self._atype.tolist(), "type_map.raw": type_map, CREDIT_FILE: [credit]}
+        if "box" not in self._arrays:
+            texts["nopbc"] = []
+        for name, lines in texts.items():
+            (self.path / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        for array in self._arrays.values():
+            array.finish()
+        for path in self.path.rglob("*.*"):
+            if path.is_file():
+                flush_to_disk(path)
 
 
 def write_npy(
     target: Path, systems: Sequence[tuple[str, Iterable[Frame]]], type_map: list[str], credit: str
 ) -> None:
-    """Write a folder for each composition of each named system; a single one is `target` itself."""
+    """Write a folder in `target` for each composition of each named system.
+
+    If there is only one such folder, it is `target` itself. Nothing appears there until all is written.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
+    base_names = file_names([system_name for system_name, _ in systems])
     with TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
-        folders: list[Path] = []
+        paths: list[Path] = []
         names = []
-        for (source, frames), name in zip(systems, file_names([name for name, _ in systems]), strict=True):
-            parts: dict[object, _System] = {}
+        for (system_name, frames), base_name in zip(systems, base_names, strict=True):
+            folders: dict[object, _NpyFolder] = {}
             for frame in frames:
-                arrays, atype = _arrays(frame), frame.structure.atype
-                if (key := (np.bincount(atype).tobytes(), *arrays)) not in parts:
-                    folders.append(Path(scratch, str(len(folders))))
-                    parts[key] = _System(folders[-1], atype)
-                parts[key].add(atype, arrays)
-            for part in parts.values():
-                part.finish(type_map, one_line(f"{credit}, from {source}"))
-                names.append(name if len(parts) == 1 else f"{name}_{part.formula(type_map)}")
-        whole = folders[0]
-        if len(folders) > 1:
-            (whole := Path(scratch, "all")).mkdir()
-            for folder, name in zip(folders, numbered(names), strict=True):
-                folder.rename(whole / name)
-        whole.rename(target)
+                atype = frame.structure.atype
+                arrays = _npy_arrays(frame)
+                # All frames of a folder must have the same composition and the same arrays.
+                key = (np.bincount(atype).tobytes(), *arrays)
+                if key not in folders:
+                    paths.append(Path(scratch, str(len(paths))))
+                    folders[key] = _NpyFolder(paths[-1], atype)
+                folders[key].add(atype, arrays)
+            for folder in folders.values():
+                folder.finish(type_map, one_line(f"{credit}, from {system_name}"))
+                names.append(base_name if len(folders) == 1 else f"{base_name}_{folder.formula(type_map)}")
+        if len(paths) == 1:
+            paths[0].rename(target)
+            return
+        parent = Path(scratch, "all")
+        parent.mkdir()
+        for path, name in zip(paths, _number_repeats(names), strict=True):
+            path.rename(parent / name)
+        parent.rename(target)
 
 
-def _arrays(frame: Frame) -> dict[str, Floats]:
+def _npy_arrays(frame: Frame) -> dict[str, Floats]:
+    """Return the frame's row of each `.npy` file, by the file's name."""
     structure = frame.structure
     if structure.box is not None and not all(structure.pbc):
         raise UserError(
             f"{structure.origin} is periodic in some directions only, which deepmd/npy cannot hold. "
             "Give -o a name that ends in .xyz."
         )
-    given = {name: getattr(structure, name) for name in ("coord", "box", *PARAMETERS)}
-    arrays = {name: value for name, value in given.items() if value is not None} | frame.labels
-    return arrays | {"source_frame": np.array(frame.source[1])}
-
-
-class _System:
-    """Frames of one composition, with their atoms in the order of the first one's types."""
-
-    def __init__(self, folder: Path, atype: Ints) -> None:
-        self._folder, self._atype = folder, atype
-        self._places = np.argsort(np.argsort(atype, kind="stable"))
-        self._arrays: dict[str, GrowingArray] = {}
-        (folder / "set.000").mkdir(parents=True)
-
-    def add(self, atype: Ints, arrays: dict[str, Floats]) -> None:
-        order = np.argsort(atype, kind="stable")[self._places]
-        for name, value in arrays.items():
-            if name not in self._arrays:
-                self._arrays[name] = GrowingArray(self._folder / "set.000" / f"{name}.npy")
-            row = value[order] if name in _PER_ATOM else np.asarray(value)
-            self._arrays[name].append(row.ravel() if row.ndim and name != "descriptor" else row)
-
-    def formula(self, type_map: list[str]) -> str:
-        counts = sorted(Counter(self._atype.tolist()).items())
-        return "".join(f"{type_map[kind]}{count}" for kind, count in counts).replace("/", "_")
-
-    def finish(self, type_map: list[str], credit: str) -> None:
-        texts = {"type.raw": self._atype.tolist(), "type_map.raw": type_map, CREDIT_FILE: [credit]}
-        if "box" not in self._arrays:
-            texts["nopbc"] = []
-        for name, lines in texts.items():
-            (self._folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-        for array in self._arrays.values():
-            array.finish()
-        for path in self._folder.rglob("*.*"):
-            if path.is_file():
-                flush_to_disk(path)
-
-
-_SYMBOLS = (
-    "X H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br Kr "
-    "Rb Sr Y Zr Nb Mo Tc Ru Rh Pd Ag Cd In Sn Sb Te I Xe Cs Ba La Ce Pr Nd Pm Sm Eu Gd Tb Dy Ho Er Tm Yb Lu "
-    "Hf Ta W Re Os Ir Pt Au Hg Tl Pb Bi Po At Rn Fr Ra Ac Th Pa U Np Pu Am Cm Bk Cf Es Fm Md No Lr "
-    "Rf Db Sg Bh Hs Mt Ds Rg Cn Nh Fl Mc Lv Ts Og"
-)
-_COLUMNS = {
-    "force": "forces",
-    "atom_ener": "atom_ener",
-    "atom_virial": "atom_virial",
-    "descriptor": "descriptor",
-}
+    inputs = {name: getattr(structure, name) for name in ("coord", "box", *PARAMETERS)}
+    present = {name: value for name, value in inputs.items() if value is not None}
+    _, number = frame.source
+    return present | frame.labels | {"source_frame": np.array(number)}
 
 
 def write_xyz(path: Path, frames: Iterable[Frame], type_map: list[str], credit: str) -> None:
+    """Write the frames as one extended XYZ file, with every digit of their numbers."""
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         for frame in frames:
-            file.writelines(f"{line}\n" for line in _lines(frame, type_map, credit))
+            file.writelines(f"{line}\n" for line in _xyz_lines(frame, type_map, credit))
 
 
-def _lines(frame: Frame, type_map: list[str], credit: str) -> Iterator[str]:
-    structure, labels = frame.structure, frame.labels
+def _xyz_lines(frame: Frame, type_map: list[str], credit: str) -> Iterator[str]:
+    from ase.data import chemical_symbols  # ASE is slow to import, and only this format needs it
+
+    structure = frame.structure
     species = [type_map[kind] for kind in structure.atype.tolist()]
-    if odd := sorted(set(species).difference(_SYMBOLS.split())):
+    if unknown := sorted(set(species).difference(chemical_symbols)):
         raise UserError(
-            f'{structure.origin} has the type "{odd[0]}", and XYZ takes only symbols of elements. '
+            f'{structure.origin} has the type "{unknown[0]}", and XYZ takes only symbols of elements. '
             "Give -o a folder's name, for deepmd/npy."
         )
-    arrays = {"pos": structure.coord, **{key: labels.get(name) for name, key in _COLUMNS.items()}}
-    arrays["aparam"] = structure.aparam
-    columns = {key: array.reshape(len(species), -1) for key, array in arrays.items() if array is not None}
-
-    keys, box = {}, structure.box
-    if box is not None:
-        keys["Lattice"] = _numbers(box)
-    keys["Properties"] = "species:S:1" + "".join(f":{key}:R:{each.shape[1]}" for key, each in columns.items())
-    keys["energy"] = _numbers(labels["energy"])
-    if box is not None:
-        keys["virial"] = _numbers(labels["virial"].T)  # ASE reads it column by column
-        if all(structure.pbc):
-            keys["stress"] = _numbers(labels["virial"].T / -abs(np.linalg.det(box)))
-    for name in ("fparam", "charge_spin"):
-        if (value := getattr(structure, name)) is not None:
-            keys[name] = _numbers(value)
-    keys["pbc"] = " ".join("T" if box is not None and each else "F" for each in structure.pbc)
-    keys[CREDIT_KEY] = _text(credit)
-    keys["origin"] = _text("{} frame {}".format(*frame.source))
+    arrays = {
+        "pos": structure.coord,
+        **{column: frame.labels.get(name) for name, column in _XYZ_COLUMNS.items()},
+        "aparam": structure.aparam,
+    }
+    columns = {name: array.reshape(len(species), -1) for name, array in arrays.items() if array is not None}
 
     yield str(len(species))
+    keys = _xyz_keys(frame, columns, credit)
     yield " ".join(f'{key}="{text}"' if " " in text else f"{key}={text}" for key, text in keys.items())
     for symbol, row in zip(species, np.hstack(list(columns.values())), strict=True):
-        yield f"{symbol:<2} {_numbers(row)}"
+        yield f"{symbol:<2} {_format_numbers(row)}"
 
 
-def _numbers(values: Floats) -> str:
+def _xyz_keys(frame: Frame, columns: dict[str, Floats], credit: str) -> dict[str, str]:
+    """Return the keys and values of a frame's comment line."""
+    structure = frame.structure
+    box = structure.box
+    keys = {}
+    if box is not None:
+        keys["Lattice"] = _format_numbers(box)
+    properties = [f"{name}:R:{column.shape[1]}" for name, column in columns.items()]
+    keys["Properties"] = ":".join(["species:S:1", *properties])
+    keys["energy"] = _format_numbers(frame.labels["energy"])
+    if box is not None:
+        virial = frame.labels["virial"].T  # ASE reads it column by column
+        keys["virial"] = _format_numbers(virial)
+        if all(structure.pbc):
+            keys["stress"] = _format_numbers(virial / -abs(np.linalg.det(box)))
+    for name in ("fparam", "charge_spin"):
+        if (value := getattr(structure, name)) is not None:
+            keys[name] = _format_numbers(value)
+    keys["pbc"] = " ".join("T" if box is not None and periodic else "F" for periodic in structure.pbc)
+    keys[CREDIT_KEY] = _escape(credit)
+    source, number = frame.source
+    keys["origin"] = _escape(f"{source} frame {number}")
+    return keys
+
+
+def _format_numbers(values: Floats) -> str:
     return " ".join(map(repr, np.ravel(values).tolist()))
 
 
-def _text(text: str) -> str:
-    """Percent-encoded where it could end the value or pass for a key. Readers differ on backslashes."""
+def _escape(text: str) -> str:
+    """Percent-encode what could end a value or pass for a key. Readers of XYZ differ on backslashes."""
     return "".join(
-        each if each.isprintable() and each not in "\"'\\=%" else quote(each, errors="surrogateescape")
-        for each in text
+        char if char.isprintable() and char not in "\"'\\=%" else quote(char, errors="surrogateescape")
+        for char in text
     )
+
+
+def file_names(systems: Sequence[str]) -> list[str]:
+    """Return a distinct file name for each system.
+
+    It is the last part of the system's path, after as many other parts as tell it from the rest.
+    """
+    paths = [_path_parts(system) for system in systems]
+    names = [parts[-1] for parts in paths]
+    for depth in range(2, max(map(len, paths)) + 1):
+        counts = Counter(names)
+        names = [
+            name if counts[name] == 1 else "_".join(parts[-depth:])
+            for name, parts in zip(names, paths, strict=True)
+        ]
+    shortened = [one_line(name).encode()[-_LONGEST_NAME:].decode(errors="ignore") for name in names]
+    return _number_repeats(shortened)
+
+
+def _path_parts(system: str) -> list[str]:
+    path = Path(system)
+    absolute = path.resolve() if path.name in ("", "..") else path.absolute()
+    parts = re.split("#?/", str(absolute))
+    # DP-GEN and dpdata take a path with # for a group of an HDF5 file.
+    return [part.replace("#", "_") for part in parts if part not in ("", ".", "..")] or ["system"]
+
+
+def _number_repeats(names: Sequence[str]) -> list[str]:
+    """Make the names distinct, by ending repeats with `-2`, `-3` and so on."""
+    taken = set(names)
+    counts = Counter[str]()
+    distinct = []
+    for name in names:
+        counts[name] += 1
+        if counts[name] == 1:
+            distinct.append(name)
+            continue
+        while f"{name}-{counts[name]}" in taken:
+            counts[name] += 1
+        distinct.append(f"{name}-{counts[name]}")
+        taken.add(distinct[-1])
+    return distinct

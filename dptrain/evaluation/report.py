@@ -4,45 +4,18 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from dptrain.data.system import Frame
-from dptrain.deploy.names import one_line
-from dptrain.metrics import ErrorSums, Pair
+from dptrain.errors import one_line
+from dptrain.metrics import BY_LETTER, INTENSIVE, QUANTITIES, ErrorSums, Pair, Quantity
 
-GPA = 160.2176634  # in one eV/Å³; exact in the SI
-
-
-class Quantity(NamedTuple):
-    """Its name, its unit and that of its errors, each with the factor from eV and Å."""
-
-    title: str
-    unit: str
-    scale: float
-    error_unit: str
-    error_scale: float
+FORMAT = 1  # of the JSON
 
 
-SHOWN = {
-    "e_peratom": Quantity("energy", "eV/atom", 1, "meV/atom", 1000),
-    "f": Quantity("force", "eV/Å", 1, "meV/Å", 1000),
-    "v_peratom": Quantity("virial", "eV/atom", 1, "meV/atom", 1000),
-    "s": Quantity("stress", "GPa", GPA, "GPa", GPA),
-    "ae": Quantity("atomic energy", "eV", 1, "meV", 1000),
-}
-
-
-def rounded(value: float) -> str:
-    """To four digits, with an exponent only for extremes."""
-    return f"{value:.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:#.4g}"
-
-
-_RANKED = ("e_peratom", "f", "v_peratom", "s")
-
-
-class Miss(NamedTuple):
+class FrameError(NamedTuple):
     """A frame's error in one quantity.
 
     Attributes:
@@ -58,134 +31,155 @@ class Miss(NamedTuple):
     atom_error: float = 0.0
 
 
-class Worst:
-    """Keeps `size` frames for each quantity. Of equal ones, the first stays."""
+class _HeapEntry(NamedTuple):
+    """Orders frames by their errors. `priority` falls with each arrival, so a tie keeps the first."""
+
+    error: float
+    priority: int
+    frame_error: FrameError
+
+
+class WorstFrames:
+    """Keeps the `size` frames with the largest errors, for each quantity that validation also reports."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._arrivals = size, count()
-        self._heaps: dict[str, list[tuple[float, int, Miss]]] = {name: [] for name in _RANKED}
+        self._size = size
+        self._priorities = count(0, -1)
+        self._heaps: dict[str, list[_HeapEntry]] = {quantity.name: [] for quantity in BY_LETTER.values()}
 
     def add(self, frame: Frame, pairs: dict[str, Pair]) -> None:
-        for name in pairs.keys() & _RANKED:
+        for name in pairs.keys() & self._heaps.keys():
             squares = (pairs[name].prediction - pairs[name].label) ** 2
-            miss = Miss(float(np.sqrt(squares.mean())), *frame.source)
-            if name == "f":
+            found = FrameError(float(np.sqrt(squares.mean())), *frame.source)
+            if QUANTITIES[name].target.per_atom:
                 lengths = np.sqrt(squares.sum(1))
-                miss = miss._replace(atom=int(lengths.argmax()), atom_error=float(lengths.max()))
+                found = found._replace(atom=int(lengths.argmax()), atom_error=float(lengths.max()))
             heap = self._heaps[name]
             push = heapq.heappush if len(heap) < self._size else heapq.heappushpop
-            push(heap, (miss.error, -next(self._arrivals), miss))
+            push(heap, _HeapEntry(found.error, next(self._priorities), found))
 
-    def ranked(self) -> dict[str, list[Miss]]:
-        """The worst first, for each quantity that has any."""
+    def ranked(self) -> dict[str, list[FrameError]]:
+        """Return the frames of each quantity that has any, the worst first."""
         return {
-            name: [miss for *_, miss in sorted(heap, reverse=True)]
+            name: [entry.frame_error for entry in sorted(heap, reverse=True)]
             for name, heap in self._heaps.items()
             if heap
         }
 
 
-FORMAT = 1
-# Each quantity's key in the JSON, its unit there, and the factor from eV and Å.
-_KEYS = {
-    "e": ("energy", "eV", 1.0),
-    "e_peratom": ("energy_per_atom", "eV", 1.0),
-    "f": ("force", "eV/Å", 1.0),
-    "f_weighted": ("weighted_force", "eV/Å", 1.0),
-    "v": ("virial", "eV", 1.0),
-    "v_peratom": ("virial_per_atom", "eV", 1.0),
-    "s": ("stress", "GPa", GPA),
-    "ae": ("atom_energy", "eV", 1.0),
-}
-# Each quantity's name in DeePMD-kit's summary, and its unit.
-_LINES = {
-    "e": ("Energy {}", "eV"),
-    "e_peratom": ("Energy {}/Natoms", "eV"),
-    "f": ("Force  {}", "eV/Å"),
-    "f_weighted": ("Force weighted {}", "eV/Å"),
-    "v": ("Virial {}", "eV"),
-    "v_peratom": ("Virial {}/Natoms", "eV"),
-    "s": ("Stress {}", "eV/Å³"),
-    "ae": ("Atomic ener {}", "eV"),
-}
+class NamedErrors(NamedTuple):
+    """The errors of one system or element, which are one row of a table."""
+
+    name: str
+    errors: ErrorSums
 
 
 @dataclass(frozen=True)
-class Report:
+class ErrorReport:
+    """The errors of each system and of all together, and the worst frames of each quantity."""
+
     type_map: list[str]
-    systems: list[tuple[str, ErrorSums]]
+    systems: list[NamedErrors]
     total: ErrorSums
-    worst: dict[str, list[Miss]]
+    worst: dict[str, list[FrameError]]
 
     def tables(self) -> Iterator[str]:
-        for name, misses in self.worst.items():
-            yield f"# ---------------worst frames by {SHOWN[name].title}---------------"
-            yield from _worst_table(name, misses)
-        elements = self._elements(self.total)
-        if any(name in errors for name in SHOWN for _, errors in elements):
+        """Yield the lines of the tables: the worst frames, and the errors by element and by system."""
+        for name, frames in self.worst.items():
+            yield f"# ---------------worst frames by {QUANTITIES[name].title}---------------"
+            yield from _worst_table(QUANTITIES[name], frames)
+        elements = self._by_element(self.total)
+        if _shown_quantities(elements):
             yield "# ---------------errors by element---------------"
             yield from _error_table("element", "atoms", elements)
         yield "# ---------------errors by system---------------"
-        yield from _error_table("system", "frames", [*self.systems, ("all systems", self.total)])
+        yield from _error_table("system", "frames", [*self.systems, NamedErrors("all systems", self.total)])
 
-    def as_json(self, model: str) -> dict[str, Any]:
+    def as_json(self, model_name: str) -> dict[str, Any]:
+        """Return the content of the file that `--json` writes."""
+        present = [quantity for name, quantity in QUANTITIES.items() if name in self.total]
         return {
             "dptrain_test": FORMAT,
-            "model": model,
-            "units": {key: unit for name, (key, unit, _) in _KEYS.items() if name in self.total},
-            "total": self._with_elements(self.total),
-            "systems": [{"name": name, **self._with_elements(errors)} for name, errors in self.systems],
+            "model": model_name,
+            "units": {quantity.json_key: quantity.json_unit.name for quantity in present},
+            "total": self._json_with_elements(self.total),
+            "systems": [{"name": name, **self._json_with_elements(errors)} for name, errors in self.systems],
             "worst_frames": {
-                _KEYS[name][0]: [_miss_as_json(name, miss) for miss in misses]
-                for name, misses in self.worst.items()
+                QUANTITIES[name].json_key: [_frame_as_json(QUANTITIES[name], frame) for frame in frames]
+                for name, frames in self.worst.items()
             },
         }
 
-    def _elements(self, errors: ErrorSums) -> list[tuple[str, ErrorSums]]:
-        return [(self.type_map[kind], errors.elements[kind]) for kind in sorted(errors.elements)]
+    def _by_element(self, errors: ErrorSums) -> list[NamedErrors]:
+        return [NamedErrors(self.type_map[kind], errors.elements[kind]) for kind in sorted(errors.elements)]
 
-    def _with_elements(self, errors: ErrorSums) -> dict[str, Any]:
-        return _as_json(errors) | {"elements": {name: _as_json(own) for name, own in self._elements(errors)}}
+    def _json_with_elements(self, errors: ErrorSums) -> dict[str, Any]:
+        elements = {element.name: _errors_as_json(element.errors) for element in self._by_element(errors)}
+        return _errors_as_json(errors) | {"elements": elements}
 
 
 def summary_lines(errors: ErrorSums) -> Iterator[str]:
     """Yield the MAE and RMSE of each quantity, in DeePMD-kit's format."""
-    for name, (title, unit) in _LINES.items():
+    for name, quantity in QUANTITIES.items():
         if name in errors:
-            yield f"{title.format('MAE'):<19}: {errors.mae(name):e} {unit}"
-            yield f"{title.format('RMSE'):<19}: {errors.rmse(name):e} {unit}"
+            yield f"{quantity.summary.format('MAE'):<19}: {errors.mae(name):e} {quantity.summary_unit}"
+            yield f"{quantity.summary.format('RMSE'):<19}: {errors.rmse(name):e} {quantity.summary_unit}"
 
 
-def _as_json(errors: ErrorSums) -> dict[str, Any]:
-    return {"frames": errors.frames, "atoms": errors.atoms} | {
-        key: {"mae": errors.mae(name) * scale, "rmse": errors.rmse(name) * scale}
-        for name, (key, _, scale) in _KEYS.items()
-        if name in errors
-    }
+def format_error(quantity: Quantity, error: float) -> str:
+    """Format an error, given in eV and Å, in the quantity's `error_unit`.
+
+    It has four digits, and an exponent only if it is extreme.
+    """
+    value = error * quantity.error_unit.factor
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:#.4g}"
 
 
-def _miss_as_json(name: str, miss: Miss) -> dict[str, Any]:
-    atom = {} if miss.atom is None else {"atom": miss.atom, "atom_error": miss.atom_error}
-    return {"source": miss.source, "frame": miss.frame, "error": miss.error * _KEYS[name][2], **atom}
+def _errors_as_json(errors: ErrorSums) -> dict[str, Any]:
+    content: dict[str, Any] = {"frames": errors.frames, "atoms": errors.atoms}
+    for name, quantity in QUANTITIES.items():
+        if name in errors:
+            factor = quantity.json_unit.factor
+            content[quantity.json_key] = {
+                "mae": errors.mae(name) * factor,
+                "rmse": errors.rmse(name) * factor,
+            }
+    return content
 
 
-def _error_table(kind: str, counted: str, rows: Sequence[tuple[str, ErrorSums]]) -> Iterator[str]:
-    shown = {name: each for name, each in SHOWN.items() if any(name in errors for _, errors in rows)}
-    yield " " * 9 + "".join(f"{f'{each.title}, {each.error_unit}':>20}" for each in shown.values())
-    yield f"{counted:>9}" + f"{'MAE':>10}{'RMSE':>10}" * len(shown) + f"  {kind}"
-    for label, errors in rows:
+def _frame_as_json(quantity: Quantity, frame: FrameError) -> dict[str, Any]:
+    content = {"source": frame.source, "frame": frame.frame, "error": frame.error * quantity.json_unit.factor}
+    if frame.atom is not None:
+        content |= {"atom": frame.atom, "atom_error": frame.atom_error}
+    return content
+
+
+def _shown_quantities(rows: Sequence[NamedErrors]) -> list[Quantity]:
+    """Return the quantities that get columns in a table of these rows."""
+    return [quantity for name, quantity in INTENSIVE.items() if any(name in row.errors for row in rows)]
+
+
+def _error_table(
+    row_title: str, counted: Literal["atoms", "frames"], rows: Sequence[NamedErrors]
+) -> Iterator[str]:
+    """Yield a table in which a row has a count, the MAE and RMSE of each quantity, and last its name."""
+    quantities = _shown_quantities(rows)
+    titles = [f"{quantity.title}, {quantity.error_unit.name}" for quantity in quantities]
+    yield " " * 9 + "".join(f"{title:>20}" for title in titles)
+    yield f"{counted:>9}" + f"{'MAE':>10}{'RMSE':>10}" * len(quantities) + f"  {row_title}"
+    for name, errors in rows:
         cells = [
-            rounded(measure(name) * each.error_scale) if name in errors else "-"
-            for name, each in shown.items()
+            format_error(quantity, measure(quantity.name)) if quantity.name in errors else "-"
+            for quantity in quantities
             for measure in (errors.mae, errors.rmse)
         ]
-        yield f"{getattr(errors, counted):>9}{''.join(f' {cell:>9}' for cell in cells)}  {one_line(label)}"
+        yield f"{getattr(errors, counted):>9}{''.join(f' {cell:>9}' for cell in cells)}  {one_line(name)}"
 
 
-def _worst_table(name: str, misses: Sequence[Miss]) -> Iterator[str]:
-    unit, scale = SHOWN[name].error_unit, SHOWN[name].error_scale
-    for miss in misses:
-        line = f"{rounded(miss.error * scale):>9} {unit}  {one_line(miss.source)} frame {miss.frame}"
-        if miss.atom is not None:
-            line += f"; atom {miss.atom} is off by {rounded(miss.atom_error * scale)}"
+def _worst_table(quantity: Quantity, frames: Sequence[FrameError]) -> Iterator[str]:
+    for frame in frames:
+        error = f"{format_error(quantity, frame.error):>9} {quantity.error_unit.name}"
+        line = f"{error}  {one_line(frame.source)} frame {frame.frame}"
+        if frame.atom is not None:
+            line += f"; atom {frame.atom} is off by {format_error(quantity, frame.atom_error)}"
         yield line

@@ -1,7 +1,4 @@
-"""DeePMD-kit's own model formats, reached by running its `dp` command.
-
-DeePMD-kit 3.2.0's conversion from `.pb` drops the `out_bias` of a model that began in PyTorch, silently.
-"""
+"""Reading, writing and compressing DeePMD-kit's own model formats, by running its `dp` command."""
 
 import errno
 import re
@@ -17,13 +14,15 @@ import numpy as np
 
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
-from dptrain.graph.structure import Structure
+from dptrain.graph.graph import GraphSpec
+from dptrain.graph.structure import Ints, Structure
 from dptrain.model.forces import collect, differentiate
 from dptrain.model.potential import Potential
 
 READABLE = (".pth", ".pb", ".pt", ".pt2")
 WRITABLE = (".pth", ".pb")
 
+_TOLERANCES = {"float64": 1e-8, "float32": 1e-4}  # of the comparison with TensorFlow
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # How those errors show in the output of `dp`. torch's writer gives the last two, without the cause.
 _WRITE_FAILED = re.compile(
@@ -43,10 +42,10 @@ def work_folder() -> Iterator[Path]:
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
-        raise _no_room(str(error.strerror)) from error
+        raise _no_room_error(str(error.strerror)) from error
 
 
-def _no_room(cause: str) -> UserError:
+def _no_room_error(cause: str) -> UserError:
     return UserError(
         f"The temporary files for DeePMD-kit do not fit in {gettempdir()}: {cause}. "
         "Make room there, or set TMPDIR to another folder."
@@ -54,7 +53,7 @@ def _no_room(cause: str) -> UserError:
 
 
 def find_dp(suffix: str) -> str:
-    """Return the `dp` command, which files with this suffix need."""
+    """Return the `dp` command. If there is none, say how to install one that reads files with `suffix`."""
     if (command := shutil.which("dp")) is None:
         extra = "cpu" if suffix == ".pb" else "torch"
         raise UserError(
@@ -68,58 +67,75 @@ def find_dp(suffix: str) -> str:
 
 
 def convert(source: Path, target: Path, *, name: Path) -> None:
-    """Convert to or from a `.dp` file, by suffix. `name` is the file that the user spoke of."""
-    _run(name, "convert-backend", source.absolute(), target.absolute())
+    """Convert to or from a `.dp` file, by suffix. `name` is the user's file, for messages."""
+    _run_dp(name, "convert-backend", source.absolute(), target.absolute())
 
 
 def freeze_head(checkpoint: Path, head: str, target: Path) -> None:
     """Write one branch of a multi-task checkpoint as a `.pth` file."""
-    _run(checkpoint, "--pt", "freeze", "-c", checkpoint.absolute(), f"--head={head}", "-o", target.absolute())
+    _run_dp(
+        checkpoint, "--pt", "freeze", "-c", checkpoint.absolute(), f"--head={head}", "-o", target.absolute()
+    )
 
 
 def compress(source: Path, target: Path, options: list[str], *, name: Path) -> None:
-    """From one `.pth` file to another, with these options of `dp compress`."""
-    _run(name, "--pt", "compress", "-i", source.absolute(), "-o", target.absolute(), *options)
+    """Compress one `.pth` file into another, with these options of `dp compress`."""
+    _run_dp(name, "--pt", "compress", "-i", source.absolute(), "-o", target.absolute(), *options)
 
 
 def test(model: Path, system: Path, *, detail: Path) -> None:
-    _run(model, "test", "-m", model.absolute(), "-s", system, "-d", detail)
+    """Run `dp test`, which writes labels and predictions to files whose names start with `detail`."""
+    _run_dp(model, "test", "-m", model.absolute(), "-s", system, "-d", detail)
 
 
-def _run(name: Path, *arguments: str | Path) -> None:
+def _run_dp(name: Path, *arguments: str | Path) -> None:
+    """Run `dp`, and report a failure as one of the user's file `name`."""
     done = subprocess.run(
         [find_dp(name.suffix), *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )
     if done.returncode:
         if _WRITE_FAILED.search(done.stderr):
-            raise _no_room("the disk or your quota is full")
-        last = done.stderr.strip().splitlines()[-1:] or [f"status {done.returncode}"]
-        raise UserError(f"{name}: DeePMD-kit's `dp` failed on it. It said: {last[0][:500]}")
+            raise _no_room_error("the disk or your quota is full")
+        lines = done.stderr.strip().splitlines()
+        last_line = lines[-1] if lines else f"status {done.returncode}"
+        raise UserError(f"{name}: DeePMD-kit's `dp` failed on it. It said: {last_line[:500]}")
 
 
 def check_against_tensorflow(model: Potential, path: Path) -> None:
-    """Both evaluate a bent chain of all the elements, too sparse to fill any list."""
-    spec, rng = model.graph_spec, np.random.default_rng(0)
-    rcut, atype = spec.rcut, np.resize(np.arange(spec.n_types), max(4, spec.n_types))
-    coord = rcut * (np.outer(np.arange(len(atype)), [0.4, 0, 0]) + rng.uniform(0, 0.1, (len(atype), 3)))
-    arrays: dict[str, Any] = {"coord": coord, "box": np.diag(coord.max(0) + 2 * rcut)}
-    for name, extra in spec.extras.items():
-        arrays[name] = np.ones((len(atype), extra.width) if name == "aparam" else extra.width)
-    batch = build_batch([Structure(atype=atype, origin=str(path), **arrays)], spec)
-    ours = collect(differentiate(model, batch.graph, training=False), batch)
+    """Refuse a model that was converted from the `.pb` at `path`, unless it gives that file's results.
 
+    DeePMD-kit 3.2.0's conversion from `.pb` drops the `out_bias` of a model that began in PyTorch, silently.
+    """
+    atype, arrays = _sparse_chain(model.graph_spec)
+    batch = build_batch([Structure(atype=atype, origin=str(path), **arrays)], model.graph_spec)
+    prediction = collect(differentiate(model, batch.graph, training=False), batch)
+    labels = {"energy": prediction.energy.numpy(), "force": prediction.force.numpy()}
+    tolerance = _TOLERANCES[model.config.precision]
+
+    # With our results as its labels, `dp test` writes them beside its own.
     with TemporaryDirectory() as folder:
         system = Path(folder)
         (system / "set.000").mkdir()
         np.savetxt(system / "type.raw", atype, fmt="%d")
-        for name, array in (arrays | {"energy": ours.energy.numpy(), "force": ours.force.numpy()}).items():
+        for name, array in (arrays | labels).items():
             np.save(system / "set.000" / f"{name}.npy", array.reshape(1, -1))
         test(path, system, detail=system / "out")
-        tolerance = {"float64": 1e-8, "float32": 1e-4}[model.config.precision]
-        for name, suffix in (("energies", "e"), ("forces", "f")):
-            here, there = np.hsplit(np.loadtxt(system / f"out.{suffix}.out", ndmin=2), 2)
-            if not np.allclose(here, there, rtol=tolerance, atol=tolerance):
+        for quantity, letter in (("energies", "e"), ("forces", "f")):
+            ours, theirs = np.hsplit(np.loadtxt(system / f"out.{letter}.out", ndmin=2), 2)
+            if not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance):
                 raise UserError(
-                    f"{path}: once DeePMD-kit has converted it, the model's {name} are off by "
-                    f"{np.abs(here - there).max():.1e}. Use the .pth or .dp file of this model."
+                    f"{path}: once DeePMD-kit has converted it, the model's {quantity} are off by "
+                    f"{np.abs(ours - theirs).max():.1e}. Use the .pth or .dp file of this model."
                 )
+
+
+def _sparse_chain(spec: GraphSpec) -> tuple[Ints, dict[str, Any]]:
+    """Return the types and other arrays of a bent chain of all the elements, too sparse to fill a list."""
+    n_atoms = max(4, spec.n_types)
+    atype = np.resize(np.arange(spec.n_types), n_atoms)
+    straight = np.outer(np.arange(n_atoms), [0.4, 0, 0])
+    coord = spec.rcut * (straight + np.random.default_rng(0).uniform(0, 0.1, (n_atoms, 3)))
+    arrays = {"coord": coord, "box": np.diag(coord.max(0) + 2 * spec.rcut)}
+    for name, extra in spec.extras.items():
+        arrays[name] = np.ones((n_atoms, extra.width) if name == "aparam" else extra.width)
+    return atype, arrays

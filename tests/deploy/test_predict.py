@@ -14,7 +14,7 @@ from systems import write_system
 import dptrain
 from dptrain.data.find import find_systems
 from dptrain.data.system import Needs
-from dptrain.deploy.names import file_names
+from dptrain.deploy.writers import file_names
 
 
 @pytest.fixture
