@@ -22,6 +22,9 @@ _FRAMES_IN_MEMORY = 64
 
 # An atom this far from the origin, in Å, has been shot away. Models agree on an atom without neighbours.
 _EXPLODED_COORDINATE = 1e6
+# A frame without any edge, after frames with edges, has exploded if it has this many atoms. Scans of dimers
+# and trimers go beyond the cutoff on purpose.
+_FEWEST_SCATTERED_ATOMS = 4
 # Atoms that are closer than this, in Å, have run through each other. Models saturate there, and may agree.
 _OVERLAP_DISTANCE = 0.01
 # A frame has collapsed if an atom's neighbours are denser than this, in atoms per Å³ (diamond has 0.18), and
@@ -60,8 +63,22 @@ def evaluate_trajectory(
     predictors: Sequence[Predictor], system: System
 ) -> Iterator[EvaluatedFrame | UserError]:
     """Yield each frame with what each model gives for it or, if the frame has blown up, what is wrong."""
+    had_edges = False
     for indices in _chunks_with_progress(system, np.arange(system.n_frames)):
-        yield from _evaluate_or_explain(predictors, system, indices)
+        for result in _evaluate_or_explain(predictors, system, indices):
+            if isinstance(result, UserError):
+                yield result
+            elif had_edges and _is_scattered(result):
+                origin = result.frame.structure.origin
+                yield UserError(f"{origin} has exploded: no atom has a neighbour any more.")
+            else:
+                had_edges = had_edges or result.has_edges
+                yield result
+
+
+def _is_scattered(evaluated: EvaluatedFrame) -> bool:
+    """Return whether a frame of several atoms has only lone ones, on whose zero forces all models agree."""
+    return not evaluated.has_edges and len(evaluated.frame.structure.atype) >= _FEWEST_SCATTERED_ATOMS
 
 
 def _chunks_with_progress(system: System, order: Ints) -> Iterator[list[int]]:

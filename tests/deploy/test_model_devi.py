@@ -126,6 +126,7 @@ BLOW_UPS = {
     "nan": xyz_frame(9, first="nan -nan 0"),
     "flown": xyz_frame(9, first="3e9 0 0"),
     "exploded cell": xyz_frame(9, scale=1e6),
+    "expanded cell": xyz_frame(9, scale=50),
     "overlap": xyz_frame(9, first="{second}"),
     "collapsed": xyz_frame(9, scale=0.3),
     "vanished": xyz_frame(9, scale=1e-3),
@@ -147,6 +148,24 @@ def test_frames_that_blew_up_are_failed_and_the_others_keep_their_rows(models, t
     assert table[:, 0].tolist() == [0, 10, 20, 30, 40, 50]
     np.testing.assert_allclose(table[[0, 1, 2, 4], 1:], np.loadtxt("sound.out")[[0, 1, 2, 0], 1:], rtol=1e-6)
     assert np.isposinf(table[[3, 5], 1:]).all()
+
+
+@pytest.mark.parametrize(
+    ("n_atoms", "spacings", "failed"),
+    [
+        (5, [1.5, 1e3, 1.6], [False, True, False]),  # a cluster that is scattered
+        (5, [50, 60], [False, False]),  # atoms that were never bonded
+        (2, [1.5, 3, 50], [False, False, False]),  # scans beyond the cutoff
+        (3, [1.5, 3, 50], [False, False, False]),
+    ],
+)
+def test_a_scattered_cluster_is_failed_but_scans_and_lone_atoms_are_not(models, n_atoms, spacings, failed):
+    with Path("chain.xyz").open("w") as file:
+        for spacing in spacings:
+            file.write(f"{n_atoms}\n\n")
+            file.writelines(f"O {spacing * atom} 0 0\n" for atom in range(n_atoms))
+    dptrain_command("model-devi", "-s", "chain.xyz")
+    assert np.isposinf(np.loadtxt("model_devi.out")[:, 4]).tolist() == failed
 
 
 def test_data_without_a_sound_frame_is_refused(models):
