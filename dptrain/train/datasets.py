@@ -69,7 +69,7 @@ class TaskData(NamedTuple):
     digest: str
 
     @property
-    def type_map(self) -> Sequence[str]:
+    def type_map(self) -> list[str]:
         """The names of the types that the frames are read with."""
         return self.training.systems[0].needs.type_map
 

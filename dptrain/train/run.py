@@ -167,7 +167,7 @@ class Run:
                 batches = pending.read()
         except (UserError, OSError) as error:
             failure = error
-        message = {
+        message: dict[str, Sequence[float]] = {
             "counts": [sum(batch.counts[term] for batch in batches) for term in range(len(task.loss.terms))],
             "stop": [_STOP_CODES.index(requests.stop)],
             "save": [requests.save],
