@@ -6,6 +6,7 @@ the refusal of a wrong option come at once.
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -57,24 +58,42 @@ LABEL_KEYS = click.option(
 )
 
 
+def _parse_one_or_by_path(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> str | dict[str, str] | None:
+    """Return one value for all the data, or a table from values of the form PATH=VALUE."""
+    if not values:
+        return None
+    if len(values) == 1 and "=" not in values[0]:
+        return values[0]
+    # The split is at the last sign, since a path may hold one too.
+    by_path = {path: value for path, _, value in (text.rpartition("=") for text in values)}
+    if "" in by_path or len(by_path) < len(values):
+        raise click.BadParameter("give one value for all the data, or PATH=VALUE once for each path.")
+    return by_path
+
+
 def virial_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the flags that stand for an input's `stress_unit`, `virial_sign` and `shear_order`."""
+    option = partial(click.option, multiple=True, callback=_parse_one_or_by_path)
     options = [
-        click.option(
-            "--stress-unit", metavar="UNIT", help="That of XYZ and .traj files, such as kbar or GPa."
+        option(
+            "--stress-unit", metavar="[PATH=]UNIT", help="That of XYZ and .traj files, such as kbar or GPa."
         ),
-        click.option(
-            "--virial-sign", metavar="SIGN", help="opposite turns the sign of stresses and virials."
+        option(
+            "--virial-sign", metavar="[PATH=]SIGN", help="opposite turns the sign of stresses and virials."
         ),
-        click.option("--shear-order", metavar="ORDER", help='The shear terms as stored, such as "xy yz xz".'),
+        option(
+            "--shear-order", metavar="[PATH=]ORDER", help='The shear terms as stored, such as "xy yz xz".'
+        ),
     ]
-    for option in reversed(options):
-        command = option(command)
+    for add_option in reversed(options):
+        command = add_option(command)
     return command
 
 
 def data_section(
-    paths: Sequence[str], label_keys: dict[str, str], **virial_flags: str | None
+    paths: Sequence[str], label_keys: dict[str, str], **virial_flags: str | dict[str, str] | None
 ) -> "DataConfig":
     """Return the data section of an input that says what these arguments and flags say."""
     from pydantic import ValidationError
@@ -87,7 +106,7 @@ def data_section(
         return DataConfig.model_validate({"systems": list(paths), "label_keys": label_keys, **virial_flags})
     except ValidationError as error:
         first = error.errors()[0]
-        # An input may give a table in place of one value, but a flag may not.
+        # The rest of the message describes the table of an input, which a flag spells otherwise.
         reason = first["msg"].removeprefix("Value error, ").partition("; or a table")[0]
         flag = "--" + str(first["loc"][0]).replace("_", "-")
         raise click.UsageError(f"{flag} {reason}.") from None

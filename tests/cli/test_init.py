@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io import write
-from inputs import dptrain_command, load_input, write_labelled
+from inputs import dptrain_command, load_input, save_model, write_labelled
 from models import random_structure
 from paths import ROOT
 
@@ -60,3 +61,45 @@ def test_the_shipped_recipe_is_what_init_writes_for_the_example(tmp_path, monkey
     monkeypatch.chdir(ROOT / "examples/water")
     dptrain_command("init", "data/train", "-o", tmp_path / "quick.yaml")
     assert (tmp_path / "quick.yaml").read_text() == (ROOT / "configs/quick.yaml").read_text()
+
+
+def write_stressed(name, stress):
+    """Write cells whose stress has this number on its diagonal."""
+    frames = []
+    for seed in range(3):
+        cell = random_structure(4, periodic=True, seed=seed)
+        atoms = Atoms("O4", cell.coord, cell=cell.box, pbc=True)
+        atoms.calc = SinglePointCalculator(
+            atoms, energy=-1.0 * seed, forces=np.ones((4, 3)), stress=stress * np.eye(3)
+        )
+        frames.append(atoms)
+    write(name, frames, format="extxyz")
+
+
+def test_a_convention_can_be_given_for_each_file(scratch):
+    write_stressed("T=300.xyz", 1.0)
+    write_stressed("b.xyz", 0.001)
+    signs = ["--virial-sign", "T=300.xyz=as_given", "--virial-sign", "b.xyz=opposite"]
+    flags = ["--stress-unit", "T=300.xyz=kbar", *signs]
+    dptrain_command("init", "T=300.xyz", "b.xyz", *flags)
+    data = load_input(Path("input.yaml"))[0].training.training_data
+    assert data.stress_unit == {"T=300.xyz": "kbar"}
+    assert data.virial_sign == {"T=300.xyz": "as_given", "b.xyz": "opposite"}
+
+    dptrain_command("test", "-m", save_model(), "-s", "*.xyz", "-d", "detail", *flags)
+    labels = np.loadtxt("detail.s.out")[:, 0]
+    np.testing.assert_allclose(sorted(labels), [-0.001] * 3 + [0.1 / 160.21766] * 3, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["kbar", "a.xyz=GPa"], "one value for all the data"),
+        (["kbar", "GPa"], "one value for all the data"),
+        (["a.xyz=kbar", "a.xyz=GPa"], "once for each path"),
+        (["a.xyz=psi"], "--stress-unit must be one of"),
+    ],
+)
+def test_conventions_that_clash_or_are_unknown_are_refused(scratch, values, message):
+    flags = [f"--stress-unit={value}" for value in values]
+    assert message in dptrain_command("init", "a.xyz", *flags, status=2)
