@@ -370,3 +370,12 @@ def test_a_tabulated_package_is_right_within_its_reach_and_beyond(name, precisio
         ),
         tolerance,
     )
+
+
+def test_nothing_imports_dynamo_before_the_cache_is_placed():
+    """Dynamo's import would put the cache in /tmp, where `freeze` and `compile=True` would not share it."""
+    code = (
+        "import sys, dptrain.deploy.bias, dptrain.deploy.predictor; sys.exit('torch._dynamo' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
