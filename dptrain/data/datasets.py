@@ -195,13 +195,13 @@ def with_type_map_of(model: ModelConfig, sources: Sequence[Source]) -> ModelConf
     return with_type_map(model, type_map)
 
 
-def with_type_map(model: ModelConfig, type_map: list[str]) -> ModelConfig:
+def with_type_map(model: ModelConfig, type_map: Sequence[str]) -> ModelConfig:
     """Return the model with this `type_map`, unless it has one."""
     if model.type_map:
         return model
-    model = model.model_copy(update={"type_map": type_map})
+    model = model.model_copy(update={"type_map": list(type_map)})
     if problems := [f"model.{key}: {reason}" for key, reason in model.problems()]:
         raise UserError(
-            f"model.type_map is left out and taken to be {shown(type_map)}; {'; '.join(problems)}."
+            f"model.type_map is left out and taken to be {shown(model.type_map)}; {'; '.join(problems)}."
         )
     return model

@@ -27,9 +27,9 @@ def digests_of(conventions: Mapping[Source, Convention]) -> tuple[str, str]:
     return _digest_of_sample(conventions), _digest_of_whole(list(conventions))
 
 
-def is_same_data(stored: str | None, current: str) -> bool:
+def is_same_data(stored: str, current: str) -> bool:
     """Compare as much as a checkpoint has stored: both digests, the first, or none."""
-    return current.startswith(stored or "")
+    return current.startswith(stored)
 
 
 def _digest_of_sample(conventions: Mapping[Source, Convention]) -> str:

@@ -190,9 +190,6 @@ class Sampler:
         self.seek(state["draws"])
         return True
 
-    state = state_dict
-    restore = load_state_dict
-
     def _draw_of(self, choice: Choice) -> Draw:
         return Draw([(self.systems[number], indices) for number, indices in choice])
 

@@ -117,9 +117,6 @@ class LossTerm:
         self.column = f"mae_{spec.name}" if config.loss_func == "mae" else f"rmse_{spec.name}"
         self._config = config
 
-    def __str__(self) -> str:
-        return self.name
-
     def prefactor(self, decay: float) -> float:
         """Return the term's weight in the loss when the learning rate is `decay` times `start_lr`."""
         start, limit = self._config.prefactors(self.name)
@@ -260,9 +257,6 @@ class Loss:
         self.columns = sorted(["rmse", *(term.column for term in self.terms)])
         # A reported error is a mean over rows only after it is raised to this power.
         self._power = 1 if config.loss_func == "mae" else 2
-
-    def labels_of(self, term: LossTerm) -> set[str]:
-        return term.labels
 
     def counts(self, labels: Labels) -> list[float]:
         """Return the number of frames or atoms that count in each term."""
