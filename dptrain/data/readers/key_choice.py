@@ -65,8 +65,7 @@ class KeyChoice:
         self._chosen: list[Key] = []
         for kind in chosen.keys() & KEY_KINDS[label]:
             first, *others = (name.strip() for name in chosen[kind].split(","))
-            # A list for the virial may go on with `stress`, and one for the stress with `virial`.
-            self._chosen = [Key(first, kind), *(self._usual(name) or Key(name, kind) for name in others)]
+            self._chosen = [Key(first, kind), *(self._listed_key(name, kind) for name in others)]
         self._found = False
         self._conflict: _Conflict | None = None
         self._key_sets: Counter[tuple[Key, ...]] = Counter()  # of the frames that had no chosen key
@@ -159,6 +158,11 @@ class KeyChoice:
                 way = _DOUBTFUL_SIGN
             warnings.append(f"{found} They count as having no {self.label}. {way}")
         return warnings
+
+    def _listed_key(self, name: str, given_kind: str) -> Key:
+        """Return a later key of a list. One for the virial may go on with a stress, and the reverse."""
+        named_kinds = [kind for kind in KEY_KINDS[self.label] if kind in name.lower()]
+        return Key(name, named_kinds[0] if len(named_kinds) == 1 else given_kind)
 
     def _usual(self, name: str) -> Key | None:
         """Return the key if its name is a usual one for this label."""

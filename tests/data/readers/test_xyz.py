@@ -205,6 +205,12 @@ def test_a_stress_of_doubtful_sign_is_never_advised():
     assert "1 frame has stress but not virial" in output and "virial,stress" not in output
 
 
+@pytest.mark.parametrize("keys", [{"virial": "dft_virial,dft_Stress"}, {"stress": "dft_stress,dft_virial"}])
+def test_a_list_of_keys_may_mix_virials_and_stresses(keys):
+    text = frame(f"energy=-1.5 dft_{VIRIAL_KEY}") + frame(f"energy=-1.5 dft_{STRESS_KEY}")
+    assert_whole(read(text, **keys), 2)
+
+
 def test_a_named_key_does_not_drop_the_labels_of_frames_that_have_a_usual_one():
     text = frame(f"dft=-1.5 {VIRIAL_KEY}", "f") + frame(f"dft=-1.5 {VIRIAL_KEY}")
     _, keys = advised(text, energy="dft", force="f")
