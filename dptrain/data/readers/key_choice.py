@@ -6,6 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import combinations
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -29,9 +30,15 @@ _PLURAL_ENDING = re.compile(r"(?<=force)s$|(?<=virial)s$|(?<=stress)es$")
 _DOUBTFUL_SIGN = (
     "Their sign is in doubt. To train on them too, give them a tensor of the same key and sign as the others."
 )
+_OTHER_UNIT = "If the stress only has another unit, list both keys and name that unit with stress_unit."
+# These two differ in any calculation with smearing, so a difference does not make either a prediction.
+_ENERGIES_OF_ONE_RUN = {"energy", "free_energy"}
 
-Relation = Literal["equal", "opposite", "different"]
-"""How the values of two keys for one label compare in a frame."""
+Relation = Literal["equal", "opposite", "scaled", "different"]
+"""How the values of two keys for one label compare in a frame.
+
+A stress is "opposite" to a virial in any unit, and "scaled" if only its unit seems to be another.
+"""
 
 
 class Key(NamedTuple):
@@ -69,10 +76,12 @@ class KeyChoice:
         self._found = False
         self._conflict: _Conflict | None = None
         self._key_sets: Counter[tuple[Key, ...]] = Counter()  # of the frames that had no chosen key
-        self._relations: dict[str, Relation] = {}  # of a usual key to a chosen one in the same frame
+        self._relations: dict[str, Relation] = {}  # of a key that is passed over, to the one that is read
+        self._disputes: dict[frozenset[str], Relation] = {}  # of two keys that both could give the label
+        self._frames_by_key: Counter[Key] = Counter()  # the frames that each chosen key gave their label
 
     def divide(self, names: Collection[str]) -> tuple[list[Key], list[Key]]:
-        """Return the keys of a frame that hold the label, and the usual keys that are passed over."""
+        """Return the keys of a frame that hold the label, and its other keys for it that are passed over."""
         usual = [key for name in names if (key := self._usual(name))]
         if not self._chosen:
             return sorted(usual, key=lambda key: key.kind == "stress"), []
@@ -80,13 +89,23 @@ class KeyChoice:
             alike = (name for name in names if _spelling(name) == _spelling(wanted))
             if taken := ([wanted] if wanted in names else list(alike)):
                 self._found = True
-                return [Key(name, kind) for name in taken], [key for key in usual if key.name not in taken]
+                listed = [key for key in self._chosen if key.name in names and not self._usual(key.name)]
+                passed_over = [key for key in (*usual, *listed) if key.name not in taken]
+                return [Key(name, kind) for name in taken], passed_over
         return [], usual
 
-    def note_agreement(self, frame: int, keys: Sequence[Key], relations: Collection[Relation]) -> None:
+    def note_agreement(self, frame: int, keys: Sequence[Key], relations: Sequence[Relation]) -> None:
         """Record the keys that give a frame its label, and how the others relate to the first."""
-        if not self._chosen:
+        if self._chosen:
+            self._frames_by_key[keys[0]] += 1
+        else:
             self._key_sets[tuple(keys)] += 1
+        to_first: dict[Key, Relation] = {keys[0]: "equal", **dict(zip(keys[1:], relations, strict=True))}
+        for one, other in combinations(keys, 2):
+            relation = to_first[one] if to_first[other] == "equal" else to_first[other]
+            pair = frozenset({_spelling(one.name), _spelling(other.name)})
+            if relation != "equal" and pair != _ENERGIES_OF_ONE_RUN:
+                self._disputes[pair] = _worse(self._disputes.get(pair), relation)
         if self._conflict is None and set(relations) - {"equal"}:
             opposite = "opposite" in relations and len({key.kind for key in keys}) > 1
             self._conflict = _Conflict(frame, tuple(keys), opposite)
@@ -94,7 +113,8 @@ class KeyChoice:
     def note_beside(self, key: Key, relation: Relation) -> None:
         """Record how a key that is passed over relates to the chosen one of the same frame."""
         if relation != "equal":
-            self._relations.setdefault(_spelling(key.name), relation)
+            spelling = _spelling(key.name)
+            self._relations[spelling] = _worse(self._relations.get(spelling), relation)
 
     def note_unlabelled(self, keys: Sequence[Key]) -> None:
         """Record the usual keys of a frame that has none of the chosen ones."""
@@ -117,19 +137,61 @@ class KeyChoice:
                 "If here it is the virial, name the stress instead."
             )
 
-        # No frame may lose its label by the advice, so it lists further keys for the frames that need them.
+        advised, doubtful = self._keys_to_advise(best, doubt_stresses=opposite)
+        for (key, relation), count in doubtful.items():
+            if relation == "opposite" and key.kind == "stress":
+                text += f" {_frames_have(count)} only a stress. {_DOUBTFUL_SIGN}"
+                continue
+            text += (
+                f" {_frames_have(count)} only {key.name}, which is not the label in other frames. "
+                f"They will count as having no {self.label}."
+            )
+            if relation == "scaled":
+                text += f" {_OTHER_UNIT}"
+        return text, advised
+
+    def _keys_to_advise(
+        self, best: Key, *, doubt_stresses: bool
+    ) -> tuple[list[Key], Counter[tuple[Key, Relation]]]:
+        """Return the keys that give the most frames a sound label, and count the frames that get none.
+
+        A key that has disagreed with an advised one is never advised: it may hold a prediction, or a tensor
+        of another sign or unit.
+        """
         advised = [best, *self._chosen]
-        doubtful = 0
+        doubtful: Counter[tuple[Key, Relation]] = Counter()
+
+        def doubt(key: Key) -> Relation | None:
+            if doubt_stresses and key.kind == "stress":
+                return "opposite"
+            pairs = (frozenset({_spelling(key.name), _spelling(other.name)}) for other in advised)
+            return next((self._disputes[pair] for pair in pairs if pair in self._disputes), None)
+
         for keys, count in self._key_sets.items():
             if {_spelling(key.name) for key in keys} & {_spelling(key.name) for key in advised}:
                 continue
-            if sound := [key for key in keys if not (opposite and key.kind == "stress")]:
-                advised.append(_preferred(sound))
+            key = _preferred([key for key in keys if doubt(key) is None] or keys)
+            if relation := doubt(key):
+                doubtful[key, relation] += count
             else:
-                doubtful += count
-        if doubtful:
-            text += f" {_frames_have(doubtful)} only a stress. {_DOUBTFUL_SIGN}"
-        return text, advised
+                advised.append(key)
+        return advised, doubtful
+
+    def mixed(self) -> list[str]:
+        """Return warnings about the frames whose label is under a later key that elsewhere is no label."""
+        warnings = []
+        for key, count in self._frames_by_key.items():
+            first = self._chosen[0]
+            pair = {_spelling(key.name), _spelling(first.name)}
+            relation = self._relations.get(_spelling(key.name))
+            if relation in ("opposite", "different") and len(pair) == 2 and pair != _ENERGIES_OF_ONE_RUN:
+                how = "has the opposite sign" if relation == "opposite" else "has other values"
+                warnings.append(
+                    f"{self._path}: {_frames_have(count)} {key.name} read as the {self.label}, but in frames "
+                    f"with an earlier key of the list, {key.name} {how}. "
+                    "Unless it is the label in those without, take it out of label_keys."
+                )
+        return warnings
 
     def left_out(self, chosen: Mapping[str, str]) -> list[str]:
         """Return warnings about the frames that have a usual key, but none of the chosen ones.
@@ -156,6 +218,10 @@ class KeyChoice:
                 raise UserError(f"{found} {way} If it is not, rename it in the file.")
             if relation == "opposite":
                 way = _DOUBTFUL_SIGN
+            elif relation == "scaled":
+                way = _OTHER_UNIT
+            elif key.kind != self._chosen[0].kind:
+                way = "In the frames that have both, the two tensors disagree."
             warnings.append(f"{found} They count as having no {self.label}. {way}")
         return warnings
 
@@ -198,6 +264,11 @@ def _preferred(keys: Iterable[Key]) -> Key:
         return spelling.startswith("ref_"), spelling == "free_energy", key.kind == "virial"
 
     return max(keys, key=rank)
+
+
+def _worse(earlier: Relation | None, later: Relation) -> Relation:
+    """Return the relation to remember of two frames. An opposite sign in any frame counts."""
+    return later if earlier is None or later == "opposite" else earlier
 
 
 def _frames_have(count: int) -> str:

@@ -31,6 +31,8 @@ _NOT_LABELS = {
 _MOST_UNREAD = 100
 _LIKE_FORCES = re.compile("force|frc", re.IGNORECASE)
 _LIKE_GRADIENTS = re.compile("grad", re.IGNORECASE)
+# The cosine above which two tensors count as proportional. It allows for a stress with two digits.
+_PARALLEL = 0.999
 _VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]  # xx yy zz yz xz xy
 # dpdata's way of stating units, and the spellings of ours.
 _UNIT_KEY = re.compile(r"(energy|forces?|stress|virial)[-_]units?", re.IGNORECASE)
@@ -85,7 +87,8 @@ class LabelFinder:
         if conflicts := [conflict for choice in self._choices if (conflict := choice.conflict())]:
             texts, keys = zip(*conflicts, strict=True)
             raise UserError(f"{' '.join(texts)} Say which is the label, as in {advice(self._chosen, keys)}.")
-        self.warnings = [warning for choice in self._choices for warning in choice.left_out(self._chosen)]
+        for choice in self._choices:
+            self.warnings += choice.left_out(self._chosen) + choice.mixed()
 
     def _labels(self, parsed: ParsedFrame, frame: int, place: str) -> Record:
         """Return a frame's labels, with their weights and `from_stress` where those apply."""
@@ -142,7 +145,9 @@ def _agreed_label(
             absolute = 1e-5 * len(parsed.elements)
         if np.allclose(label, other, relative, absolute, equal_nan=True):
             return "equal"
-        return "opposite" if np.allclose(label, -other, relative, absolute) else "different"
+        if np.allclose(label, -other, relative, absolute):
+            return "opposite"
+        return "different" if key.kind == keys[0].kind else _proportion(label, other)
 
     choice.note_agreement(frame, keys, [relation(key) for key in keys[1:]])
     for key in passed_over:
@@ -151,6 +156,15 @@ def _agreed_label(
         except UserError:  # a key that is not read may hold anything
             choice.note_beside(key, "different")
     return label
+
+
+def _proportion(virial: Floats, other: Floats) -> Relation:
+    """Compare two tensors of which one was given as a stress, in whatever unit."""
+    with np.errstate(all="ignore"):  # zeros and NaN give NaN, and count as different
+        cosine = virial @ other / (np.linalg.norm(virial) * np.linalg.norm(other))
+    if abs(cosine) > _PARALLEL:
+        return "scaled" if cosine > 0 else "opposite"
+    return "different"
 
 
 def _under_own_name(parsed: ParsedFrame, fields: tuple[str, ...], place: str) -> Record:

@@ -186,7 +186,7 @@ def test_a_joined_file_keeps_every_label(keys):
         frame(f"energy=7 free_energy=-1.5 {VIRIAL_KEY}") + CLEAN,
         frame(f"REF_energy=-1.5 energy=7 {VIRIAL_KEY}") + frame(f"free_energy=-1.5 {VIRIAL_KEY}"),
         frame(f"energy=-1.5 {OPPOSITE_STRESS_KEY} {VIRIAL_KEY}"),
-        frame(f'energy=-1.5 {VIRIAL_KEY} stress="1 1 1 0 0 0"') + frame(f"energy=-1.5 {STRESS_KEY}"),
+        frame(f'energy=-1.5 {VIRIAL_KEY} stress="1 1 1 0 0 0"') + frame(f"energy=-1.5 REF_{STRESS_KEY}"),
         frame(f"energy=7 REF_energy=-1.5 {VIRIAL_KEY} REF_{OPPOSITE_STRESS_KEY}"),
     ],
 )
@@ -196,8 +196,38 @@ def test_the_advice_on_keys_that_differ_loses_and_flips_no_label(text):
     assert_whole(read(text, **keys), text.count("Lattice"))
 
 
-def test_a_stress_of_doubtful_sign_is_never_advised():
-    text = frame(f"{VIRIAL_KEY} {OPPOSITE_STRESS_KEY}") + frame(f"energy=1 {OPPOSITE_STRESS_KEY}")
+VASP_STRESS_KEY = 'stress="16.02 32.04 48.07 64.09 80.11 96.13"'  # in kbar, positive under compression
+
+
+@pytest.mark.parametrize(
+    ("stress", "reason"),
+    [
+        ('stress="-1.6 -3.2 -4.8 -6.4 -8.0 -9.6"', "name that unit with stress_unit"),
+        ('stress="1 1 1 0 0 0"', "will count as having no virial"),
+    ],
+)
+def test_a_stress_that_disagreed_with_the_virial_is_never_advised(stress, reason):
+    message, keys = advised(frame(f"{VIRIAL_KEY} {stress}") + frame(f"energy=1 {stress}"))
+    assert keys == {"virial": "virial"} and reason in message
+    assert "virial,stress" not in dptrain_command("init", "a.xyz", "--label-key", "virial=virial")
+
+
+def test_a_key_that_disagreed_with_the_reference_is_not_advised_and_is_read_with_a_warning():
+    message, keys = advised(frame("REF_energy=-1.5 energy=7") + frame("energy=7"))
+    assert keys == {"energy": "REF_energy"} and "1 frame has only energy" in message
+    output = dptrain_command("init", "a.xyz", "--label-key", "energy=REF_energy,energy")
+    assert "1 frame has energy read as the energy" in output
+
+
+def test_a_listed_stress_of_the_opposite_sign_is_read_with_a_warning():
+    Path("a.xyz").write_text(frame(f"{VIRIAL_KEY} dft_{VASP_STRESS_KEY}") + frame(f"dft_{VASP_STRESS_KEY}"))
+    output = dptrain_command("pack", "a.xyz", "-o", "a.h5", "--label-key", "virial=virial,dft_stress")
+    assert "dft_stress has the opposite sign" in output
+
+
+@pytest.mark.parametrize("stress", [OPPOSITE_STRESS_KEY, VASP_STRESS_KEY])
+def test_a_stress_of_doubtful_sign_is_never_advised(stress):
+    text = frame(f"{VIRIAL_KEY} {stress}") + frame(f"energy=1 {stress}")
     message, keys = advised(text)
     assert keys == {"virial": "virial"} and "1 frame has only a stress" in message
     assert ["virial" in found.labels for found in read(text, **keys)] == [True, False]
