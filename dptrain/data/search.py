@@ -127,7 +127,10 @@ def _below(root: Path, passed_over: PassedOver, report: OnFault) -> list[DataLoc
     if all(folder_is_predicted(location.path) for location in folders):
         return locations
     for location in locations:
-        if location.kind == "lmdb" or (location.kind is None and looks_like_data(location.path.name)):
+        is_file = location.kind is None
+        if location.kind == "lmdb" or (
+            is_file and (looks_like_data(location.path.name) or kind_of(location.path))
+        ):
             passed_over[BESIDE_SYSTEMS].append(location.path)
     return folders
 

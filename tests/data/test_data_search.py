@@ -68,6 +68,12 @@ def test_each_calculation_is_read_once_and_the_rest_is_named(entry):
     assert sorted(passed_over) == sorted([*named, "data/run/.ipynb_checkpoints"])
 
 
+def test_dft_output_beside_a_system_is_named():
+    write_system("data/water", atype=[0, 1, 1], coord=made.POSITIONS, energy=np.zeros(3), type_map=TYPE_MAP)
+    write({"data/qe/01.out": "     Program PWSCF v.7.2 starts", "data/qe/slurm-1.out": "done"})
+    assert "which are read only if named: data/qe/01.out." in dptrain_command("pack", "data", "-o", "a.h5")
+
+
 def test_what_a_search_passes_over_is_read_if_asked_for():
     write({".old/a.xyz": XYZ, "OUTCAR": made.outcar("c"), "vasprun.xml": made.vasprun("c")})
     write({"OUTCAR.bak": made.outcar("cc")})
