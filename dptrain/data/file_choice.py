@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dptrain.data.readers.file_kinds import (
+    DECOMPRESSION_ERRORS,
     OTHER_DFT_KINDS,
     VASP_KINDS,
     FileKind,
@@ -15,6 +16,7 @@ from dptrain.data.readers.file_kinds import (
     kind_by_name,
     kind_of,
     may_be_dft_output,
+    open_bytes,
     uncompressed,
 )
 
@@ -23,6 +25,10 @@ HIDDEN = "hidden folders, which are read only if named"
 BESIDE_SYSTEMS = "files beside systems with type.raw, which are read only if named"
 _BACKUP = "backups, which are read only if named"
 _REPEATED = "files that repeat the frames of one beside them"
+_SAME_RUN = (
+    "VASP files with another of the same run beside them, which are read only if named "
+    "(name an OUTCAR that joins several runs)"
+)
 _PART_OF_RUN = "plain XYZ files beside the output of a DFT run"
 _FOREIGN = "files that may hold frames, in a format that dptrain does not read"
 
@@ -35,6 +41,7 @@ _DATA_LIKE_NAME = re.compile(
     r"|.*(outcar|vasprun|xdatcar).*|ml_abn?([._-].*)?"
 )
 _SCRIPT_OR_FIGURE = re.compile(r".*\.(py|sh|ipynb|png|pdf|svg|jpg|md)")
+_TAIL_BYTES = 256
 _VASP_HDF5 = ("vaspout.h5", "vaspwave.h5", "vaspin.h5")
 
 
@@ -66,10 +73,13 @@ def choose_files(candidates: Sequence[Path], passed_over: PassedOver) -> dict[Pa
     chosen = {}
     for files in folders.values():
         repeated = _repeated(files)
+        second_outputs = _second_outputs(files)
         has_run = any(kind in OTHER_DFT_KINDS for kind in files.values())
         for path, kind in files.items():
             if path in repeated:
                 passed_over[_REPEATED].append(path)
+            elif path in second_outputs:
+                passed_over[_SAME_RUN].append(path)
             elif has_run and kind == "xyz" and not _is_extended_xyz(path):
                 passed_over[_PART_OF_RUN].append(path)  # CP2K keeps positions, and even forces, in them
             else:
@@ -88,14 +98,52 @@ def _repeated(files: dict[Path, FileKind]) -> set[Path]:
         for path in files
         if is_compressed(path.name) and path.with_name(uncompressed(path.name)) in files
     }
-    # One VASP run writes the same frames to both of its files.
-    vaspruns = {_run_name(path) for path, kind in files.items() if kind == "vasprun"}
-    repeated |= {path for path, kind in files.items() if kind == "outcar" and _run_name(path) in vaspruns}
     # A job that runs VASP several times copies each output, and leaves the last under VASP's own name too.
     outputs = [path for path, kind in files.items() if kind in VASP_KINDS and path.is_file()]
     for own in (path for path in outputs if not _run_name(path)):
         repeated |= {path for path in outputs if _run_name(path) and filecmp.cmp(own, path, shallow=False)}
     return repeated
+
+
+def _second_outputs(files: dict[Path, FileKind]) -> set[Path]:
+    """Return the file to pass over of each VASP run that has both an OUTCAR and a vasprun.xml.
+
+    That is the OUTCAR, unless the vasprun.xml is cut short and has fewer steps or none. Steps are counted
+    only then, since every start would otherwise read all the files of a large search.
+    """
+    vaspruns = defaultdict(list)
+    for path, kind in files.items():
+        if kind == "vasprun":
+            vaspruns[_run_name(path)].append(path)
+    second = set()
+    for path, kind in files.items():
+        if kind != "outcar" or not (own := vaspruns.get(_run_name(path))):
+            continue
+        if all(_is_worse_than(vasprun, path) for vasprun in own):
+            second.update(own)
+        else:
+            second.add(path)
+    return second
+
+
+def _is_worse_than(vasprun: Path, outcar: Path) -> bool:
+    """Return whether an unpacked vasprun.xml is cut short, and the OUTCAR of its run has more to give."""
+    if is_compressed(vasprun.name) or not (vasprun.is_file() and outcar.is_file()):
+        return False
+    try:
+        with vasprun.open("rb") as file:
+            file.seek(max(0, vasprun.stat().st_size - _TAIL_BYTES))
+            if b"</modeling>" in file.read():
+                return False
+        n_steps = _count_lines(vasprun, b"</calculation>")
+        return n_steps == 0 or n_steps < _count_lines(outcar, b"free  energy   TOTEN")
+    except DECOMPRESSION_ERRORS:  # the reader of the vasprun.xml reports what is wrong with that
+        return False
+
+
+def _count_lines(path: Path, mark: bytes) -> int:
+    with open_bytes(path) as file:
+        return sum(mark in line for line in file)
 
 
 def _run_name(path: Path) -> str:

@@ -74,6 +74,22 @@ def test_dft_output_beside_a_system_is_named():
     assert "which are read only if named: data/qe/01.out." in dptrain_command("pack", "data", "-o", "a.h5")
 
 
+@pytest.mark.parametrize(
+    ("n_complete", "taken"), [(0, "data/OUTCAR"), (1, "data/OUTCAR"), (3, "data/vasprun.xml")]
+)
+def test_an_outcar_is_taken_if_the_vasprun_is_cut_short_before_its_last_step(n_complete, taken):
+    steps = made.vasprun("ccc").split("</calculation>")[:n_complete]
+    write({"data/vasprun.xml": "".join(f"{step}</calculation>" for step in steps)})
+    write({"data/OUTCAR": made.outcar("ccc")})
+    assert frames_of("data") == {taken: 3}
+
+
+def test_a_search_says_how_to_read_an_outcar_that_joins_several_runs():
+    write({"data/OUTCAR": made.outcar("ccc") + made.outcar("c"), "data/vasprun.xml": made.vasprun("c")})
+    assert "(name an OUTCAR that joins several runs): data/OUTCAR." in log_of("data")
+    assert frames_of("data/OUTCAR") == {"data/OUTCAR": 4}
+
+
 def test_what_a_search_passes_over_is_read_if_asked_for():
     write({".old/a.xyz": XYZ, "OUTCAR": made.outcar("c"), "vasprun.xml": made.vasprun("c")})
     write({"OUTCAR.bak": made.outcar("cc")})
