@@ -16,7 +16,7 @@ from dptrain.config.model import ModelConfig
 from dptrain.config.training import TrainingConfig
 from dptrain.data.convention import conventions_of
 from dptrain.data.faults import OnFault, refuse
-from dptrain.data.find import open_sources, systems_for
+from dptrain.data.find import open_paths, systems_for
 from dptrain.data.source import Source
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
@@ -110,12 +110,29 @@ def _scrambled(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 class Dataset:
-    """The opened sources of one section of the input, whose paths start from `root`."""
+    """The opened sources of one section of the input, whose paths start from `root`.
 
-    def __init__(self, data: DataConfig, needs: Needs, report: OnFault = refuse, root: Path = _HERE) -> None:
+    Attributes:
+        paths: The entries of `systems`, less those that `prefer_reference` leaves out (see `open_paths`).
+    """
+
+    def __init__(
+        self,
+        data: DataConfig,
+        needs: Needs,
+        report: OnFault = refuse,
+        root: Path = _HERE,
+        *,
+        prefer_reference: bool = False,
+    ) -> None:
         self._report = report
         paths = [str(root / path) for path in data.systems]
-        self.sources: list[Source] = open_sources(paths, needs, data.rglob_patterns, data.label_keys, report)
+        opened = open_paths(
+            paths, needs, data.rglob_patterns, data.label_keys, report, prefer_reference=prefer_reference
+        )
+        kept = {entry.path for entry in opened}
+        self.paths = [given for given, path in zip(data.systems, paths, strict=True) if path in kept]
+        self.sources = [source for entry in opened for source in entry.sources]
         excluded: dict[str, list[int]] = {}
         for name, frames in data.exclude_frames.items():
             excluded.setdefault(str(root / name), []).extend(frames)

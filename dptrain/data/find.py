@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from dptrain.data.faults import OnFault, few_of, refuse, reporting
-from dptrain.data.predictions import reference_data
+from dptrain.data.predictions import OpenedPath, reference_data, without_predicted_paths
 from dptrain.data.readers import cache
 from dptrain.data.readers.converted import ConvertedFile, ReadOptions, omissions
 from dptrain.data.readers.deepmd import DeepmdSystem
@@ -55,6 +55,21 @@ def open_sources(
     *,
     keep_unreadable: bool = False,
 ) -> list[Source]:
+    """Return the sources of all the paths in one list. The arguments are those of `open_paths`."""
+    opened = open_paths(paths, needs, rglob_patterns, label_keys, report, keep_unreadable=keep_unreadable)
+    return [source for entry in opened for source in entry.sources]
+
+
+def open_paths(
+    paths: Sequence[str],
+    needs: Needs,
+    rglob_patterns: Sequence[str] | None = None,
+    label_keys: Mapping[str, str] | None = None,
+    report: OnFault = refuse,
+    *,
+    keep_unreadable: bool = False,
+    prefer_reference: bool = False,
+) -> list[OpenedPath]:
     """Open the folders and files of data at or below each path.
 
     The order of `paths` is kept and the data below each is sorted, because lists of batch sizes and
@@ -64,13 +79,14 @@ def open_sources(
         rglob_patterns: If given, keep only what matches one of these recursive globs.
         label_keys: For XYZ, `.traj` and VASP files, the key under which they hold a label.
         keep_unreadable: Whether a damaged frame spoils only itself, as `ReadOptions` explains.
+        prefer_reference: Whether to leave out the paths that hold only predictions, if others hold more.
     """
     if not paths:
         raise UserError("The list of systems is empty. Give at least one folder or file of data.")
     keys = dict(label_keys or {})
     options = ReadOptions(keys if needs.labels or keys else None, keep_unreadable)
     opener = _Opener(needs, options, report)
-    sources: list[Source] = []
+    entries = []
     for path in paths:
         locations = []
         with reporting(report):
@@ -78,9 +94,13 @@ def open_sources(
         opened = [(location, source) for location in locations for source in opener.open(location)]
         found = [source for _, source in opened]
         named = [source for location, source in opened if location.named]
-        sources += reference_data(found, named) if needs.labels else found
-    opener.finish(sources)
-    return sources
+        entries.append(OpenedPath(path, found, named))
+    if prefer_reference:
+        entries = without_predicted_paths(entries)
+    if needs.labels:
+        entries = [entry._replace(sources=reference_data(entry.sources, entry.named)) for entry in entries]
+    opener.finish([source for entry in entries for source in entry.sources])
+    return entries
 
 
 class _Opener:

@@ -28,7 +28,8 @@ def outline(data: DataConfig, type_map: list[str], *, forces: bool = True) -> Ou
         type_map: The model's elements, or nothing to take them from the data.
         forces: Whether the input is to train on forces.
     """
-    dataset = Dataset(data, Needs([], everything=True))
+    dataset = Dataset(data, Needs([], everything=True), prefer_reference=True)
+    data = data.model_copy(update={"systems": dataset.paths})
     sources = dataset.sources
     names = type_map or elements_of(sources, "Give the names of its types with --type-map, such as O,H.")
     systems = dataset.systems(Needs(names))

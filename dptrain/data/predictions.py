@@ -10,7 +10,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -27,6 +27,14 @@ CREDIT = "model-labelled by"
 CREDIT_FILE = "labels.txt"
 CREDIT_KEY = "labels"
 _PACKED_DATASET = "predicted"
+
+
+class OpenedPath(NamedTuple):
+    """One entry of `systems`, the sources that it leads to, and those of them that it names itself."""
+
+    path: str
+    sources: list[Source]
+    named: list[Source]
 
 
 def frame_is_predicted(info: Mapping[str, Any], label_keys: Mapping[str, str]) -> bool:
@@ -67,6 +75,29 @@ def mark_packed(file: Any, sources: Sequence[Source]) -> None:
         marks += [np.isin(group.rows, predicted) for group in source.groups()]
     if len(rows := np.flatnonzero(np.concatenate(marks))):
         file[_PACKED_DATASET] = rows
+
+
+def without_predicted_paths(entries: Sequence[OpenedPath]) -> list[OpenedPath]:
+    """Leave out the entries that hold only predictions, unless all do.
+
+    A shell expands `data/*.xyz` into such entries, so a command cannot tell that they are meant.
+    """
+    kept = []
+    dropped = []
+    for entry in entries:
+        n_frames = sum(np.count_nonzero(source.contents) for source in entry.sources)
+        n_predicted = sum(len(predicted_frames(source)) for source in entry.sources)
+        if 0 < n_frames == n_predicted:
+            dropped.append(entry.path)
+        else:
+            kept.append(entry)
+    if not dropped or not kept:
+        return list(entries)
+    log.warning(
+        f"Left out model-labelled data, which dptrain predicted: {few_of(dropped)}. "
+        "To train on it too, add it to training.training_data.systems in the input."
+    )
+    return kept
 
 
 def reference_data(found: Sequence[Source], named: Sequence[Source]) -> list[Source]:

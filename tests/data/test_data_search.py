@@ -9,7 +9,7 @@ import ase.io
 import dft_outputs as made
 import numpy as np
 import pytest
-from inputs import dptrain_command, whole_input
+from inputs import dptrain_command, load_input, whole_input
 from models import TYPE_MAP
 from paths import STORED
 from systems import write_system
@@ -116,6 +116,16 @@ def test_predictions_are_reference_data_only_on_purpose(output):
     Path("data/dft.xyz").unlink()
     assert frames_of("data") == {f"data/{output}": 3}
     assert "count as reference data" in log_of("data")
+
+
+def test_init_leaves_out_the_predictions_that_a_shell_s_glob_names():
+    write({"dft.xyz": XYZ * 3})
+    dptrain_command("predict", "-m", MODEL, "-s", "dft.xyz", "-o", "pred.xyz")
+    output = dptrain_command("init", "dft.xyz", "pred.xyz")
+    assert "predicted: pred.xyz. To train on it too" in output and "count as reference" not in output
+    assert "on 3 frames" in output
+    assert load_input(Path("input.yaml"))[0].training.training_data.systems == ["dft.xyz"]
+    assert "count as reference data" in dptrain_command("init", "pred.xyz", "-o", "distil.yaml")
 
 
 def test_only_the_predicted_frames_of_a_joined_file_are_left_out():
