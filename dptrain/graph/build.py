@@ -11,7 +11,6 @@ from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.graph import MIN_SIZE, Batch, ExtraInput, Graph, GraphSpec, ListSpec, Rows, TypePairs
 from dptrain.graph.layout import RowLayout, cheapest_width, one_row_each, rank_within, rows_as_needed, tiles
 from dptrain.graph.structure import CHARGES, SPINS, Floats, Ints, Structure
-from dptrain.graph.structure import crop as crop  # OLD
 
 # The width of a list that forms angles. In water, rows as wide as the fullest atom would pad the angles by
 # about 100%, and these by about 12%.

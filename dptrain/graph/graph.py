@@ -153,10 +153,6 @@ class Graph(NamedTuple):
         """The list with the longest cutoff, which holds the edges of all others too."""
         return next(iter(self.neighbor_lists.values()))
 
-    @property
-    def lists(self) -> tuple[Rows, ...]:  # OLD
-        return tuple(self.neighbor_lists.values())
-
     def flatten(self) -> dict[str, Tensor]:
         """Return every tensor under a path. For one model, the paths and their order never change."""
         return {
@@ -314,7 +310,3 @@ class GraphSpec:
     def rcut(self) -> float:
         """The longest cutoff in Å, up to which neighbours are searched."""
         return self.main_list.rcut
-
-    @property
-    def lists(self) -> tuple[ListSpec, ...]:  # OLD
-        return tuple(self.neighbor_lists.values())

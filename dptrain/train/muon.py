@@ -90,18 +90,15 @@ class Muon:
     def __init__(self, weights: Mapping[str, Tensor], config: OptimizerConfig) -> None:
         self._weights = weights
         self._config = config
-        self.state: dict[str, dict[str, Tensor]] = {}
+        self._state: dict[str, dict[str, Tensor]] = {}
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """Return the memory of each weight, by the weight's name."""
-        return self.state
-
-    def restore(self, state: Mapping[str, Any]) -> None:  # OLD
-        self.load_state_dict(state)
+        return self._state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up a saved memory. A weight that had another rule then, or none, starts afresh."""
-        self.state = {
+        self._state = {
             name: {key: value.to(weight) for key, value in state[name].items()}
             for name, weight in self._weights.items()
             if "momentum" in state.get(name, ())
@@ -123,12 +120,12 @@ class Muon:
         weight = weight.view(-1, *weight.shape[-2:])
         grad = torch.where(halted > 0, 0, grad).reshape(weight.shape)
         running = (1 - halted).to(grad)
-        if name not in self.state:
-            self.state[name] = {
+        if name not in self._state:
+            self._state[name] = {
                 "momentum": torch.zeros_like(grad),
                 "trust": grad.new_full((len(grad), 1, 1), _FIRST_TRUST),
             }
-        momentum = self.state[name]["momentum"]
+        momentum = self._state[name]["momentum"]
         momentum.lerp_(grad, (1 - self._config.momentum) * running)
         direction = grad.lerp(momentum, self._config.momentum)
         if not self._config.magma_muon:
@@ -136,7 +133,7 @@ class Muon:
         # The agreement is the cosine of gradient and momentum, mapped from [−1, 1] to [0, 1] by a sigmoid.
         cosine = torch.cosine_similarity(momentum.flatten(1), grad.flatten(1), eps=1e-12)
         agreement = (1 + torch.tanh(cosine / 4) / math.tanh(1 / 4)) / 2
-        trust = self.state[name]["trust"]
+        trust = self._state[name]["trust"]
         trust.lerp_(agreement[:, None, None], (1 - _TRUST_DECAY) * running)
         return _Update(weight, direction, (_LEAST_STEP + (1 - _LEAST_STEP) * trust) * running)
 

@@ -84,7 +84,7 @@ def test_the_virial_is_the_slope_under_strain(model):
 
 
 def jump_at(model, host, radius):
-    """Return how energy and forces change as a guest atom crosses `radius` around the outermost atom of `host`."""
+    """Return the jump of energy and forces as a guest atom crosses `radius` around an atom of `host`."""
     anchor = host.coord[host.coord[:, 0].argmax()]
     structures = [
         Structure(np.vstack([host.coord, anchor + np.array([radius + side, 0, 0])]), np.append(host.atype, 1))
