@@ -220,8 +220,7 @@ def check_coverage(model: ModelConfig, stats: NeighborStats, *, inherited: bool)
         if model.truncate_neighbors and stats.overflows(key, request.sel):
             log.warning(
                 f"model.descriptor.{key} stays {request.sel}, and the data has up to {stats.largest[key]} "
-                "neighbours. The surplus is dropped, as before; model.truncate_neighbors: false would "
-                "keep it."
+                "neighbours. The surplus is dropped; model.truncate_neighbors: false would keep it."
             )
 
 

@@ -16,7 +16,7 @@ from dptrain.formats.checkpoint import Checkpoint
 from dptrain.model.widen import can_widen
 from dptrain.train.datasets import TaskData, count_neighbors_quickly
 from dptrain.train.setup.inherit import inherited_models
-from dptrain.train.setup.start import Fresh, Resume, Start, TrainFlags
+from dptrain.train.setup.start import Resume, Start, TrainFlags
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,7 @@ def check_capacities(
     """Warn of a refusal that is to come, or avoid it by returning models that truncate as DeePMD-kit does.
 
     Truncation is turned on for a new run that aims at a `.pth`, because a refusal would end an unattended
-    loop such as DP-GEN's. It stays off if the input's own `sel` is seen to be too small, since the user can
-    mend that.
+    loop such as DP-GEN's.
 
     Args:
         first: The state before the job's first step.
@@ -61,8 +60,7 @@ def check_capacities(
             refusals[name] = str(error)
 
     may_truncate = flags.for_deepmd and not sets_truncation and not isinstance(start, Resume)
-    user_can_mend = bool(refusals) and isinstance(start, Fresh)
-    if may_truncate and (refusals or uncertain) and not user_can_mend:
+    if may_truncate and (refusals or uncertain):
         for name, reason in refusals.items():
             log.warning(of_task(name, f"{reason}."))
         log.log(
