@@ -9,10 +9,10 @@ import h5py
 import numpy as np
 import torch
 
-from dptrain.deploy.show import describe_model
 from dptrain.errors import UserError
 from dptrain.formats.any_model import read_model
 from dptrain.formats.dp.model import write_dp
+from dptrain.formats.stored import describe_model
 from dptrain.graph.build import build_batch
 from dptrain.graph.structure import Structure
 from fuzz import mutations
