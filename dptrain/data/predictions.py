@@ -37,10 +37,14 @@ class OpenedPath(NamedTuple):
     named: list[Source]
 
 
-def frame_is_predicted(info: Mapping[str, Any], label_keys: Mapping[str, str]) -> bool:
-    """Return whether a frame is marked, and its label is the model's `energy` and not one added later."""
+def frame_is_predicted(info: Mapping[str, Any], energy_keys: Sequence[str]) -> bool:
+    """Return whether a frame is marked, and has not been given a reference energy since.
+
+    Args:
+        energy_keys: The keys from which the frame's energy is read.
+    """
     is_marked = str(info.get(CREDIT_KEY)).startswith(CREDIT)
-    return is_marked and label_keys.get("energy", "energy").lower() in ("energy", "free_energy")
+    return is_marked and all(key.lower() in ("energy", "free_energy") for key in energy_keys)
 
 
 def folder_is_predicted(folder: Path) -> bool:

@@ -146,6 +146,14 @@ def test_labels_that_were_added_to_a_prediction_are_reference_data():
     assert [system.frames([0])[0].labels["energy"] for system in systems] == [-7, -8]
 
 
+@pytest.mark.parametrize("keys", ["free_energy,energy", "dft_energy", "dft_energy,energy"])
+def test_no_choice_of_keys_turns_predictions_into_reference_data(keys):
+    write({"data/a.xyz": XYZ.replace("energy=-7.0", "dft_energy=-7.0 free_energy=-7.0")})
+    dptrain_command("predict", "-m", MODEL, "-s", "data", "-o", "data/pred.xyz")
+    systems = find_systems(["data"], Needs(TYPE_MAP), None, {"energy": keys})
+    assert [system.name for system in systems] == ["data/a.xyz"]
+
+
 def test_a_trajectory_of_our_calculator_is_no_reference_data():
     write({"data/dft.xyz": XYZ})
     atoms = ase.io.read("data/dft.xyz")

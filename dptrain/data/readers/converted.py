@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from dptrain.config.limits import MAX_TYPES
 from dptrain.data.faults import cause, changed_in_use, few_of, refuse_all
-from dptrain.data.predictions import CREDIT, CREDIT_KEY, frame_is_predicted
+from dptrain.data.predictions import CREDIT, CREDIT_KEY
 from dptrain.data.readers.cache import cached, state_of
 from dptrain.data.readers.file_kinds import DECOMPRESSION_ERRORS, DFT_KINDS, VASP_KINDS, FileKind
 from dptrain.data.readers.hdf5 import H5PY_ERRORS, Hdf5File, fixed_text
@@ -256,7 +256,7 @@ class _Converter:
             self._systems[name] = self._writer.add_system(name, len(parsed.elements))
         self._writer.add(record, self._systems[name], lambda: f"{self._path}: frame {frame}")
         self._last = record, self._systems[name]
-        if frame_is_predicted(parsed.info, self._options.keys or {}):
+        if self._finder.is_predicted(parsed):
             self.notes.predicted.append(frame)
 
 

@@ -11,13 +11,14 @@ import numpy as np
 
 from dptrain.config.findings import shortened
 from dptrain.data.faults import listed
+from dptrain.data.predictions import frame_is_predicted
 from dptrain.data.readers.key_choice import KEY_KINDS, Key, KeyChoice, Relation, advice
 from dptrain.data.readers.label_weights import WEIGHT_KEY, FrameWeights
 from dptrain.data.readers.parsed import ParsedFrame
 from dptrain.data.source import PARAMETERS, PER_ATOM, WEIGHTED_LABELS, Record, as_floats
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
-from dptrain.targets import ATOM_ENERGY, LABELS
+from dptrain.targets import ATOM_ENERGY, ENERGY, LABELS
 
 # The labels for which files have no other names than ours.
 _PLAIN_LABELS = tuple(name for name in LABELS if name not in KEY_KINDS)
@@ -59,7 +60,7 @@ class LabelFinder:
         self._path = path
         self._chosen = chosen or {}
         self._labelled = chosen is not None
-        self._choices = [KeyChoice(path, label, self._chosen) for label in KEY_KINDS]
+        self._choices = {label: KeyChoice(path, label, self._chosen) for label in KEY_KINDS}
         self.unread_columns: list[str] = []
         self.unread_keys: list[str] = []
         self.warnings: list[str] = []
@@ -82,12 +83,17 @@ class LabelFinder:
             record |= self._labels(parsed, frame, place)
         return record
 
+    def is_predicted(self, parsed: ParsedFrame) -> bool:
+        """Return whether the labels that this frame gets are a model's predictions."""
+        taken, _ = self._choices[ENERGY.name].divide(parsed.info)
+        return frame_is_predicted(parsed.info, [key.name for key in taken])
+
     def finish(self) -> None:
         """Refuse a file whose labels are in doubt. Only at its end can advice fit every frame."""
-        if conflicts := [conflict for choice in self._choices if (conflict := choice.conflict())]:
+        if conflicts := [conflict for choice in self._choices.values() if (conflict := choice.conflict())]:
             texts, keys = zip(*conflicts, strict=True)
             raise UserError(f"{' '.join(texts)} Say which is the label, as in {advice(self._chosen, keys)}.")
-        for choice in self._choices:
+        for choice in self._choices.values():
             self.warnings += choice.left_out(self._chosen) + choice.mixed()
 
     def _labels(self, parsed: ParsedFrame, frame: int, place: str) -> Record:
@@ -101,7 +107,7 @@ class LabelFinder:
             factors[ATOM_ENERGY.name] = weights.frame
 
         read: set[str] = set()
-        for choice in self._choices:
+        for choice in self._choices.values():
             values = parsed.arrays if choice.label in PER_ATOM else parsed.info
             taken, passed_over = choice.divide(values)
             read.update(key.name for key in taken)
@@ -121,7 +127,8 @@ class LabelFinder:
                     record["from_stress"] = np.ones(1)
             elif any(key in weighted for key in taken):
                 factors[choice.label] = 0.0
-            elif others and not taken:
+            # Advice to list the keys of a prediction would turn it into a label.
+            elif others and not taken and not self.is_predicted(parsed):
                 choice.note_unlabelled(others)
         if set(factors.values()) != {1.0}:
             record["label_weights"] = np.array(list(factors.values()))
