@@ -19,6 +19,7 @@ from dptrain.data.predictions import CREDIT, CREDIT_KEY
 from dptrain.data.readers.cache import cached, state_of
 from dptrain.data.readers.file_kinds import DECOMPRESSION_ERRORS, DFT_KINDS, VASP_KINDS, FileKind
 from dptrain.data.readers.hdf5 import H5PY_ERRORS, Hdf5File, fixed_text
+from dptrain.data.readers.key_choice import listed_keys
 from dptrain.data.readers.label_keys import FileWideError, LabelFinder, Unread
 from dptrain.data.readers.packed import Packed, PackWriter, create
 from dptrain.data.readers.parsed import DFT_KEYS, LeftOut, ParsedFrame, Remark, Step, Steps
@@ -98,7 +99,7 @@ class ConvertedFile(Subset):
 
     def answers_to(self, label: str, key: str) -> bool:
         """Return whether this entry of `label_keys` gave any frame its label."""
-        if self._kind in DFT_KINDS and key.lower() not in DFT_KEYS[label]:
+        if self._kind in DFT_KINDS and _dft_key(label, key) is None:
             return False
         return bool((self.contents & BIT["virial" if label == "stress" else label]).any())
 
@@ -272,13 +273,18 @@ def _steps(path: Path, kind: FileKind, keys: Mapping[str, str] | None) -> Steps:
             from dptrain.data.readers.vasp import read_outcar, read_vasprun
 
             read = read_outcar if kind == "outcar" else read_vasprun
-            yield from read(path, free_energy=(keys or {}).get("energy", "").lower() != "energy")
+            yield from read(path, free_energy=_dft_key("energy", (keys or {}).get("energy", "")) != "energy")
         else:
             from dptrain.data.readers.dft_codes import read_dft_output
 
             yield from read_dft_output(path, kind)
     except DECOMPRESSION_ERRORS as error:
         raise UserError(f"{path} is cut short or cannot be read ({cause(error)}). Copy it again.") from error
+
+
+def _dft_key(label: str, value: str) -> str | None:
+    """Return the first key in a value of `label_keys` that DFT output answers to."""
+    return next((key for key in listed_keys(value.lower()) if key in DFT_KEYS[label]), None)
 
 
 def _read_trajectory(path: Path) -> Iterator[ParsedFrame]:

@@ -71,7 +71,7 @@ class KeyChoice:
         self._path = path
         self._chosen: list[Key] = []
         for kind in chosen.keys() & KEY_KINDS[label]:
-            first, *others = (name.strip() for name in chosen[kind].split(","))
+            first, *others = listed_keys(chosen[kind])
             self._chosen = [Key(first, kind), *(self._listed_key(name, kind) for name in others)]
         self._found = False
         self._conflict: _Conflict | None = None
@@ -234,6 +234,11 @@ class KeyChoice:
         """Return the key if its name is a usual one for this label."""
         kind = _USUAL.get(_spelling(name), "")
         return Key(name, kind) if kind in KEY_KINDS[self.label] else None
+
+
+def listed_keys(value: str) -> list[str]:
+    """Return the keys that a value of `label_keys` lists, with the preferred one first."""
+    return [name.strip() for name in value.split(",")]
 
 
 def advice(chosen: Mapping[str, str], changes: Iterable[Sequence[Key]]) -> str:

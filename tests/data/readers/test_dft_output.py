@@ -75,7 +75,9 @@ def test_left_out_steps_are_counted_on_every_start(name, monkeypatch):
 @pytest.mark.parametrize("name", VASP)
 def test_either_vasp_energy_can_be_chosen(name):
     Path(name).write_text(made.outcar("uc") if name == "OUTCAR" else made.vasprun("uc", pstress=50.0))
-    for key, shift in (("free_energy", 0), ("energy", made.ENTROPY_TERM)):
+    shifts = {"free_energy": 0, "free_energy,energy": 0}
+    shifts |= dict.fromkeys(["energy", "energy,REF_energy", "dft, Energy"], made.ENTROPY_TERM)
+    for key, shift in shifts.items():
         (frame,) = read(name, energy=key)
         assert frame.labels["energy"] == pytest.approx(made.FREE_ENERGIES[1] + shift, abs=1e-4)
     with pytest.raises(UserError, match="has sigma0, the key given for energy"):
