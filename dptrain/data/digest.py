@@ -47,6 +47,8 @@ def _digest_of_sample(conventions: Mapping[Source, Convention]) -> str:
     for number, (source, convention) in enumerate(conventions.items()):
         if (source.contents & BIT["label_weights"]).any():
             digest.update(f"{number} has weights".encode())
+        if source.has_respelled_keys:  # 0.2.0 left those frames without the label
+            digest.update(f"{number} has keys in other spellings".encode())
         if _correction(convention) != _correction(AS_READ):
             digest.update(f"{number} is corrected by {_correction(convention)}".encode())
     return digest.hexdigest()

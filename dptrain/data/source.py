@@ -90,12 +90,14 @@ class Source(ABC):
         declared: Whether the data lists `elements` itself. If not, they are those that occur, in no
             order that the user chose.
         contents: (frames,) the sum of `BIT` over the fields that each frame has.
+        has_respelled_keys: Whether a key of `label_keys` gave some frame its label in another spelling.
     """
 
     name: str
     elements: list[str] | None
     declared: bool = True
     contents: NDArray[np.uint16]
+    has_respelled_keys: bool = False
 
     @abstractmethod
     def read(self, rows: Sequence[int]) -> list[Record]:
@@ -162,6 +164,7 @@ class Subset(Source):
         self.declared = stored is not None and stored.declared
         self.contents = np.zeros(len(stored_rows), np.uint16 if stored is None else stored.contents.dtype)
         if stored is not None:
+            self.has_respelled_keys = stored.has_respelled_keys
             kept = stored_rows >= 0
             self.contents[kept] = stored.contents[stored_rows[kept]]
 

@@ -41,7 +41,7 @@ class ParseNotes(BaseModel):
         left_out: The numbers of the frames that are left out, by the reason.
         predicted: The numbers of the frames whose labels are a model's predictions.
         remarks: The text of each `Remark`.
-        unread_columns, unread_keys, warnings: What the `LabelFinder` noted.
+        unread_columns, unread_keys, warnings, has_respelled_keys: What the `LabelFinder` noted.
     """
 
     n_frames: int = 0
@@ -51,6 +51,7 @@ class ParseNotes(BaseModel):
     unread_columns: list[str] = []
     unread_keys: list[str] = []
     warnings: list[str] = []
+    has_respelled_keys: bool = False
 
 
 class ReadOptions(NamedTuple):
@@ -96,6 +97,7 @@ class ConvertedFile(Subset):
             kept[frames] = False
         stored_rows = np.where(kept, np.cumsum(kept) - 1, -1)
         super().__init__(str(path), packed, stored_rows, np.array(self.notes.predicted, np.int64))
+        self.has_respelled_keys = self.notes.has_respelled_keys
 
     def answers_to(self, label: str, key: str) -> bool:
         """Return whether this entry of `label_keys` gave any frame its label."""
@@ -239,6 +241,7 @@ class _Converter:
             self._finder.finish()
             self.notes.unread_columns = self._finder.unread_columns
             self.notes.unread_keys = self._finder.unread_keys
+            self.notes.has_respelled_keys = self._finder.has_respelled_keys
             self.notes.warnings = self._finder.warnings
             self._writer.finish(list(self._elements), declared=False)
         elif not (self.notes.left_out or self.notes.remarks):

@@ -64,10 +64,12 @@ class KeyChoice:
 
     Attributes:
         label: energy, force or virial. Stresses count as virials.
+        has_respelled: Whether a frame had a chosen key only in another case, or in the singular or plural.
     """
 
     def __init__(self, path: Path, label: str, chosen: Mapping[str, str]) -> None:
         self.label = label
+        self.has_respelled = False
         self._path = path
         self._chosen: list[Key] = []
         for kind in chosen.keys() & KEY_KINDS[label]:
@@ -89,6 +91,7 @@ class KeyChoice:
             alike = (name for name in names if _spelling(name) == _spelling(wanted))
             if taken := ([wanted] if wanted in names else list(alike)):
                 self._found = True
+                self.has_respelled |= wanted not in names
                 listed = [key for key in self._chosen if key.name in names and not self._usual(key.name)]
                 passed_over = [key for key in (*usual, *listed) if key.name not in taken]
                 return [Key(name, kind) for name in taken], passed_over

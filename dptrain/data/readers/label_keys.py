@@ -65,6 +65,11 @@ class LabelFinder:
         self.unread_keys: list[str] = []
         self.warnings: list[str] = []
 
+    @property
+    def has_respelled_keys(self) -> bool:
+        """Whether a frame had one of the chosen keys only in another spelling."""
+        return any(choice.has_respelled for choice in self._choices.values())
+
     def record(self, parsed: ParsedFrame, frame: int) -> Record:
         """Return all the fields of a frame but its types."""
         place = f"{self._path}: frame {frame}"

@@ -13,6 +13,8 @@ import pytest
 from inputs import dptrain_command, load_input
 
 from dptrain.data import find
+from dptrain.data.convention import AS_READ
+from dptrain.data.digest import digests_of
 from dptrain.data.find import find_systems
 from dptrain.data.readers.xyz import read_xyz
 from dptrain.data.system import Needs
@@ -239,6 +241,15 @@ def test_a_stress_of_doubtful_sign_is_never_advised(stress):
 def test_a_list_of_keys_may_mix_virials_and_stresses(keys):
     text = frame(f"energy=-1.5 dft_{VIRIAL_KEY}") + frame(f"energy=-1.5 dft_{STRESS_KEY}")
     assert_whole(read(text, **keys), 2)
+
+
+def test_labels_under_another_spelling_change_the_digest_that_0_2_0_stored():
+    def digest_of_sample(column):
+        Path("a.xyz").write_text(CLEAN + frame(column=column) + CLEAN * 3)  # frame 1 is not in the sample
+        (source,) = find.open_sources(["a.xyz"], Needs(["O", "H"]), None, {"force": "forces"})
+        return digests_of({source: AS_READ})[0]
+
+    assert digest_of_sample("forces") != digest_of_sample("force")
 
 
 def test_a_named_key_does_not_drop_the_labels_of_frames_that_have_a_usual_one():
