@@ -15,7 +15,7 @@ from dpdata.format import Format
 from dpdata.formats.abacus import md, relax, scf, stru
 from dpdata.formats.cp2k.output import Cp2kSystems
 from dpdata.formats.gaussian.log import to_system_data as parse_gaussian
-from dpdata.unit import EnergyConversion, PressureConversion
+from dpdata.unit import EnergyConversion, LengthConversion, PressureConversion
 
 from dptrain.data.faults import cause
 from dptrain.data.readers.file_kinds import FileKind, is_compressed, open_bytes
@@ -39,6 +39,11 @@ _CP2K_ATOMS = re.compile(r"Atom +Kind +Element +X .*\n\n?((?: *\d.*\n)+)")
 _CP2K_STRESS = re.compile(r"STRESS\| \w+ stress tensor \[(\w+)\]\n.*\n((?:.*\n){3})")
 _CP2K_PERIODICITY = re.compile(r"(?:CELL|POISSON)\| Periodicity +(\w+)")
 _ESPRESSO_HYBRID_ENERGY = re.compile(r"!! +total energy += *(\S+) Ry")
+_ESPRESSO_ALAT = re.compile(r"celldm\(1\)= *(\d+\.\d+)")
+_ESPRESSO_AXES = re.compile(r"crystal axes: \(cart\. coord\. in units of alat\)\n((?:.*= \(.*\n)+)")
+_ESPRESSO_POSITIONS = re.compile(r"positions \(alat units\)\n((?:.*tau\(.*\n)+)")
+_ESPRESSO_NUMBER = re.compile(r"-?\d+\.\d+")
+_ESPRESSO_TOLERANCE = 1e-3  # Å
 _GAUSSIAN_GEOMETRY = re.compile(r"(?m)^(?= +(?:Input|Z-Matrix) orientation:)")
 # With MP2, double hybrids, coupled cluster, CI, excited states or ONIOM, "SCF Done" is not the energy.
 _GAUSSIAN_BEYOND_SCF = re.compile(r"EUMP2|\bE2\(|E\(CORR\)|E\(Corr\)|E\(CI\)|Total Energy, E\(|ONIOM: extrap")
@@ -234,9 +239,29 @@ def _read_espresso(path: Path, log: str) -> Steps:
             raise UserError(
                 f"dpdata cannot read {path} with {found[0]} ({cause(error)}). {way_out}"
             ) from error
+        if not _espresso_structure_matches(log, data):
+            raise UserError(
+                f"{found[0]} has another structure than its output {path}. Restore the input of that run, or "
+                f"do without it. {way_out}"
+            )
         if hybrid := _ESPRESSO_HYBRID_ENERGY.findall(log):  # dpdata would take an earlier loop's energy
             data["energies"] = [float(hybrid[-1]) * EnergyConversion("rydberg", "eV").value()]
         yield from _frames(data)
+
+
+def _espresso_structure_matches(log: str, data: Mapping[str, Any]) -> bool:
+    """Return whether the cell and positions from the input are those in the output, as far as it has them."""
+    if (alat := _ESPRESSO_ALAT.search(log)) is None:
+        return True
+    unit = float(alat[1]) * LengthConversion("bohr", "angstrom").value()
+    for pattern, given in ((_ESPRESSO_AXES, data["cells"]), (_ESPRESSO_POSITIONS, data["coords"])):
+        if table := pattern.search(log):
+            printed = unit * np.array(_ESPRESSO_NUMBER.findall(table[1]), np.float64)
+            if printed.size != np.size(given):
+                return False
+            if not np.allclose(printed, np.ravel(given), rtol=0, atol=_ESPRESSO_TOLERANCE):
+                return False
+    return True
 
 
 def _read_gaussian(path: Path, log: str) -> Steps:

@@ -162,6 +162,22 @@ def test_single_points_of_other_codes(write):
     assert_steps(read("."), [0])
 
 
+@pytest.mark.parametrize("changed", [made.POSITIONS[0, 1, 0], made.CELL[1, 1]])
+def test_an_espresso_input_that_changed_after_the_run_is_refused(changed):
+    alat = 10 * made.BOHR
+    structure = "     celldm(1)=  10.000000\n     crystal axes: (cart. coord. in units of alat)\n"
+    structure += made.rows(made.CELL / alat, "    a(1) = (", " )", "10.6f")
+    structure += "\n     site n.     atom                  positions (alat units)\n"
+    structure += made.rows(made.POSITIONS[0] / alat, "    1    H1  tau(   1) = (", " )", "11.7f")
+    path = made.write_espresso(".")
+    path.write_text(path.read_text().replace("starts\n", f"starts\n{structure}\n"))
+    assert_steps(read(path), [0])
+    given = path.with_suffix(".in")
+    given.write_text(given.read_text().replace(f"{changed:.9f}", f"{changed + 0.01:.9f}"))
+    with pytest.raises(UserError, match=r"scf\.in has another structure than its output"):
+        read(path)
+
+
 def test_trajectories_of_other_codes_lose_their_unconverged_steps():
     assert_steps(read(made.write_abacus(".", "md", "cuc")), [0, 2])
     assert_steps(read(made.write_gaussian(".", "ucc")), [1, 2], periodic=False)
