@@ -1,6 +1,7 @@
 """Refusing stresses that are so large that their unit is probably not eV/Å³."""
 
 import json
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -59,12 +60,15 @@ def _too_large(stress: float, sampled: Sampled, *, is_alone: bool) -> UserError:
         remedy = f"If the file is in kbar, GPa, MPa or bar, say so, as in {setting('kbar')}."
     else:
         remedy = "A virial is −stress · volume in eV; correct the data if it is not."
+    flag = "--stress-unit"
+    if not is_alone:  # without a path, the flag would apply to the other files too
+        flag += " " + shlex.quote(f"{name}={'kbar' if sampled.from_stress else OWN_UNIT}")
     return UserError(
         f"{sampled.frame.structure.origin} has a stress of {stress:.3g} eV/Å³, or "
         f"{stress * GPA_PER_OWN_UNIT:,.0f} GPa, which is above the bound of {LARGEST_STRESS:g} eV/Å³. "
         f"{remedy} If that stress is real, confirm it with {setting(OWN_UNIT)}, or leave the frame out with "
         f'{exclusion({name: [sampled.row]})}. These keys stand beside "systems"; `dptrain init` takes '
-        "--stress-unit."
+        f"{flag}."
     )
 
 

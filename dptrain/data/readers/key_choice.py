@@ -82,6 +82,11 @@ class KeyChoice:
         self._disputes: dict[frozenset[str], Relation] = {}  # of two keys that both could give the label
         self._frames_by_key: Counter[Key] = Counter()  # the frames that each chosen key gave their label
 
+    @property
+    def chosen_names(self) -> list[str]:
+        """The keys that the user has listed for this label."""
+        return [key.name for key in self._chosen]
+
     def divide(self, names: Collection[str]) -> tuple[list[Key], list[Key]]:
         """Return the keys of a frame that hold the label, and its other keys for it that are passed over."""
         usual = [key for name in names if (key := self._usual(name))]
@@ -207,7 +212,7 @@ class KeyChoice:
         counts: Counter[Key] = Counter()
         for keys, count in self._key_sets.items():
             counts[_preferred(keys)] += count
-        wanted = " or ".join(key.name for key in self._chosen)
+        wanted = " or ".join(self.chosen_names)
         given_for = f"the key given for {self._chosen[0].kind}"
         warnings = []
         for key, count in counts.items():

@@ -116,6 +116,7 @@ class LabelFinder:
             values = parsed.arrays if choice.label in PER_ATOM else parsed.info
             taken, passed_over = choice.divide(values)
             read.update(key.name for key in taken)
+            read.update(choice.chosen_names)  # other frames may read these
             # A molecule has no volume to give stress a meaning.
             weighted = {
                 key: weights.factor(key.kind, values[key.name])

@@ -283,6 +283,20 @@ def test_init_stops_at_a_column_that_looks_like_forces():
     assert terms() == ["e"]
 
 
+def test_init_does_not_call_a_listed_key_unread():
+    Path("a.xyz").write_text(frame("free_energy=-1.5 energy=-1.4") + frame("energy=-1.5"))
+    output = dptrain_command("init", "a.xyz", "--label-key", "energy=free_energy,energy")
+    assert "Not read" not in output and "Warning" not in output
+
+
+def test_the_flag_that_init_advises_for_a_large_stress_names_only_its_file():
+    Path("a b.xyz").write_text(frame(f"energy=1 {VASP_STRESS_KEY}"))
+    Path("c.xyz").write_text(frame(f"energy=1 {STRESS_KEY}"))
+    output = dptrain_command("init", "a b.xyz", "c.xyz", status=1)
+    dptrain_command("init", "a b.xyz", "c.xyz", *shlex.split(re.search(r"takes (.*)\.", output)[1]))
+    assert load_input(Path("input.yaml"))[0].training.training_data.stress_unit == {"a b.xyz": "kbar"}
+
+
 def test_init_does_not_advise_a_gradient_as_the_force():
     Path("a.xyz").write_text(frame(column="gradients"))
     output = dptrain_command("init", "a.xyz", status=1)
