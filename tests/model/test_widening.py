@@ -107,7 +107,7 @@ def small_input(data, sel, **keys):
 def test_train_announces_a_refusal_and_the_way_out_works(dp):
     data = write_cells("dense", [1.8, 1.9])
     Path("input.json").write_text(json.dumps(small_input(data, [3, 3, 3])))
-    output = dptrain_command("--pt", "train", "input.json", "--skip-neighbor-stat")
+    output = dptrain_command("train", "input.json", "--skip-neighbor-stat")
     assert "`freeze` will refuse a .pth" in output.partition("Model:")[0]
     source = dptrain_command("--pt", "freeze", status=1).partition("--init-model ")[2].partition(";")[0]
     enter("adapted")
