@@ -32,7 +32,8 @@ SENSITIVE = {
 
 
 def as_atoms(structure, model, **options):
-    symbols, pbc = [TYPE_MAP[each] for each in structure.atype], structure.box is not None and structure.pbc
+    symbols = [TYPE_MAP[kind] for kind in structure.atype]
+    pbc = structure.box is not None and structure.pbc
     return Atoms(
         symbols, structure.coord, cell=structure.box, pbc=pbc, calculator=Calculator(model, **options)
     )
@@ -63,7 +64,8 @@ def test_forces_and_stress_are_ases_finite_differences(name, pbc):
 
 
 def test_a_model_file_gives_its_predictions_in_ases_terms():
-    path, cell = REFERENCE / "dpa2_medium/model.dp", random_structure(8, periodic=True)
+    path = REFERENCE / "dpa2_medium/model.dp"
+    cell = random_structure(8, periodic=True)
     cell = replace(cell, atype=cell.atype % 2)
     out = dptrain.load(path).predict(cell.coord, cell.atype, cell.box, atom_virial=True)
     atoms = as_atoms(cell, path)
@@ -75,7 +77,8 @@ def test_a_model_file_gives_its_predictions_in_ases_terms():
 def test_dynamics_conserve_energy_reuse_the_list_and_can_be_written(model, tmp_path):
     atoms = as_atoms(random_structure(20, periodic=True), model)
     atoms.set_velocities(np.random.default_rng(0).normal(0, 0.1, (20, 3)))
-    start, potential = atoms.get_total_energy(), atoms.get_potential_energy()
+    start = atoms.get_total_energy()
+    potential = atoms.get_potential_energy()
     with VelocityVerlet(atoms, 0.5 * units.fs, trajectory=str(tmp_path / "md.traj"), loginterval=100) as run:
         run.run(100)
     assert abs(atoms.get_total_energy() - start) < 1e-3 * abs(atoms.get_potential_energy() - potential)
@@ -113,8 +116,10 @@ def test_no_edge_is_missed_while_atoms_move_the_cell_shrinks_and_atoms_are_wrapp
         table = np.column_stack([edges.center, edges.neighbor, edges.vector])
         return table[np.lexsort(table.round(6).T)]
 
-    rng, now = np.random.default_rng(0), replace(random_structure(10, periodic=True, spacing=2.5), pbc=pbc)
-    velocity, neighbors = rng.normal(0, 0.01, (10, 3)), SkinList(model.model.graph_spec, 0.6)
+    rng = np.random.default_rng(0)
+    now = replace(random_structure(10, periodic=True, spacing=2.5), pbc=pbc)
+    velocity = rng.normal(0, 0.01, (10, 3))
+    neighbors = SkinList(model.model.graph_spec, 0.6)
     for step in range(150):
         strain = np.eye(3) + (step >= 75) * (rng.normal(0, 0.003, (3, 3)) - 0.006 * np.eye(3))
         coord = now.coord + (step < 75) * velocity + rng.integers(-1, 2, (10, 3)) * pbc @ now.box
@@ -141,7 +146,8 @@ def test_one_calculator_follows_changes_of_size_elements_and_periodicity(model):
 
 def test_inputs_beside_the_geometry_come_from_the_atoms_or_the_calculator():
     model = Predictor(random_model("dpa1_concat", fitting={"numb_fparam": 1, "numb_aparam": 1}))
-    cell, aparam = random_structure(5, periodic=True), np.arange(5.0)
+    cell = random_structure(5, periodic=True)
+    aparam = np.arange(5.0)
     atoms = as_atoms(cell, model, fparam=0.5, aparam=aparam)
 
     def assert_energy_of(fparam, aparam):

@@ -23,11 +23,13 @@ def train_briefly():
 
 @pytest.mark.parametrize(("symbols", "kind"), [("OH2", "se_e2_a"), ("NoNHY", "se_atten_v2")])
 def test_an_xyz_file_with_any_name_is_trained_on(symbols, kind, scratch):
-    frames, name = [], 'å: "b" #1.xyz'
+    frames = []
+    name = 'å: "b" #1.xyz'
     for seed in range(12):
         frames.append(atoms := Atoms(symbols))
         atoms.positions = random_structure(len(atoms), periodic=False, seed=seed).coord
-        atoms.info["dft"], atoms.arrays["forces"] = -1.0 * seed, np.ones((len(atoms), 3))
+        atoms.info["dft"] = -1.0 * seed
+        atoms.arrays["forces"] = np.ones((len(atoms), 3))
     write(name, frames, format="extxyz")
     dptrain_command("init", name, "--label-key", "energy=dft")
     config = load_input(Path("input.yaml"))[0]

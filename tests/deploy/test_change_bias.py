@@ -18,7 +18,8 @@ def test_the_shift_of_each_element_is_found_and_absent_ones_stay(scratch):
     save_model("old.dp", "dpa2")
     shifted_data("old.dp", ["C", "O"])
     dptrain_command("change-bias", "old.dp", "-s", "data")
-    old, new = weights("old.dp"), weights("old_updated.dp")
+    old = weights("old.dp")
+    new = weights("old_updated.dp")
     assert (new.pop("bias") - old.pop("bias")).tolist() == pytest.approx(
         [SHIFTS["O"], 0, SHIFTS["C"]], abs=1e-9
     )
@@ -37,10 +38,13 @@ def test_set_fits_the_energies_of_the_frames_that_are_asked_for(scratch):
 
 def test_many_frames_of_one_formula_give_the_smallest_bias():
     """Past a thousand, the rows are folded as they come. Rounding must not pass for a second formula."""
-    model, water = random_model("se_e2_a"), Structure(np.eye(3), np.array([0, 1, 1]))
+    model = random_model("se_e2_a")
+    water = Structure(np.eye(3), np.array([0, 1, 1]))
     energies = np.random.default_rng(0).normal(-450, 1, (50, 100))
     refit_bias(
-        model, ([Frame(water, {"energy": each}, ("", 0)) for each in row] for row in energies), residual=False
+        model,
+        ([Frame(water, {"energy": energy}, ("", 0)) for energy in row] for row in energies),
+        residual=False,
     )
     assert model.bias[:2].tolist() == pytest.approx([energies.mean() / 5, 2 * energies.mean() / 5], rel=1e-10)
 

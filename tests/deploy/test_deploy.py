@@ -45,7 +45,8 @@ def predicted(model, system):
 
 
 def test_totals_pool_all_components_and_virials_need_a_cell(model):
-    (cell, in_cell), (cluster, in_cluster) = predicted(model, "data/cell"), predicted(model, "data/cluster")
+    (cell, in_cell) = predicted(model, "data/cell")
+    (cluster, in_cluster) = predicted(model, "data/cluster")
     energy = np.append((in_cell.energy - cell["energy"]) / 8, (in_cluster.energy - cluster["energy"]) / 5)
     force = np.append(
         in_cell.force.ravel() - cell["force"].ravel(), in_cluster.force.ravel() - cluster["force"].ravel()
@@ -85,7 +86,7 @@ def test_detail_files_list_labels_beside_predictions(model):
     forces = np.loadtxt("out.f.out")
     assert len(forces) == 2 * 8 + 2 * 5
     np.testing.assert_allclose(
-        forces[:16], np.hstack([each[:2].reshape(-1, 3) for each in (cell["force"], out.force)])
+        forces[:16], np.hstack([force[:2].reshape(-1, 3) for force in (cell["force"], out.force)])
     )
     np.testing.assert_allclose(
         np.loadtxt("out.e_peratom.out")[:2], np.column_stack([cell["energy"], out.energy])[:2] / 8
@@ -106,13 +107,13 @@ def test_every_way_to_name_the_data_finds_it(model):
     ):
         assert summary(*arguments) == expected
     shuffled = [summary("-n", 1, "--shuffle-test", "-r", seed) for seed in (1, 1, 2, 3)]
-    assert shuffled[0] == shuffled[1] and any(each != shuffled[0] for each in shuffled[2:])
+    assert shuffled[0] == shuffled[1] and any(other != shuffled[0] for other in shuffled[2:])
 
 
 def test_show_prints_an_input_that_rebuilds_the_model(model):
     facts, _, section = dptrain_command("show", "frozen_model").partition("{")
     assert parse_model(json.loads("{" + section)["model"], "shown") == model.model.config
-    count = sum(each.numel() for each in model.model.parameters())
+    count = sum(weight.numel() for weight in model.model.parameters())
     assert all(fact in facts for fact in ("O H C", "4 Å", "se_e2_a", f"{count:,}", "a test, in 5 steps"))
 
 
@@ -146,7 +147,8 @@ def test_predict_names_what_is_wrong(change, message):
 
 
 def test_predict_works_in_inference_mode():
-    model, cell = Predictor(random_model("se_e2_a")), random_structure(5, periodic=True)
+    model = Predictor(random_model("se_e2_a"))
+    cell = random_structure(5, periodic=True)
     with torch.inference_mode():
         inside = model.predict(cell.coord, cell.atype, cell.box)
     np.testing.assert_array_equal(inside.force, model.predict(cell.coord, cell.atype, cell.box).force)

@@ -27,7 +27,7 @@ esac
 
 @pytest.fixture
 def dp(scratch, monkeypatch):
-    """It copies where DeePMD-kit would convert, which works since a `.dp` is recognised under any name."""
+    """Stand in for `dp` by copying in place of converting; a `.dp` is recognised under any name."""
     (command := scratch / "bin/dp").parent.mkdir()
     command.write_text(DP)
     command.chmod(0o755)
@@ -68,7 +68,8 @@ def test_a_task_starts_from_the_files_collected_of_the_one_before(
     Path("old").mkdir()
     Path(supplied).symlink_to(scratch / "iter0" / source)
     task(scratch / "iter1", config, *start)
-    before, after = weights(scratch / "iter0/model.ckpt.pt"), weights(scratch / "iter1/frozen_model.pth")
+    before = weights(scratch / "iter0/model.ckpt.pt")
+    after = weights(scratch / "iter1/frozen_model.pth")
     del before["bias"], after["bias"]  # fine-tuning fits it anew
     torch.testing.assert_close(after, before, rtol=0, atol=1e-9)
 

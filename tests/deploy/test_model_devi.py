@@ -83,7 +83,8 @@ def test_padding_is_no_atom_and_a_missing_label_is_no_zero(models):
 
 
 def test_steps_count_through_a_file_of_mixed_sizes_and_an_old_table_is_kept(models):
-    pair, lone = "2\n\nO 0 0 0\nH 1 0 0\n", "1\n\nO 0 0 0\n"
+    pair = "2\n\nO 0 0 0\nH 1 0 0\n"
+    lone = "1\n\nO 0 0 0\n"
     Path("md.xyz").write_text(pair + lone + pair)
     Path("model_devi.out").write_text("from LAMMPS")
     dptrain_command("model-devi", "-s", "md.xyz", "-f", 10)

@@ -117,7 +117,8 @@ def test_every_output_comes_from_the_compiled_code(package):
 
 
 def test_freezing_again_gives_the_new_weights(package):
-    old, model = dptrain.load(package), random_model(SMALL)
+    old = dptrain.load(package)
+    model = random_model(SMALL)
     with torch.no_grad():
         for tensor in model.state_dict().values():
             tensor *= 1.1
@@ -240,7 +241,8 @@ def test_sizes_that_the_compiler_ruled_out_run_eagerly(package):
 
 
 def test_wrong_code_is_neither_written_nor_opened(package, monkeypatch):
-    run, before = internals.LoadedProgram.__call__, package.read_bytes()
+    run = internals.LoadedProgram.__call__
+    before = package.read_bytes()
 
     def slightly_wrong(self, inputs):
         energy, force, *rest = run(self, inputs)
@@ -348,15 +350,19 @@ def test_a_table_that_cannot_be_had_is_refused(name, activation, target, message
 def test_a_tabulated_package_is_right_within_its_reach_and_beyond(name, precision, tolerance, monkeypatch):
     source = frozen(random_model(name, precision=precision), shortest=1.0)
     assert "closer than 0.85 Å" in dptrain_command("freeze", "-c", source, "-o", "model.pt2", "--tabulate")
-    exact, model, tabulated = dptrain.load(source), dptrain.load("model.pt2"), []
+    exact = dptrain.load(source)
+    model = dptrain.load("model.pt2")
+    tabulated = []
     run = model.package.run
     monkeypatch.setattr(
-        model.package, "run", lambda graph, each: tabulated.append(graph.grid is not None) or run(graph, each)
+        model.package,
+        "run",
+        lambda graph, weights: tabulated.append(graph.grid is not None) or run(graph, weights),
     )
     for distance in (1.5, 0.86, 0.84, 0.3):
         coord = np.vstack([[[0, 0, 0], [distance, 0, 0]], random_structure(8, periodic=False).coord + 1.5])
         assert_same(
-            *(each.predict(coord, np.arange(10) % 3, **EVERYTHING) for each in (model, exact)), tolerance
+            *(form.predict(coord, np.arange(10) % 3, **EVERYTHING) for form in (model, exact)), tolerance
         )
     assert tabulated == [True, True, False, False] and model.package.eager_calls == 0
 
@@ -365,8 +371,8 @@ def test_a_tabulated_package_is_right_within_its_reach_and_beyond(name, precisio
     sparse = random_structure(8, periodic=True, spacing=3.5)
     assert_same(
         *(
-            dptrain.load(each).predict(sparse.coord, sparse.atype, sparse.box, **EVERYTHING)
-            for each in ("metal.pt2", metal)
+            dptrain.load(path).predict(sparse.coord, sparse.atype, sparse.box, **EVERYTHING)
+            for path in ("metal.pt2", metal)
         ),
         tolerance,
     )

@@ -28,7 +28,8 @@ def atoms_of(symbols, seed, pbc=True):
 
 
 def expected(model, atoms, **keys):
-    atype, box = [TYPE_MAP.index(each) for each in atoms.symbols], None
+    atype = [TYPE_MAP.index(symbol) for symbol in atoms.symbols]
+    box = None
     if atoms.pbc.any():  # a long vector stands in for one that does not repeat
         box = atoms.cell[:] * np.where(atoms.pbc, 1, 10)[:, None]
     return model.predict(atoms.positions, atype, box, descriptor=True, atom_virial=True, **keys)

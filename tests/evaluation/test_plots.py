@@ -16,8 +16,9 @@ HEADER = "# step    rmse_f_val  rmse_f_trn   lr\n# If there is no available refe
 
 @pytest.fixture
 def figures(scratch, monkeypatch):
-    """Those that get saved."""
-    saved, save = [], Figure.savefig
+    """Collect the figures that get saved."""
+    saved = []
+    save = Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (saved.append(self), save(self, *a, **k)))
     return saved
 
@@ -48,7 +49,7 @@ def test_parity_plots_hold_the_labels_and_predictions(figures):
         "Stress": ("s", 160.2177),
     }
     for below, (title, (file, scale)) in zip(figure.axes[4:], shown.items(), strict=True):
-        label, prediction = (each.ravel() * scale for each in np.hsplit(np.loadtxt(f"out.{file}.out"), 2))
+        label, prediction = (half.ravel() * scale for half in np.hsplit(np.loadtxt(f"out.{file}.out"), 2))
         drawn = panels(figure)[title].collections[0].get_offsets().tolist()
         np.testing.assert_allclose(sorted(drawn), sorted(zip(label, prediction, strict=True)), rtol=1e-6)
         counts, edges, _ = below.patches[0].get_data()

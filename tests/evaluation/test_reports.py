@@ -21,13 +21,15 @@ SIZES = {"data/big": (20, 2), "data/small": (3, 7)}
 @pytest.fixture
 def errors(scratch):
     """Prediction less label for each system, from the Python interface."""
-    model, result = dptrain.load(save_model()), {}
+    model = dptrain.load(save_model())
+    result = {}
     for name, (n_atoms, n_frames) in SIZES.items():
         write_labelled(
             name, n_atoms, n_frames, periodic=True, labels=["energy", "force", "virial", "atom_ener"]
         )
         data = {path.stem: np.load(path) for path in Path(name).glob("set.000/*.npy")}
-        atype, box = np.loadtxt(f"{name}/type.raw"), data["box"].reshape(-1, 3, 3)
+        atype = np.loadtxt(f"{name}/type.raw")
+        box = data["box"].reshape(-1, 3, 3)
         out = model.predict(data["coord"].reshape(n_frames, -1, 3), atype, box)
         virial = out.virial.reshape(-1, 9) - data["virial"]
         result[name] = {
@@ -53,17 +55,17 @@ def pooled(parts):
 
 def test_json_has_each_system_each_element_and_totals_that_count_every_component(errors):
     found = report("-a")[1]
-    assert [(each["name"], each["frames"], each["atoms"]) for each in found["systems"]] == [
+    assert [(system["name"], system["frames"], system["atoms"]) for system in found["systems"]] == [
         ("data/big", 2, 40),
         ("data/small", 7, 21),
     ]
     for key in ("energy_per_atom", "force", "virial_per_atom", "stress", "atom_energy"):
-        assert found["total"][key] == pooled(each[key] for each in errors.values())
+        assert found["total"][key] == pooled(system[key] for system in errors.values())
         for system in found["systems"]:
             assert system[key] == pooled([errors[system["name"]][key]])
     for kind, element in enumerate("OHC"):
         for key in ("force", "atom_energy"):
-            own = [each[key][:, each["atype"] == kind] for each in errors.values()]
+            own = [system[key][:, system["atype"] == kind] for system in errors.values()]
             assert found["total"]["elements"][element][key] == pooled(own)
             assert found["systems"][0]["elements"][element][key] == pooled(own[:1])
     assert (found["units"]["stress"], found["model"]) == ("GPa", "frozen_model.dp")
@@ -93,7 +95,7 @@ def test_the_worst_frames_keep_their_numbers_in_a_shuffle(errors):
             for name in errors
             for number, error in enumerate(errors[name][key])
         ]
-        assert [(each["error"], each["source"], each["frame"]) for each in found["worst_frames"][key]] == [
+        assert [(row["error"], row["source"], row["frame"]) for row in found["worst_frames"][key]] == [
             (pytest.approx(error, rel=1e-6), *place) for error, *place in sorted(frames, reverse=True)[:3]
         ]
     first = found["worst_frames"]["force"][0]
@@ -107,7 +109,9 @@ def test_a_label_that_a_system_lacks_is_left_out_there(errors):
     write_labelled("data/z\nforces", 6, 2, periodic=False, labels=["force"])
     text, found = report("-d", "detail")
     assert found["systems"][2].keys() == {"name", "frames", "atoms", "force", "elements"}
-    assert found["total"]["energy_per_atom"] == pooled(each["energy_per_atom"] for each in errors.values())
+    assert found["total"]["energy_per_atom"] == pooled(
+        system["energy_per_atom"] for system in errors.values()
+    )
     assert re.search(r"^ +2 +- +-( +[0-9.]+){2}( +-){4}  data/z\\nforces$", text, re.MULTILINE)
 
 
@@ -140,10 +144,10 @@ def test_outputs_are_checked_before_any_work(scratch, arguments, message):
 )
 def test_memory_does_not_grow_with_the_frames(scratch, monkeypatch, command):
     def zeros(self, structures, **wanted):
-        """In place of the model, whose time would only allow a few frames."""
+        """Stand in for the model, whose time would only allow a few frames."""
         gc.collect()  # np.savetxt leaves cycles, which Python collects when it sees fit
-        for each in structures:
-            yield Output(np.float64(0), each.coord * 0, np.eye(3), each.atype * 0.0, None, each.coord)
+        for cell in structures:
+            yield Output(np.float64(0), cell.coord * 0, np.eye(3), cell.atype * 0.0, None, cell.coord)
 
     monkeypatch.setattr(Predictor, "evaluate", zeros)
     monkeypatch.setattr(stream, "_FRAMES_IN_MEMORY", 4)
@@ -153,7 +157,7 @@ def test_memory_does_not_grow_with_the_frames(scratch, monkeypatch, command):
     def peak(n_frames, name):
         write_labelled(name, 200, n_frames, periodic=True)
         tracemalloc.start()
-        dptrain_command(*(each.format(name) for each in command), "-s", name)
+        dptrain_command(*(word.format(name) for word in command), "-s", name)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size

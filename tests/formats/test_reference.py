@@ -18,15 +18,18 @@ pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda path: path.name)
 
 
 def assert_reproduces(model_path, case):
-    model, arrays = dptrain.load(model_path), np.load(case / "expected.npz")
+    model = dptrain.load(model_path)
+    arrays = np.load(case / "expected.npz")
     structures = {key.partition(".")[0] for key in arrays}
     assert len(structures) == 4
     for name in structures:
         inputs = {key: arrays.get(f"{name}.{key}") for key in INPUTS}
-        detailed, plain = model.predict(**inputs, atom_virial=True, descriptor=True), model.predict(**inputs)
+        detailed = model.predict(**inputs, atom_virial=True, descriptor=True)
+        plain = model.predict(**inputs)
         for output, keys in ((detailed, OUTPUTS), (plain, OUTPUTS[:4])):
             for key in keys:
-                actual, expected = getattr(output, key), arrays[f"{name}.{key}"]
+                actual = getattr(output, key)
+                expected = arrays[f"{name}.{key}"]
                 np.testing.assert_allclose(
                     actual, expected, rtol=0, atol=1e-10, err_msg=f"{name}.{key}", strict=True
                 )
