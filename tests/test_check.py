@@ -96,7 +96,7 @@ def test_neighbor_stat_counts_a_lattice(scratch):
 
 
 def count_only_a_sample(monkeypatch):
-    monkeypatch.setattr(coverage, "DENSEST", 0)
+    monkeypatch.setattr(coverage, "DENSEST_WORK", 0)
     monkeypatch.setattr(coverage, "densest_frames", lambda *_: [])
 
 
@@ -107,7 +107,7 @@ def test_large_data_is_refused_as_it_is_read_and_the_run_goes_on_without(
     scratch, monkeypatch, name, value, message
 ):
     monkeypatch.setattr(find, "CHECKED_ON_OPENING", 0)
-    monkeypatch.setattr(coverage, "SURVEYED", 0)
+    monkeypatch.setattr(coverage, "SAMPLED_WORK", 0)
     count_only_a_sample(monkeypatch)
     order = Sampler(
         find_systems([write_labelled("big", 6, 60, periodic=True)], Needs(TYPE_MAP)), "mixed:4", seed=3
@@ -128,7 +128,7 @@ def test_large_data_is_refused_as_it_is_read_and_the_run_goes_on_without(
 
 
 def test_a_sample_misses_no_element_and_training_completes_its_survey(scratch, monkeypatch):
-    monkeypatch.setattr(coverage, "SURVEYED", 100)
+    monkeypatch.setattr(coverage, "SAMPLED_WORK", 100)
     count_only_a_sample(monkeypatch)
     monkeypatch.setattr(sampling, "STATISTICS_PER_BATCH", 10)
     atype = np.zeros((300, 3), int)
@@ -148,7 +148,7 @@ def test_a_sample_misses_no_element_and_training_completes_its_survey(scratch, m
 
 @pytest.mark.parametrize("counted", [10**6, 300])
 def test_batches_keep_to_a_budget_of_edges(systems, monkeypatch, counted):
-    monkeypatch.setattr(edge_counts, "COUNTED", counted)
+    monkeypatch.setattr(edge_counts, "EDGE_COUNT_WORK", counted)
     opened = find_systems(systems, Needs(TYPE_MAP))
     sampler = Sampler(
         opened, "edges:1000", seed=0, count_edges=lambda each: edge_counts.count_edges(each, RCUT)

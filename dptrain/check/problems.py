@@ -10,9 +10,9 @@ from dptrain.config.data import DataConfig
 from dptrain.config.input import Input, Plan
 from dptrain.config.model import ModelConfig
 from dptrain.config.multi_task import of_task
+from dptrain.data.faults import reporting
 from dptrain.data.find import check_parameters
 from dptrain.data.sampling import Sampler
-from dptrain.data.source import reporting
 from dptrain.data.stress import check_stresses
 from dptrain.data.system import Frame, System, exclusion
 from dptrain.errors import UserError
@@ -140,7 +140,7 @@ def _sampler(systems: Sequence[System], data: DataConfig) -> Sampler:
 
 def _frames_or_none(system: System) -> Iterator[tuple[int, Frame | None]]:
     """Yield each index with its frame, or with None if it was read together with a faulty one."""
-    for indices in system.portions():
+    for indices in system.chunks():
         frames: Sequence[Frame | None]
         try:
             frames = system.frames(indices)

@@ -44,7 +44,7 @@ _FIXED_COMPILE_OPTIONS = {
 }
 
 
-def of_the_average(name: str) -> Path:
+def ema_path(name: str) -> Path:
     """Return the name of a file's counterpart for the moving average, such as `model_ema.ckpt`."""
     path = Path(name)
     return path.parent / f"{path.stem}_ema{path.suffix}"
@@ -265,7 +265,7 @@ class ValidatingConfig(Section):
 
     def log_file(self, *, of_average: bool) -> Path:
         """Return the file of the results for the model, or for its moving average."""
-        return of_the_average(self.full_val_file) if of_average else Path(self.full_val_file)
+        return ema_path(self.full_val_file) if of_average else Path(self.full_val_file)
 
     def problems(self) -> Problems:
         if self.patience is not None and not self.active:

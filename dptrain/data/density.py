@@ -13,10 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dptrain.config.descriptors import ListRequest
-from dptrain.data.chunks import READ_ATOMS, frame_chunks
-from dptrain.data.sample import FRAME_COST
 from dptrain.data.source import Record
-from dptrain.data.system import System
+from dptrain.data.subsample import FRAME_COST
+from dptrain.data.system import READ_ATOMS, System, frame_chunks
 from dptrain.graph.structure import Floats, Ints
 
 # The most reading that goes into the ranking, in atoms. A frame costs as much as some more.
@@ -61,7 +60,7 @@ def densest_frames(
 
     Args:
         lists: The model's neighbour lists, with the main one first.
-        budget: The work that counting them may take, as in `sample.py`.
+        budget: The work that counting them may take, as in `subsample.py`.
 
     Returns:
         The number of each frame's system and its index there, in rising order.

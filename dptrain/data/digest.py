@@ -7,12 +7,12 @@ from contextlib import suppress
 import numpy as np
 
 from dptrain.data.convention import AS_READ, Convention
-from dptrain.data.sample import FRAME_COST
 from dptrain.data.source import BIT, Record, Source
+from dptrain.data.subsample import FRAME_COST
 from dptrain.errors import UserError
 
 _SAMPLED_SOURCES = 64
-# The most work that goes into reading every frame, in the units of `sample.py`: about a second.
+# The most work that goes into reading every frame, in the units of `subsample.py`: about a second.
 READ_WHOLE = 500_000
 _SOURCE_COST = 200
 _FRAMES_AT_ONCE = 100

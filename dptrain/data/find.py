@@ -15,9 +15,9 @@ from dptrain.data.readers.folder import DiskFolder
 from dptrain.data.readers.hdf5 import Hdf5Folder
 from dptrain.data.readers.lmdb import Lmdb
 from dptrain.data.readers.packed import MARK, Packed
-from dptrain.data.sample import examples_in
 from dptrain.data.search import MAX_DEPTH, DataLocation, search
 from dptrain.data.source import Source
+from dptrain.data.subsample import examples_in
 from dptrain.data.system import Needs, System, systems_of
 from dptrain.errors import UserError, message_of
 
@@ -233,5 +233,5 @@ def check_values(systems: Sequence[System]) -> None:
     for system in systems:
         if (cost := _SYSTEM_COST + system.n_frames * (system.n_atoms + _FRAME_COST)) <= budget:
             budget -= cost
-            for indices in system.portions():
+            for indices in system.chunks():
                 system.frames(indices)

@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from dptrain.config.limits import MAX_TYPES
-from dptrain.data.chunks import frame_chunks
 from dptrain.data.datasets import elements_of, order_is_declared
 from dptrain.data.find import open_sources
 from dptrain.data.predictions import mark_packed
 from dptrain.data.readers.converted import unread_in
 from dptrain.data.readers.packed import PackWriter, create
 from dptrain.data.source import Source
-from dptrain.data.system import Needs
+from dptrain.data.system import Needs, frame_chunks
 from dptrain.errors import UserError
 from dptrain.files import replacing
 

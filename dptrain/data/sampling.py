@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dptrain.data.orders import STATISTICS, Choice, PooledOrder, SystemOrder, generator
-from dptrain.data.sample import FRAME_COST, bounded_sample, examples_in
 from dptrain.data.shares import PoolingRule, pooling_rule, resolve_batch_sizes, resolve_probabilities
+from dptrain.data.subsample import FRAME_COST, bounded_sample, examples_in
 from dptrain.data.system import Frame, System
 from dptrain.graph.structure import Ints
 
-# The most work that statistics take for each of `data_stat_nbatch`, in the units of `sample.py`.
+# The most work that statistics take for each of `data_stat_nbatch`, in the units of `subsample.py`.
 STATISTICS_PER_BATCH = 6000
 # This size fixes the order in which statistics are summed, and so the last bits of a model's weights.
 _STATISTICS_ATOMS_AT_ONCE = 300

@@ -8,11 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dptrain.config.limits import MAX_TYPES
-from dptrain.data.faults import OnFault as OnFault
-from dptrain.data.faults import cause as cause
-from dptrain.data.faults import listed as listed
-from dptrain.data.faults import refuse as refuse
-from dptrain.data.faults import reporting as reporting
+from dptrain.data.faults import listed
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
 from dptrain.targets import LABELS, TARGETS

@@ -8,14 +8,13 @@ import numpy as np
 
 from dptrain.config.virials import GPA_PER_OWN_UNIT, OWN_UNIT
 from dptrain.data.faults import OnFault, refuse
-from dptrain.data.sample import Sampled as Sampled
-from dptrain.data.sample import frames_with as frames_with
+from dptrain.data.subsample import Sampled, frames_with
 from dptrain.data.system import Frame, System, exclusion
 from dptrain.errors import UserError
 
 # In eV/Å³. That is 481 GPa, which is more than at the centre of the Earth, or 3 in any other unit.
 LARGEST_STRESS = 3.0
-# The work of looking for larger ones before a run, in the units of `sample.py`.
+# The work of looking for larger ones before a run, in the units of `subsample.py`.
 STRESS_SAMPLE = 200_000
 
 _MOST_NAMED = 10

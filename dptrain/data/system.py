@@ -28,6 +28,11 @@ from dptrain.errors import UserError
 from dptrain.graph.structure import Floats, Ints, Structure, completed, has_volume
 from dptrain.targets import LABELS, VIRIAL
 
+# The atoms of the frames that are read from disk and held together.
+READ_ATOMS = 10_000
+# The atoms of the frames that go through a model together. Larger batches are no faster on a CPU.
+EVALUATED_ATOMS = 200
+# The bounds of `System.chunks`.
 _FRAMES_IN_MEMORY = 1000
 _ATOMS_IN_MEMORY = 100_000
 
@@ -156,7 +161,7 @@ class System:
         rows = [self.rows.item(index) for index in indices]
         return [self._frame(row, record) for row, record in zip(rows, self.source.read(rows), strict=True)]
 
-    def portions(self) -> Iterator[range]:
+    def chunks(self) -> Iterator[range]:
         """Yield the indices of all frames, in runs that fit in memory."""
         step = min(_FRAMES_IN_MEMORY, math.ceil(_ATOMS_IN_MEMORY / self.n_atoms))
         for start in range(0, self.n_frames, step):
@@ -164,7 +169,7 @@ class System:
 
     def all_frames(self) -> Iterator[Frame]:
         """Yield every frame in order, with only a bounded number in memory."""
-        for indices in self.portions():
+        for indices in self.chunks():
             yield from self.frames(indices)
 
     @cached_property
@@ -234,6 +239,19 @@ class System:
         file, frame = self.source.locate(row, field)
         way_out = exclusion({self.source.name: [row]})
         return UserError(f"{file}: frame {frame} {fault}. Correct it, or leave it out with {way_out}.")
+
+
+def frame_chunks(
+    indices: Sequence[int] | NDArray[np.integer], n_atoms: int, max_atoms: int = READ_ATOMS
+) -> Iterator[list[int]]:
+    """Yield the indices of frames in order, in chunks of at most `max_atoms` atoms or of one larger frame.
+
+    Args:
+        n_atoms: The atoms in each frame, or in the largest.
+    """
+    size = max(1, max_atoms // n_atoms)
+    for start in range(0, len(indices), size):
+        yield np.asarray(indices[start : start + size]).tolist()
 
 
 def exclusion(frames: Mapping[str, Sequence[int]]) -> str:

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dptrain.data.chunks import EVALUATED_ATOMS, frame_chunks
-from dptrain.data.system import Frame, System
+from dptrain.data.system import EVALUATED_ATOMS, Frame, System, frame_chunks
 from dptrain.deploy.freeze import check_target, write_model
 from dptrain.errors import UserError
 from dptrain.formats import deepmd, pt2

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dptrain.compile.options import use_lasting_cache
-from dptrain.data.chunks import EVALUATED_ATOMS, frame_chunks
+from dptrain.data.system import EVALUATED_ATOMS, frame_chunks
 from dptrain.errors import UserError
 from dptrain.formats.any_model import ModelFormat, identify
 from dptrain.formats.pt2 import is_from_this_dptrain, read_manifest

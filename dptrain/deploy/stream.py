@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from dptrain.data.chunks import READ_ATOMS, frame_chunks
-from dptrain.data.system import Frame, System
+from dptrain.data.system import READ_ATOMS, Frame, System, frame_chunks
 from dptrain.deploy.predictor import Output, Predictor
 from dptrain.errors import UserError
 from dptrain.graph.edges import Edges, find_edges

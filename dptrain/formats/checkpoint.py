@@ -13,7 +13,7 @@ import torch
 
 from dptrain.config.input import Link
 from dptrain.config.load import parse_stored_model
-from dptrain.data.source import cause
+from dptrain.data.faults import cause
 from dptrain.errors import UserError
 from dptrain.files import replacing
 from dptrain.formats.dp.container import is_hdf5

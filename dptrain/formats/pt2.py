@@ -21,7 +21,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from dptrain.data.source import cause
+from dptrain.data.faults import cause
 from dptrain.errors import UserError
 from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.dp.model import read_dp, write_dp

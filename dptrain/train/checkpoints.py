@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from dptrain.config.input import Input
-from dptrain.config.training import TrainingConfig, of_the_average
+from dptrain.config.training import TrainingConfig, ema_path
 from dptrain.errors import UserError
 from dptrain.files import drop_partial, replacing, set_aside
 from dptrain.formats.any_model import POINTER
@@ -154,7 +154,7 @@ class CheckpointStore:
 
     def __init__(self, config: TrainingConfig, *, of_average: bool = False) -> None:
         """Make a store. The one `of_average` has other names, and leaves the file `checkpoint` alone."""
-        prefix = of_the_average(config.save_ckpt) if of_average else Path(config.save_ckpt)
+        prefix = ema_path(config.save_ckpt) if of_average else Path(config.save_ckpt)
         self.link = Path(f"{prefix}.pt")
         self._config = config
         self._of_average = of_average
@@ -188,7 +188,7 @@ class CheckpointStore:
                     locks.enter_context(locked(folder / f".dptrain-{self._name}.lock"))
                     with TemporaryDirectory(dir=folder) as scratch:  # some file systems have no links
                         Path(scratch, "link").symlink_to("target")
-                    for name in (self._name, of_the_average(self._name).name):
+                    for name in (self._name, ema_path(self._name).name):
                         drop_partial(folder, re.escape(name) + r"(-[0-9]+)?\.pt")
                 drop_partial(Path(), POINTER)
             except OSError as error:

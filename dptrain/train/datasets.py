@@ -18,11 +18,12 @@ from dptrain.data.convention import Convention
 from dptrain.data.datasets import Dataset, with_type_map_of
 from dptrain.data.density import densest_frames
 from dptrain.data.digest import digests_of
+from dptrain.data.faults import OnFault, refuse, reporting
 from dptrain.data.find import check_fit, check_values
-from dptrain.data.sample import bounded_sample, work_of
 from dptrain.data.sampling import Sampler, describe
-from dptrain.data.source import BIT, OnFault, Source, refuse, reporting
+from dptrain.data.source import BIT, Source
 from dptrain.data.stress import check_stresses
+from dptrain.data.subsample import bounded_sample, work_of
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
@@ -33,13 +34,13 @@ from dptrain.train.loss import Loss
 
 log = logging.getLogger(__name__)
 
-# These amounts of work are in the units of `data/sample.py`.
+# These amounts of work are in the units of `data/subsample.py`.
 # For counting edges, if batches are sized by them. The order of batches depends on it and on a fixed seed.
-COUNTED = 100_000
+EDGE_COUNT_WORK = 100_000
 # For counting neighbours in a sample before step 1.
-SURVEYED = 100_000
+SAMPLED_WORK = 100_000
 # For counting them in the densest frames too, if the data is larger than the sum of the two.
-DENSEST = 400_000
+DENSEST_WORK = 400_000
 # In place of both, with --skip-neighbor-stat.
 _QUICK_SAMPLE = 20_000
 
@@ -82,7 +83,7 @@ def count_edges(systems: Sequence[System], rcut: float) -> Ints:
     """
     counted = {}
     edges_per_atom = np.full(len(systems), -1.0)  # the most that were seen in each system, or -1
-    for number, indices, frames in bounded_sample(systems, COUNTED, np.random.default_rng(0)):
+    for number, indices, frames in bounded_sample(systems, EDGE_COUNT_WORK, np.random.default_rng(0)):
         for index, frame in zip(indices, frames, strict=True):
             n_edges = len(find_edges(frame.structure, rcut).center)
             counted[number, index] = n_edges
@@ -226,7 +227,7 @@ def check_coverage(model: ModelConfig, stats: NeighborStats, *, inherited: bool)
 
 def check_geometry(systems: Sequence[System], model: ModelConfig) -> None:
     """Refuse now what building the graphs of small data would refuse later."""
-    if work_of(systems) > SURVEYED:
+    if work_of(systems) > SAMPLED_WORK:
         return
     for system in systems:
         for frame in system.all_frames():
@@ -239,13 +240,13 @@ def count_neighbors(stats: NeighborStats, systems: Sequence[System], model: Mode
     Return whether it was every frame.
     """
     start = time.perf_counter()
-    counts_all = work_of(systems) <= SURVEYED + DENSEST
+    counts_all = work_of(systems) <= SAMPLED_WORK + DENSEST_WORK
     scope = "" if counts_all else " in a sample and in the densest frames"
     log.info(f"Counting neighbours{scope} (--skip-neighbor-stat skips this).")
-    _add_sample(stats, systems, model, SURVEYED + DENSEST if counts_all else SURVEYED)
+    _add_sample(stats, systems, model, SAMPLED_WORK + DENSEST_WORK if counts_all else SAMPLED_WORK)
     if not counts_all:
         lists = model.descriptor.neighbor_lists()
-        for number, index in densest_frames(systems, list(lists.values()), DENSEST):
+        for number, index in densest_frames(systems, list(lists.values()), DENSEST_WORK):
             (frame,) = systems[number].frames([index])
             stats.add(frame.structure, lists, len(model.type_map))
     counts = ", ".join(f"{most} for {key}" for key, most in stats.largest.items())

@@ -13,8 +13,8 @@ import numpy as np
 from dptrain.config.input import task_suffix
 from dptrain.config.training import ValidatingConfig
 from dptrain.data.digest import digests_of
-from dptrain.data.sample import FRAME_COST, work_of
 from dptrain.data.sampling import Sampler
+from dptrain.data.subsample import FRAME_COST, work_of
 from dptrain.data.system import Frame, System
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats

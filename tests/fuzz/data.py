@@ -16,7 +16,7 @@ from systems import write_system
 
 from dptrain.data.find import find_systems
 from dptrain.data.pack import pack
-from dptrain.data.sample import examples_in
+from dptrain.data.subsample import examples_in
 from dptrain.data.system import Needs
 from fuzz import mutations
 

@@ -145,8 +145,8 @@ def test_the_next_iteration_starts_from_a_widened_file_with_the_same_input(dp):
 
 @pytest.mark.parametrize("oddity", ["small cell", "cluster in a cell", "cluster", "crowd of a rare type"])
 def test_auto_finds_the_one_dense_frame_of_large_data(scratch, monkeypatch, oddity):
-    monkeypatch.setattr(datasets, "SURVEYED", 200)
-    monkeypatch.setattr(datasets, "DENSEST", 800)
+    monkeypatch.setattr(datasets, "SAMPLED_WORK", 200)
+    monkeypatch.setattr(datasets, "DENSEST_WORK", 800)
     rng = np.random.default_rng(0)
     sites = 3.0 * np.indices((4, 4, 4)).reshape(3, -1).T
     coord = sites + rng.uniform(-0.05, 0.05, (300, 64, 3))

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dptrain.config.findings import shown
+from dptrain.data.faults import listed
 from dptrain.data.readers.hdf5 import CHECKED_LAYOUT, fixed_text, member
-from dptrain.data.source import as_floats, listed
+from dptrain.data.source import as_floats
 
 Tree = dict[str, Any]
 

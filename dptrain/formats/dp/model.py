@@ -8,8 +8,8 @@ import torch
 
 from dptrain.config.findings import shown
 from dptrain.config.load import parse_stored_model
+from dptrain.data.faults import cause
 from dptrain.data.readers.hdf5 import H5PY_ERRORS
-from dptrain.data.source import cause
 from dptrain.errors import UserError
 from dptrain.formats.dp import blocks
 from dptrain.formats.dp.container import (

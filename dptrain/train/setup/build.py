@@ -31,7 +31,7 @@ from dptrain.train.loss import Loss
 from dptrain.train.optim import Schedule
 from dptrain.train.run import Run
 from dptrain.train.setup.capacity import check_capacities
-from dptrain.train.setup.finetune import Pretrained, PretrainedBranch, with_script_of
+from dptrain.train.setup.finetune import Pretrained, PretrainedBranch, with_pretrained_options
 from dptrain.train.setup.fresh import fresh_state
 from dptrain.train.setup.resume import resumed_state
 from dptrain.train.setup.start import (
@@ -136,7 +136,7 @@ def _completed(
             case InitModel():
                 models[name] = flags.completed(wanted, pretrained[name].model.config)
             case Finetune() if flags.pretrain_script:
-                models[name] = with_script_of(pretrained[name], wanted)
+                models[name] = with_pretrained_options(pretrained[name], wanted)
     plan = plan.with_models(models)
     if flags.pretrain_script and plan.is_multi_task:
         for problem in problems_between(plan):

@@ -37,13 +37,13 @@ class PretrainedBranch(NamedTuple):
     Attributes:
         name: Names the model in messages.
         with_fitting: Whether the task takes the fitting net and the bias, and not only the descriptor.
-        goes_on: Whether the task continues the branch of its own name, with data like that branch's.
+        continues_branch: Whether the task continues the branch of its own name, with data like that branch's.
     """
 
     model: Potential
     name: str
     with_fitting: bool
-    goes_on: bool = False
+    continues_branch: bool = False
 
 
 class Pretrained:
@@ -71,7 +71,7 @@ class Pretrained:
         branches = self._file.branches
         if branch is None:
             if task in branches:
-                return self._read(task, with_fitting=True)._replace(goes_on=True)
+                return self._read(task, with_fitting=True)._replace(continues_branch=True)
             if task == SINGLE_TASK and not branches:
                 return self._read(None, with_fitting=True)
             key = "--model-branch" if task == SINGLE_TASK else f"model.model_dict.{task}.finetune_head"
@@ -89,7 +89,7 @@ class Pretrained:
         return PretrainedBranch(self._file.read(branch).model, name, with_fitting)
 
 
-def with_script_of(pretrained: PretrainedBranch, wanted: ModelConfig) -> ModelConfig:
+def with_pretrained_options(pretrained: PretrainedBranch, wanted: ModelConfig) -> ModelConfig:
     """Return the input's section with the pretrained options of each inherited part, but for `trainable`."""
     stored = retyped(pretrained.model.config, wanted.type_map)
     inherited_parts = ["descriptor", "fitting_net"] if pretrained.with_fitting else ["descriptor"]

@@ -105,7 +105,7 @@ def _inherited_configs(
             configs[name] = inherited_config(wanted, branch.model.config, branch.name, free=FreeOnInitModel)
         else:
             if flags.pretrain_script:
-                wanted = finetune.with_script_of(branch, wanted)
+                wanted = finetune.with_pretrained_options(branch, wanted)
             configs[name] = finetune.tuned_config(wanted, branch)
     return configs
 
@@ -151,7 +151,7 @@ def _new_models(
         mark_cases(models)
     for name, branch in pretrained.items():
         knows_all_types = set(configs[name].type_map) <= set(branch.model.config.type_map)
-        if not (branch.goes_on and knows_all_types):
+        if not (branch.continues_branch and knows_all_types):
             finetune.adapt_bias(name, models[name], data[name].training)
     return models
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dptrain.config.virials import OWN_ORDER, OWN_SIGN, OWN_UNIT
-from dptrain.data.source import listed
+from dptrain.data.faults import listed
 from dptrain.data.stress import input_line
 from dptrain.data.system import System
 from dptrain.errors import UserError

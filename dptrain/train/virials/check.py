@@ -7,7 +7,7 @@ import numpy as np
 from dptrain.config.input import Input
 from dptrain.config.multi_task import of_task
 from dptrain.config.virials import OWN_ORDER
-from dptrain.data.stress import frames_with
+from dptrain.data.subsample import frames_with
 from dptrain.data.system import System
 from dptrain.graph.structure import Floats
 from dptrain.train.virials.advice import (
@@ -27,7 +27,7 @@ from dptrain.train.virials.verdicts import (
     with_edges,
 )
 
-# The work of comparing virials, in the units of `data/sample.py`.
+# The work of comparing virials, in the units of `data/subsample.py`.
 _COMPARED = 100_000
 
 # The fit explains a frame whose forces have at least this RMS, in eV/Å, if it leaves at most this share of

@@ -10,8 +10,7 @@ import numpy as np
 
 from dptrain.config.virials import OPPOSITE_SIGN, OWN_ORDER, OWN_SIGN, STRESS_UNITS
 from dptrain.data.convention import AS_READ, Convention
-from dptrain.data.sample import FRAME_COST
-from dptrain.data.stress import Sampled
+from dptrain.data.subsample import FRAME_COST, Sampled
 from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
 from dptrain.graph.structure import Floats
@@ -29,7 +28,7 @@ from dptrain.train.virials.match import (
 )
 from dptrain.train.virials.pair_fit import CUTOFF, Example, PairFit
 
-# The work of a fit, in the units of `data/sample.py`.
+# The work of a fit, in the units of `data/subsample.py`.
 FITTED = 15_000
 _MOST_ATOMS = 3000  # of a frame, to bound the memory
 _LARGEST_LABEL = 1e30  # the squares of larger ones could overflow

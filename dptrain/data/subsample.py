@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dptrain.data.chunks import frame_chunks
 from dptrain.data.source import BIT, Source
-from dptrain.data.system import Frame, System
+from dptrain.data.system import Frame, System, frame_chunks
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
 
