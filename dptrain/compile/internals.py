@@ -253,15 +253,16 @@ def _sums_without_guards() -> Iterator[None]:
         yield
 
 
-def build_library(source: str, flags: Sequence[str]) -> Callable[[], bytes]:
-    """Start to build C++ against torch in the background, as Inductor does.
+def build_library(source: str, flags: Sequence[str], linked_to: Path) -> Callable[[], bytes]:
+    """Start to build C++ against torch and the library `linked_to` in the background, as Inductor does.
 
     The function that is returned waits for the library, loads it and returns the content of its file.
     """
     scratch = scratch_folder()
+    (linked_alias,) = plain_aliases([str(linked_to)], Path(scratch.name))
     pool = ThreadPoolExecutor(1)
     with _working_in(scratch.name):
-        load = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=flags)
+        load = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=(*flags, linked_alias))
     pool.shutdown(wait=False)
 
     def finish() -> bytes:

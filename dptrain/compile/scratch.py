@@ -24,16 +24,16 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True)
 
 
-def plain_aliases(folders: Iterable[str], scratch: Path) -> list[str]:
-    """Return the folders, with a link in `scratch` in place of each whose path needs quoting."""
+def plain_aliases(paths: Iterable[str], scratch: Path) -> list[str]:
+    """Return the paths, with a link in `scratch` in place of each that needs quoting."""
     aliases = []
-    for folder in folders:
-        if _needs_quoting(folder):
+    for path in paths:
+        if _needs_quoting(path):
             link = Path(tempfile.mkdtemp(dir=scratch), "link")
-            link.symlink_to(Path(folder).absolute())
+            link.symlink_to(Path(path).absolute())
             aliases.append(str(link))
         else:
-            aliases.append(folder)
+            aliases.append(path)
     return aliases
 
 

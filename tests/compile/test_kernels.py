@@ -1,4 +1,8 @@
-"""The C++ kernels against torch, on seeded shapes around every size at which they change their way."""
+"""The native operators against torch, on seeded shapes around every size at which they change their way."""
+
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -29,7 +33,7 @@ def dtype(request):
 
 
 def strided(rng, dtype, *shape):
-    """Contiguous, transposed, part of a wider tensor, with gaps, or one row repeated."""
+    """Return random matrices: contiguous, transposed, part of wider ones, with gaps, or one row repeated."""
     *lead, rows, columns = shape
     match rng.integers(6):
         case 0 | 1:
@@ -53,13 +57,10 @@ def test_products(dtype):
     rng = np.random.default_rng(0)
     long = [(20_000, 32, 64, 32), (32, 20_000, 64, 7), (8, 4, 40_000, 4), (11, 1600, 240, 3)]
     for rows, depth, columns, second in [*rng.choice(SIZES, (150, 4)).tolist(), *long]:
-        lead = (
-            [int(rng.choice([1, 3, 40]))]
-            if rows * columns < 5000 and depth < 500 and rng.random() < 0.5
-            else []
-        )
-        a, c = (strided(rng, dtype, *lead, rows, each) for each in (depth, second))
-        b, d = (strided(rng, dtype, *lead, each, columns) for each in (depth, second))
+        is_stack = rows * columns < 5000 and depth < 500 and rng.random() < 0.5
+        lead = [int(rng.choice([1, 3, 40]))] if is_stack else []
+        a, c = (strided(rng, dtype, *lead, rows, inner) for inner in (depth, second))
+        b, d = (strided(rng, dtype, *lead, inner, columns) for inner in (depth, second))
         assert_close(native.matmul(a, b, None, None), a @ b)
         assert_close(native.matmul(a, b, c, d), a @ b + c @ d)
 
@@ -68,7 +69,9 @@ def test_grouped_products(dtype):
     rng = np.random.default_rng(1)
     for n_in, n_out in rng.choice(SIZES[:-1], (30, 2)).tolist():
         sizes = torch.tensor(rng.choice([0, 0, 1, 7, 60], 5).tolist() + [2])  # noqa: RUF005
-        groups, rows = int(rng.choice([2, 3, 6])), [int(sizes.sum()), *[4][: rng.integers(2)]]
+        groups = int(rng.choice([2, 3, 6]))
+        has_middle_axis = rng.integers(2)
+        rows = [int(sizes.sum()), 4] if has_middle_axis else [int(sizes.sum())]
         x, z = (strided(rng, dtype, *rows, n_in) for _ in range(2))
         y, w = (strided(rng, dtype, *rows, n_out) for _ in range(2))
         weights = strided(rng, dtype, groups, n_in, n_out)
@@ -86,22 +89,50 @@ def test_scatters(dtype):
         base, values = strided(rng, dtype, rows, width), strided(rng, dtype, count, width)
         index = torch.randint(rows, (count,))
         assert_close(native.index_add(base, index, values), base.index_add(0, index, values))
-    with pytest.raises(RuntimeError, match="out of range"):
+    with pytest.raises((RuntimeError, IndexError), match=r"out of (range|bounds)"):
         native.index_add(base, index + rows, values)
+
+
+def test_threads_do_not_change_the_bits_of_a_scatter(dtype):
+    for width in (3, 64):
+        base = torch.randn(50, width, dtype=dtype)
+        values = torch.randn(40_000, width, dtype=dtype)
+        index = torch.randint(50, (len(values),))
+        in_order = base.numpy().copy()
+        np.add.at(in_order, index.numpy(), values.numpy())
+        np.testing.assert_array_equal(native.index_add(base, index, values), in_order)
+
+
+def test_openblas_starts_no_threads_and_leaves_scipy_its_own_copy():
+    program = """
+import ctypes, os
+from dptrain.compile.native.operators import _load_openblas
+before = len(os.listdir("/proc/self/task"))
+_load_openblas()
+assert len(os.listdir("/proc/self/task")) == before
+assert not hasattr(ctypes.CDLL(None), "scipy_dgemm_")
+assert os.environ["OPENBLAS_NUM_THREADS"] == "2"
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"OPENBLAS_NUM_THREADS": "2"}, check=True
+    )
 
 
 @pytest.mark.parametrize(("width", "points"), [(2, 16), (7, 24), (8, 48), (37, 160)])
 def test_series(dtype, width, points):
-    rng, orders = np.random.default_rng(width), make_grid(points, 1.0, torch.device("cpu")).orders
-    u, k = 2 * torch.rand(50, width, dtype=dtype) - 1, torch.arange(points)[:, None]
+    rng = np.random.default_rng(width)
+    orders = make_grid(points, 1.0, torch.device("cpu")).orders
+    u = 2 * torch.rand(50, width, dtype=dtype) - 1
+    k = torch.arange(points)[:, None]
     angle = u.double().acos()[:, None]
     polynomials = torch.cos((k - k % 8) * angle) * torch.cos(k % 8 * angle)
-    edges, coefficients = strided(rng, dtype, 50, 5, width), strided(rng, dtype, 50, 5, points)
+    edges = strided(rng, dtype, 50, 5, width)
+    coefficients = strided(rng, dtype, 50, 5, points)
     tolerance = {"rtol": 0, "atol": 1e-10 if dtype == torch.float64 else 1e-2}
     for project, evaluate in ((native.project, native.evaluate), (series.project, series.evaluate)):
         actual = project(edges, u, orders.to(dtype)), evaluate(coefficients, u, orders.to(dtype))
         expected = edges.double() @ polynomials.mT, coefficients.double() @ polynomials
-        torch.testing.assert_close([each.double() for each in actual], list(expected), **tolerance)
+        torch.testing.assert_close([tensor.double() for tensor in actual], list(expected), **tolerance)
 
 
 @pytest.mark.parametrize("threshold", [0.4, 3.0])

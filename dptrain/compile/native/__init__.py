@@ -1,1 +1,1 @@
-"""C++ kernels that stand in for the hot operations of a graph compiled for a CPU."""
+"""The operators that a graph compiled for a CPU calls in place of Inductor's own code."""

@@ -1,11 +1,18 @@
-"""Declaring and building the kernels. They have no derivatives: they enter a graph that is complete."""
+"""Declaring, building and loading the native operators, which a graph compiled for a CPU calls.
 
+The operators have no derivatives: they enter a graph that is complete. Their matrix products are OpenBLAS's,
+because torch's own BLAS, MKL, holds itself back on AMD's CPUs.
+"""
+
+import importlib.metadata
+import os
 import re
 from collections.abc import Callable
 from ctypes import CDLL
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,7 +23,7 @@ from dptrain.compile.errors import require_compiler
 from dptrain.compile.scratch import scratch_folder
 from dptrain.graph.graph import BLOCK
 
-_FILES = ("simd.h", "product.h", "threads.h", "series.h", "operators.cpp")
+_FILES = ("openblas.h", "simd.h", "series.h", "operators.cpp")
 _FLAGS = ("-O2", "-g0", "-ffp-contract=fast")
 _LIBRARY = "kernels.so"
 # A string is matched too, so that a // within it is not taken for a comment.
@@ -37,13 +44,13 @@ def _declared(shape: Shape) -> Shape:
 
 @_declared
 def matmul(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor | None) -> Tensor:
-    """a b, or a b + c d, for matrices or equal stacks of them."""
+    """Return a b, or a b + c d, for matrices or equal stacks of them."""
     return a.new_empty(*a.shape[:-1], b.shape[-1])
 
 
 @_declared
 def grouped_matmul(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
-    """As in `model/grouped.py`."""
+    """Multiply each run of rows by its own matrix, as in `model/grouped.py`."""
     return x.new_empty(*x.shape[:-1], w.shape[1 if transposed else 2])
 
 
@@ -51,40 +58,40 @@ def grouped_matmul(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Ten
 def grouped_outer(
     x: Tensor, y: Tensor, sizes: Tensor, n_groups: int, z: Tensor | None, w: Tensor | None
 ) -> Tensor:
-    """As in `model/grouped.py`, for `x` and `y`, plus the same for `z` and `w`."""
+    """Sum outer products over each run, as in `model/grouped.py`: those of `x` and `y`, plus `z` and `w`."""
     return x.new_empty(n_groups, x.shape[-1], y.shape[-1])
 
 
 @_declared
 def index_add(base: Tensor, index: Tensor, values: Tensor) -> Tensor:
-    """torch's, along the first axis, in an order that does not depend on the threads."""
+    """Call torch's own `index_add` on the first axis. It adds in an order that threads do not change."""
     return base.new_empty(base.shape)
 
 
 @_declared
 def project(edges: Tensor, u: Tensor, orders: Tensor) -> Tensor:
-    """As in `model/table.py`."""
+    """Sum values on edges to a series, as in `model/table.py`."""
     return edges.new_empty(*edges.shape[:2], BLOCK * orders.shape[0])
 
 
 @_declared
 def evaluate(series: Tensor, u: Tensor, orders: Tensor) -> Tensor:
-    """As in `model/table.py`."""
+    """Evaluate a series on edges, as in `model/table.py`."""
     return series.new_empty(*series.shape[:2], u.shape[1])
 
 
 @cache
 def start_building() -> Callable[[], bytes]:
-    """Load the kernels from the cache, or start to build them in the background.
+    """Load the operators from the cache, or start to build them in the background.
 
-    The result waits until they are loaded, and returns their library.
+    The function that is returned waits until they are loaded, and returns the content of their library.
     """
     code = source()
     path = entry_path([code, _FLAGS])
     if (stored := load_entry(path, lambda files: load_library(files[_LIBRARY]))) is not None:
         return lambda: stored
     require_compiler()
-    wait = internals.build_library(code, _FLAGS)
+    wait = internals.build_library(code, _FLAGS, linked_to=_load_openblas())
 
     @cache
     def finish() -> bytes:
@@ -98,11 +105,27 @@ def start_building() -> Callable[[], bytes]:
 @cache
 def load_library(library: bytes) -> bytes:
     """Load a library that `start_building` gave, with no compiler, and return it."""
+    _load_openblas()
     with scratch_folder() as folder:
         path = Path(folder, _LIBRARY)
         path.write_bytes(library)
         CDLL(str(path))
     return library
+
+
+@cache
+def _load_openblas() -> Path:
+    """Load OpenBLAS with one thread, and return its path. Our library then finds it by its name alone.
+
+    Importing its package would make its symbols global. SciPy's own copy has the same symbols, so a later
+    import of SciPy would take ours, and lose its threads.
+    """
+    wheel = importlib.metadata.distribution("scipy-openblas32")
+    path = Path(str(wheel.locate_file("scipy_openblas32/lib/libscipy_openblas.so")))
+    with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # or it starts a thread for each core
+        library = CDLL(str(path))
+    library.scipy_openblas_set_num_threads(1)  # the user's program may have loaded it already
+    return path
 
 
 def source(folder: Path = Path(__file__).parent) -> str:

@@ -2,7 +2,8 @@
 #pragma once
 #include <vector>
 
-#include "product.h"
+#include "openblas.h"
+#include "simd.h"
 
 namespace dptrain {
 
@@ -20,8 +21,13 @@ inline void chebyshev(Vector<T> u, Vector<T>* low, Vector<T>* high, Int n_high) 
 // One row: `edges` is (components, width), `series` (components, points) and contiguous, and `u` has one row.
 template <class T>
 struct SeriesRow {
-  Matrix<T> edges, series, u;
-  Int components, width, points;
+  Matrix<T> edges;
+  Matrix<T> series;
+  Matrix<T> u;
+
+  Int components() const { return edges.rows; }
+  Int width() const { return edges.columns; }
+  Int points() const { return series.columns; }
 };
 
 template <class T>
@@ -43,19 +49,19 @@ template <class T>
 void project(const SeriesRow<T>& row) {
   using Part = typename Octet<T>::Part;
   constexpr int parts = Octet<T>::kParts, at_once = kBlock / parts;
-  const Int n_high = row.points / kBlock, vectors = ceil_div(row.width, kLanes<T>), padded = vectors * kLanes<T>;
-  const Int octets = row.components * n_high;
+  const Int n_high = row.points() / kBlock, vectors = ceil_div(row.width(), kLanes<T>), padded = vectors * kLanes<T>;
+  const Int octets = row.components() * n_high;
   // weights (octets, edges) times lows (edges, 8). The sums of the spare rows of weights are dropped.
   Vector<T>* weights = scratch<T>((octets + at_once + kBlock) * vectors + n_high);
   Vector<T>* high = weights + (octets + at_once) * vectors;
   T* lows = reinterpret_cast<T*>(high + n_high);
   for (Int v = 0; v < vectors; ++v) {
-    const Int first = v * kLanes<T>, count = row.width - first;
+    const Int first = v * kLanes<T>, count = row.width() - first;
     Vector<T> low[kBlock];
-    chebyshev<T>(load(row.u.at(0, first), row.u.column_step, count), low, high, n_high);
+    chebyshev<T>(load(row.u.at(0, first), row.u.column_stride, count), low, high, n_high);
     for (int j = 0; j < kBlock; ++j) store(lows + first * kBlock + j, kBlock, count, low[j]);
-    for (Int c = 0; c < row.components; ++c) {
-      const Vector<T> edge = load(row.edges.at(c, first), row.edges.column_step, count);
+    for (Int c = 0; c < row.components(); ++c) {
+      const Vector<T> edge = load(row.edges.at(c, first), row.edges.column_stride, count);
       for (Int i = 0; i < n_high; ++i) weights[(c * n_high + i) * vectors + v] = edge * high[i];
     }
   }
@@ -63,7 +69,7 @@ void project(const SeriesRow<T>& row) {
     Part sum[kBlock] = {};
     const T* weight = reinterpret_cast<const T*>(weights + first * vectors);
     const Part* low = reinterpret_cast<const Part*>(lows);
-    for (Int edge = 0; edge < row.width; ++edge, low += parts) {
+    for (Int edge = 0; edge < row.width(); ++edge, low += parts) {
 #pragma GCC unroll 8
       for (int k = 0; k < kBlock; ++k) sum[k] += weight[k / parts * padded + edge] * low[k % parts];
     }
@@ -77,12 +83,12 @@ void project(const SeriesRow<T>& row) {
 
 template <class T>
 void evaluate(const SeriesRow<T>& row) {
-  const Int n_high = row.points / kBlock;
+  const Int n_high = row.points() / kBlock;
   Vector<T>* high = scratch<T>(n_high);
-  for (Int first = 0; first < row.width; first += kLanes<T>) {
+  for (Int first = 0; first < row.width(); first += kLanes<T>) {
     Vector<T> low[kBlock];
-    chebyshev<T>(load(row.u.at(0, first), row.u.column_step, row.width - first), low, high, n_high);
-    for (Int c = 0; c < row.components; ++c) {
+    chebyshev<T>(load(row.u.at(0, first), row.u.column_stride, row.width() - first), low, high, n_high);
+    for (Int c = 0; c < row.components(); ++c) {
       Vector<T> sum[kBlock] = {};
       const T* coefficient = row.series.at(c, 0);
       for (Int i = 0; i < n_high; ++i, coefficient += kBlock) {
@@ -92,7 +98,7 @@ void evaluate(const SeriesRow<T>& row) {
       Vector<T> total = sum[0];
 #pragma GCC unroll 8
       for (int j = 1; j < kBlock; ++j) total += sum[j] * low[j];
-      store(row.edges.at(c, first), row.edges.column_step, row.width - first, total);
+      store(row.edges.at(c, first), row.edges.column_stride, row.width() - first, total);
     }
   }
 }

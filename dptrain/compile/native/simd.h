@@ -55,11 +55,4 @@ inline void store(T* to, Int step, Int count, Vector<T> value) {
 
 inline Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 
-// Waking a thread costs about as much as this many multiplications.
-constexpr Int kWorkPerThread = 50000;
-
-inline int threads_for(Int work, int available) {
-  return std::clamp<Int>(work / kWorkPerThread, 1, available);
-}
-
 }  // namespace dptrain
