@@ -1,4 +1,7 @@
 // Sums with the polynomials T_8i(u) T_j(u) of `model/table.py`, which are never written to memory.
+//
+// No library has these sums. The Python form has to store the polynomials: through Inductor, a step of DPA1
+// with a table of 96 points takes 1.3 times as long.
 #pragma once
 #include <vector>
 
@@ -12,7 +15,8 @@ constexpr int kBlock = 8;
 // Chebyshev's polynomials of one vector: T_0 to T_7, and T_8i for i below `n_high`.
 template <class T>
 inline void chebyshev(Vector<T> u, Vector<T>* low, Vector<T>* high, Int n_high) {
-  low[0] = high[0] = Vector<T>{} + 1, low[1] = u;
+  low[0] = high[0] = Vector<T>{} + 1;
+  low[1] = u;
   for (int j = 2; j < kBlock; ++j) low[j] = 2 * u * low[j - 1] - low[j - 2];
   const Vector<T> t8 = high[1] = 2 * u * low[kBlock - 1] - low[kBlock - 2];
   for (Int i = 2; i < n_high; ++i) high[i] = 2 * t8 * high[i - 1] - high[i - 2];
@@ -30,6 +34,7 @@ struct SeriesRow {
   Int points() const { return series.columns; }
 };
 
+// Return room for `count` vectors, which lasts until this thread asks again.
 template <class T>
 Vector<T>* scratch(Int count) {
   thread_local std::vector<Vector<T>> buffer;
@@ -44,19 +49,26 @@ struct Octet {
   typedef T Part __attribute__((vector_size(kWidth * sizeof(T)), aligned(alignof(T)), may_alias));
 };
 
-// A lane for each of T_0 to T_7. With a lane for each edge, adding up the lanes would cost more than the rest.
+// Sum the edges' values times each polynomial into the series.
+//
+// A vector has a lane for each of T_0 to T_7. With a lane for each edge, adding up the lanes would
+// cost more than the rest.
 template <class T>
 void project(const SeriesRow<T>& row) {
   using Part = typename Octet<T>::Part;
-  constexpr int parts = Octet<T>::kParts, at_once = kBlock / parts;
-  const Int n_high = row.points() / kBlock, vectors = ceil_div(row.width(), kLanes<T>), padded = vectors * kLanes<T>;
+  constexpr int parts = Octet<T>::kParts;
+  constexpr int at_once = kBlock / parts;
+  const Int n_high = row.points() / kBlock;
+  const Int vectors = ceil_div(row.width(), kLanes<T>);
+  const Int padded = vectors * kLanes<T>;
   const Int octets = row.components() * n_high;
   // weights (octets, edges) times lows (edges, 8). The sums of the spare rows of weights are dropped.
   Vector<T>* weights = scratch<T>((octets + at_once + kBlock) * vectors + n_high);
   Vector<T>* high = weights + (octets + at_once) * vectors;
   T* lows = reinterpret_cast<T*>(high + n_high);
   for (Int v = 0; v < vectors; ++v) {
-    const Int first = v * kLanes<T>, count = row.width() - first;
+    const Int first = v * kLanes<T>;
+    const Int count = row.width() - first;
     Vector<T> low[kBlock];
     chebyshev<T>(load(row.u.at(0, first), row.u.column_stride, count), low, high, n_high);
     for (int j = 0; j < kBlock; ++j) store(lows + first * kBlock + j, kBlock, count, low[j]);
@@ -81,6 +93,7 @@ void project(const SeriesRow<T>& row) {
   }
 }
 
+// Evaluate the series at each edge. A vector has a lane for each edge.
 template <class T>
 void evaluate(const SeriesRow<T>& row) {
   const Int n_high = row.points() / kBlock;

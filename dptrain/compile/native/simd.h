@@ -1,21 +1,18 @@
-// Vectors as wide as this machine's, in the notation that GCC and Clang share.
+// Vectors for `series.h`, as wide as this machine's, in the notation that GCC and Clang share.
 #pragma once
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
 namespace dptrain {
 
 using Int = int64_t;
 
 #if defined(__AVX512F__)
-constexpr int kVectorBytes = 64, kRegisters = 32;
+constexpr int kVectorBytes = 64;
 #elif defined(__AVX__)
-constexpr int kVectorBytes = 32, kRegisters = 16;
-#elif defined(__aarch64__)
-constexpr int kVectorBytes = 16, kRegisters = 32;
+constexpr int kVectorBytes = 32;
 #else
-constexpr int kVectorBytes = 16, kRegisters = 16;
+constexpr int kVectorBytes = 16;
 #endif
 
 template <class T>
