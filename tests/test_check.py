@@ -143,7 +143,7 @@ def test_a_sample_misses_no_element_and_training_completes_its_survey(scratch, m
     output = train(config)
     assert "in a sample" in output and "distance 1.000" in output and "No training frame has H." in output
     np.testing.assert_allclose(weights()["bias"], [-3, 0, -40], atol=1e-9)
-    assert read_checkpoint(Path("model.ckpt.pt")).branches[""].survey.shortest == pytest.approx(0.8)
+    assert read_checkpoint(Path("model.ckpt.pt")).branches[""].neighbor_stats.shortest == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize("counted", [10**6, 300])

@@ -158,6 +158,6 @@ def _first_difference(model: Potential, copy: Potential) -> str | None:
 def _report_capacities(stored: StoredModel) -> None:
     """Log each `sel` beside the most neighbours in training, since DeePMD-kit drops those beyond it."""
     for key, request in stored.model.config.descriptor.neighbor_lists().items():
-        if (largest := stored.survey.largest.get(key)) is not None:
+        if (largest := stored.neighbor_stats.largest.get(key)) is not None:
             seen = largest if request.per_type else largest[0]
             log.info(f"{key} is {request.sel}; the most neighbours in training were {seen}.")

@@ -53,7 +53,7 @@ def freeze_package(stored: StoredModel, source: Path, target: Path, *, tabulate:
         tabulate: Add a second program, with a table in place of the embedding nets.
     """
     model = stored.model.to(choose_device())
-    table = choose_table(model, stored.survey.shortest, source) if tabulate else None
+    table = choose_table(model, stored.neighbor_stats.shortest, source) if tabulate else None
     drop_partial(target.parent, re.escape(target.name))
     try:
         with replacing(target) as scratch, TemporaryDirectory() as folder:

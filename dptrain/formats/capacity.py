@@ -17,7 +17,7 @@ def with_room(stored: StoredModel) -> StoredModel:
     if not overflow:
         return stored
     try:
-        return replace(stored, model=widened(stored.model, stored.survey.largest))
+        return replace(stored, model=widened(stored.model, stored.neighbor_stats.largest))
     except NotExactError as error:
         raise CannotWidenError(f"{overflow}. More slots would change the model, since {error}") from error
 
@@ -29,8 +29,8 @@ def describe_overflow(stored: StoredModel) -> str:
         return ""
     lines = []
     for key, request in config.descriptor.neighbor_lists().items():
-        if stored.survey.overflows(key, request.sel):
-            largest = stored.survey.largest[key]
+        if stored.neighbor_stats.overflows(key, request.sel):
+            largest = stored.neighbor_stats.largest[key]
             lines.append(
                 f"model.descriptor.{key} is {request.sel}, but the training data has up to "
                 f"{largest if request.per_type else largest[0]} neighbours"

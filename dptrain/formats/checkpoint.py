@@ -101,7 +101,7 @@ def checkpoint_to_bytes(checkpoint: Checkpoint) -> bytes:
                 "model": stored.model.config.model_dump(mode="json"),
                 # torch writes a shared tensor once
                 "weights": dict(stored.model.state_dict(), bias=bias_to_store(stored.model)),
-                "survey": asdict(stored.survey),
+                "survey": asdict(stored.neighbor_stats),
             }
             for name, stored in checkpoint.branches.items()
         },

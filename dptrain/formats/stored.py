@@ -33,20 +33,20 @@ class StoredModel:
     """A model as it is read from a file or written to one. It is read onto the CPU.
 
     Attributes:
-        survey: The neighbour statistics of its training data, as far as they are known.
+        neighbor_stats: The neighbour statistics of its training data, as far as they are known.
         maker: The program that trained it, with its version.
         steps: How many steps it was trained for, if that is known.
     """
 
     model: Potential
-    survey: NeighborStats
+    neighbor_stats: NeighborStats
     maker: str
     steps: int | None
 
 
-def stored_model(model: Potential, survey: dict[str, Any], maker: Any, steps: Any) -> StoredModel:
+def stored_model(model: Potential, neighbor_stats: dict[str, Any], maker: Any, steps: Any) -> StoredModel:
     """Make a `StoredModel` of values from a file. Raise `ValueError` if one is of the wrong kind."""
-    return StoredModel(model, *_METADATA.validate_python((survey, maker, steps)))
+    return StoredModel(model, *_METADATA.validate_python((neighbor_stats, maker, steps)))
 
 
 def describe_model(path: Path, stored: StoredModel) -> Iterator[str]:

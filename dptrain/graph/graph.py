@@ -79,7 +79,7 @@ def make_grid(points: int, reach: float, device: torch.device) -> Grid:
     )
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to a device without waiting for it, which takes pinned memory."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -203,7 +203,7 @@ class Graph(NamedTuple):
         # Group sizes steer a loop on the host; on a device, reading them would stall it.
         return self.with_tensors(
             {
-                path: tensor if path.endswith("group_sizes") else send(tensor, device)
+                path: tensor if path.endswith("group_sizes") else to_device(tensor, device)
                 for path, tensor in self.flatten().items()
             }
         )
@@ -243,8 +243,8 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         return self._replace(
             graph=self.graph.to(device),
-            position=send(self.position, device),
-            frame=send(self.frame, device),
+            position=to_device(self.position, device),
+            frame=to_device(self.frame, device),
         )
 
 

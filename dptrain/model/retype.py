@@ -14,7 +14,7 @@ from dptrain.model.potential import Potential
 
 
 @torch.no_grad()
-def transplant(model: Potential, source: Potential, filled: set[nn.Module], *, fitting: bool) -> None:
+def transfer_weights(model: Potential, source: Potential, filled: set[nn.Module], *, fitting: bool) -> None:
     """Copy the descriptor of `source`, and with `fitting` its fitting net and bias, matching types by name.
 
     Types that `source` lacks keep their fresh weights and statistics.

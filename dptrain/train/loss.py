@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dptrain.config.loss import TERMS, LossConfig, TermSpec
 from dptrain.data.system import Frame
-from dptrain.graph.graph import Batch, send
+from dptrain.graph.graph import Batch, to_device
 from dptrain.model.forces import Prediction, sum_frames
 from dptrain.targets import ATOM_ENERGY_COEFF, ATOM_PREF, LABELS, Label
 
@@ -46,11 +46,11 @@ class Labels(NamedTuple):
 
     def to(self, device: torch.device) -> "Labels":
         named = {
-            name: MaskedLabel(send(label.value, device), send(label.mask, device))
+            name: MaskedLabel(to_device(label.value, device), to_device(label.mask, device))
             for name, label in self.named.items()
         }
-        weights = {name: send(weight, device) for name, weight in self.weights.items()}
-        return Labels(named, send(self.sizes, device), weights)
+        weights = {name: to_device(weight, device) for name, weight in self.weights.items()}
+        return Labels(named, to_device(self.sizes, device), weights)
 
 
 def collate_labels(frames: Sequence[Frame], excluded_types: Sequence[int]) -> Labels:

@@ -107,12 +107,12 @@ def test_the_seed_decides_the_order(systems: list[System]) -> None:
 def test_a_restart_continues_the_sequence(systems: list[System], stop: int) -> None:
     original = Sampler(systems, 2, seed=1)
     draw(original, stop)
-    state = original.state()
+    state = original.state_dict()
     expected = draw(original, 30)
 
     restarted = Sampler(systems, 2, seed=2)
     draw(restarted, 5)
-    assert restarted.restore(json.loads(json.dumps(state)))
+    assert restarted.load_state_dict(json.loads(json.dumps(state)))
     assert draw(restarted, 30) == expected
 
 
@@ -122,7 +122,7 @@ def test_a_state_of_other_data_starts_a_fresh_order(systems: list[System]) -> No
     for other, batch_size in ((systems[:2], 2), (systems[::-1], 2), (systems, 3)):
         sampler = Sampler(other, batch_size, seed=1)
         expected = draw(sampler, 10)
-        assert not sampler.restore(original.state())
+        assert not sampler.load_state_dict(original.state_dict())
         assert draw(sampler, 10) == expected
 
 
@@ -176,9 +176,9 @@ def test_a_pooled_order_is_continued_far_into_a_run(systems) -> None:
     for _ in range(12_000):  # past the end of the first rounds
         original.draw()
     restarted = Sampler(systems, "atoms:45", seed=2)
-    assert restarted.restore(json.loads(json.dumps(original.state())))
+    assert restarted.load_state_dict(json.loads(json.dumps(original.state_dict())))
     assert draw(restarted, 30) == draw(original, 30)
-    assert not Sampler(systems, "atoms:46", seed=1).restore(original.state())
+    assert not Sampler(systems, "atoms:46", seed=1).load_state_dict(original.state_dict())
 
 
 def test_a_pooled_epoch_is_a_pass_over_the_frames(systems) -> None:

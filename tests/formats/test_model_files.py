@@ -127,7 +127,10 @@ def test_our_files_are_recognised_under_any_name():
     model = random_model("se_e2_a")
     freeze.freeze(save(model, "graph.000.pth"), Path("frozen.dp"))
     stored = read_model(Path("frozen.dp").rename("graph.001.pb"))
-    assert (stored.model.config.descriptor.sel, stored.survey.shortest) == (model.config.descriptor.sel, 0.9)
+    assert (stored.model.config.descriptor.sel, stored.neighbor_stats.shortest) == (
+        model.config.descriptor.sel,
+        0.9,
+    )
 
 
 class RunsCode:

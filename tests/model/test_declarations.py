@@ -13,7 +13,7 @@ from dptrain.graph.build import build_batch
 from dptrain.model.declarations import DeclaringModule, TypeConverter, declared_matrices, type_axes_of
 from dptrain.model.descriptors import DESCRIPTORS as DESCRIPTOR_CLASSES
 from dptrain.model.potential import Potential
-from dptrain.model.retype import narrowed, transplant
+from dptrain.model.retype import narrowed, transfer_weights
 
 CELL = random_structure(12, periodic=True)
 EVERY_FITTING_PART = {"numb_fparam": 1, "numb_aparam": 1, "dim_case_embd": 2, "atom_ener": [0.0, None, 0.0]}
@@ -93,7 +93,7 @@ def test_every_tensor_that_grows_with_the_types_is_declared(name):
 def test_transplanted_weights_give_the_same_energies_under_another_type_map(name):
     source = random_model(name)
     model = Potential(retyped(source.config, ["C", "N", "O", "H"]))
-    transplant(model, source, set(), fitting=True)
+    transfer_weights(model, source, set(), fitting=True)
     torch.testing.assert_close(atom_energies(model, CELL), atom_energies(source, CELL), rtol=0, atol=1e-11)
 
 

@@ -40,7 +40,7 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
         node["fitting"]["@variables"]["bias_atom_e"] = Variable(stored.model.bias[:, None])
         node["@variables"]["out_bias"] = Variable(torch.zeros_like(stored.model.bias)[None, :, None])
     config = stored.model.config
-    shortest = stored.survey.shortest
+    shortest = stored.neighbor_stats.shortest
     distance = {} if shortest is None else {"min_nbor_dist": torch.tensor(shortest, dtype=torch.float64)}
     tree = {
         "software": "deepmd-kit",
@@ -57,7 +57,7 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
             "steps": stored.steps,
             "truncate_neighbors": config.truncate_neighbors,
             "lone_atom_energies": config.lone_atom_energies,
-            "largest_neighbor_counts": stored.survey.largest,
+            "largest_neighbor_counts": stored.neighbor_stats.largest,
         },
     }
     write_tree(path, tree)
@@ -120,9 +120,9 @@ def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
     # Files that began in TensorFlow keep the bias in the fitting net.
     model.bias += template["fitting"]["@variables"]["bias_atom_e"].tensor[:, 0]
 
-    survey = {"largest": ours.get("largest_neighbor_counts", {}), "shortest": _read_shortest(tree)}
+    neighbor_stats = {"largest": ours.get("largest_neighbor_counts", {}), "shortest": _read_shortest(tree)}
     maker = ours.get("maker") or f"DeePMD-kit {tree.get('version', '')}".strip()
-    return stored_model(model, survey, maker, ours.get("steps"))
+    return stored_model(model, neighbor_stats, maker, ours.get("steps"))
 
 
 def _read_shortest(tree: Tree) -> float | None:

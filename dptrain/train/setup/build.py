@@ -190,7 +190,7 @@ def _load_run(
             config,
             models[name],
             data[name],
-            neighbor_stats=first.branches[name].survey,
+            neighbor_stats=first.branches[name].neighbor_stats,
             types=types if models[name].descriptor.knows_types else None,
             share=shares[name],
             batches_per_step=batches_per_step,

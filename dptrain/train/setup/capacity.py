@@ -49,7 +49,7 @@ def check_capacities(
         if not is_fully_counted and not can_widen(model):
             if flags.skip_neighbor_stat:
                 systems = data[name].training.systems
-                is_fully_counted = count_neighbors_quickly(stored.survey, systems, model.config)
+                is_fully_counted = count_neighbors_quickly(stored.neighbor_stats, systems, model.config)
             if not is_fully_counted:
                 uncertain.add(name)
         try:

@@ -21,7 +21,7 @@ from dptrain.data.sampling import Sampler
 from dptrain.errors import UserError
 from dptrain.formats.any_model import identify
 from dptrain.model.potential import Potential
-from dptrain.model.retype import transplant
+from dptrain.model.retype import transfer_weights
 from dptrain.model.statistics import refit_bias
 from dptrain.train.setup.inherit import inherited_config
 
@@ -181,7 +181,7 @@ def take_weights(models: Mapping[str, Potential], branches: Mapping[str, Pretrai
     for task in sorted(models, key=lambda task: not branches[task].with_fitting):
         model = models[task]
         pretrained = branches[task]
-        transplant(model, pretrained.model, filled, fitting=pretrained.with_fitting)
+        transfer_weights(model, pretrained.model, filled, fitting=pretrained.with_fitting)
 
         taken = "The weights come" if pretrained.with_fitting else "The descriptor comes"
         line = f"{task_prefix(task)}{taken} from {pretrained.name}."

@@ -170,7 +170,7 @@ def resumed_state(
     }
     models = inherited_models(plan, configs, checkpoint.models)
     branches = {
-        name: StoredModel(model, checkpoint.branches[name].survey, THIS_PROGRAM, checkpoint.steps)
+        name: StoredModel(model, checkpoint.branches[name].neighbor_stats, THIS_PROGRAM, checkpoint.steps)
         for name, model in models.items()
     }
 
@@ -179,7 +179,7 @@ def resumed_state(
         log.info(f"Continuing from {start.path}, at step {checkpoint.steps} of {n_steps}.")
         _report_changes(plan, checkpoint, data, n_steps)
         for name, task in state["tasks"].items():
-            stats = branches[name].survey
+            stats = branches[name].neighbor_stats
             # Large data is never counted whole, and another sample of the same data would add nothing.
             may_be_new = start.is_restart or not stats.largest
             if may_be_new and not task["surveyed"] and not flags.skip_neighbor_stat:
