@@ -90,7 +90,7 @@ def test_every_tensor_that_grows_with_the_types_is_declared(name):
 
 
 @pytest.mark.parametrize("name", DESCRIPTORS)
-def test_transplanted_weights_give_the_same_energies_under_another_type_map(name):
+def test_transferred_weights_give_the_same_energies_under_another_type_map(name):
     source = random_model(name)
     model = Potential(retyped(source.config, ["C", "N", "O", "H"]))
     transfer_weights(model, source, set(), fitting=True)
