@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CASES = os.environ.get("DPTRAIN_TEST_FUZZ", "40")
 # Not data.lmdb_bytes: damage to its pages can end a process inside the LMDB library.
 TARGETS = {

@@ -53,6 +53,7 @@ def test_help_imports_nothing_slow():
     assert (done.returncode, "example" in done.stdout) == (0, True), done.stderr
 
 
+@pytest.mark.slow
 def test_version_has_what_a_bug_report_needs(tmp_path):
     program = "import sys; sys.argv[1:] = ['--version']; import dptrain.__main__"
     done = run(program, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))

@@ -23,6 +23,8 @@ from dptrain.model import activations
 from dptrain.model.forces import collect, eager
 from dptrain.model.potential import Potential
 
+pytestmark = pytest.mark.slow
+
 THRESHOLD = 0.4
 SILUT = f"silut:{THRESHOLD}"
 

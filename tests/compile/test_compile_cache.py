@@ -77,6 +77,7 @@ def home(tmp_path_factory):
 
 
 @SHARES_HOME
+@pytest.mark.slow
 def test_a_warm_cache_trains_compiled_without_a_compiler(home, tmp_path):
     done = run_training(tmp_path / "node", home, CXX="/no/such/compiler", PATH="")
     assert done.returncode == 0 and "Loaded in" in done.stderr, done.stderr
@@ -86,6 +87,7 @@ def test_a_warm_cache_trains_compiled_without_a_compiler(home, tmp_path):
 
 
 @SHARES_HOME
+@pytest.mark.slow
 def test_a_run_with_an_unwritable_home_uses_the_spare_cache(home, tmp_path):
     spare = tmp_path / f"dptrain-{os.getuid()}"
     shutil.copytree(home / ".cache" / "dptrain", spare)

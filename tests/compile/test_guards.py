@@ -16,7 +16,7 @@ from dptrain.compile.errors import CompileError
 from dptrain.compile.force_field import CompiledForceField
 from dptrain.graph.build import build_batch
 
-pytestmark = pytest.mark.xdist_group("guards")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("guards")]
 
 TINY = {"descriptor": {"neuron": [2]}}
 

@@ -15,7 +15,7 @@ from dptrain.model import table as series
 from dptrain.model.activations import silut
 
 native = torch.ops.dptrain_native
-pytestmark = pytest.mark.xdist_group("kernels")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kernels")]
 
 SIZES = [1, 2, 3, 5, 6, 7, 8, 9, 12, 13, 16, 17, 25, 64, 95, 97, 101, 159, 161, 240, 330, 1100]
 

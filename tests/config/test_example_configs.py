@@ -14,6 +14,7 @@ EXAMPLE = ROOT / "examples/water"
 @pytest.mark.parametrize(
     "path", [*sorted(ROOT.glob("configs/*")), EXAMPLE / "input.yaml"], ids=lambda path: path.name
 )
+@pytest.mark.slow
 def test_a_shipped_input_trains_and_freezes(path, scratch):
     checked, notes = load_input(path)
     assert notes == []

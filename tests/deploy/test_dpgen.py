@@ -52,6 +52,7 @@ def task(folder, config, *start):
 
 
 @pytest.mark.parametrize(("start", "supplied", "source"), STARTS)
+@pytest.mark.slow
 def test_a_task_starts_from_the_files_collected_of_the_one_before(
     dp, scratch, systems, start, supplied, source
 ):

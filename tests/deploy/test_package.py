@@ -30,7 +30,7 @@ from dptrain.graph.build import build_batch
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.forces import differentiate
 
-pytestmark = [pytest.mark.xdist_group("package"), pytest.mark.usefixtures("scratch")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("package"), pytest.mark.usefixtures("scratch")]
 
 SMALL = "se_e2_a_one_side"
 EVERYTHING = {"atom_virial": True, "descriptor": True}

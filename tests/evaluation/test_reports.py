@@ -142,6 +142,7 @@ def test_outputs_are_checked_before_any_work(scratch, arguments, message):
         ["model-devi", "-m", "frozen_model", "--real_error", "--atomic"],
     ],
 )
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_frames(scratch, monkeypatch, command):
     def zeros(self, structures, **wanted):
         """Stand in for the model, whose time would only allow a few frames."""

@@ -101,6 +101,7 @@ def test_nothing_jumps_at_a_cutoff(model):
         assert jump_at(model, random_structure(8, periodic=False, spacing=1.5), spec.rcut) < 1e-6
 
 
+@pytest.mark.slow
 def test_nothing_jumps_beyond_sel_unless_lists_are_cut(name):
     crowd = random_structure(216, periodic=False, spacing=1.05)
     model = Predictor(random_model(name))

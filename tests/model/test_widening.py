@@ -175,6 +175,7 @@ def test_auto_finds_the_one_dense_frame_of_large_data(scratch, monkeypatch, oddi
         ["compress", "-i", "model.dp", "-o", "out.pth"],
     ],
 )
+@pytest.mark.slow
 def test_a_full_disk_gives_a_message_and_leaves_the_old_file(dp, command):
     save_model("model.dp")
     Path(command[-1]).write_text("earlier")

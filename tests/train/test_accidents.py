@@ -39,6 +39,7 @@ def test_a_warning_saves_and_stops_unless_the_caller_ignores_it(systems, in_step
     assert "Finished" in train(whole_input(systems))
 
 
+@pytest.mark.slow
 def test_a_terminal_that_is_closed_and_repeated_hang_ups_cost_no_step(systems, set_signal):
     set_signal(signal.SIGHUP, signal.SIG_DFL)
     folder = folder_with(whole_input(systems, numb_steps=10**8, save_freq=10**8, disp_freq=1), "run")

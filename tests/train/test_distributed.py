@@ -30,6 +30,7 @@ def sampler(folder):
     return open_data(load_input(folder / "input.json")[0], seed=3).training
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(scratch):
     # One batch in each system, of different sizes and with different labels, and a window that holds both.
     systems = [
@@ -74,6 +75,7 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
             assert (after.run["optimizer"][name]["exp_avg"] - expected).norm() < 1e-9 * expected.norm()
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_both_and_they_go_on_as_if_unbroken(systems):
     config = whole_input(systems, numb_steps=60, save_freq=1000, disp_avg=True)
     unbroken = folder_with(config, "unbroken")
@@ -97,6 +99,7 @@ def test_a_signal_to_one_rank_stops_both_and_they_go_on_as_if_unbroken(systems):
 
 
 @pytest.mark.parametrize(("victim", "moment"), [(0, "step 2/"), (1, "Compiling")])
+@pytest.mark.slow
 def test_a_rank_that_is_killed_ends_the_other(systems, scratch, monkeypatch, victim, moment):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(scratch / "cache"))
     config = whole_input(systems, numb_steps=10**8, save_freq=1000, enable_compile=moment == "Compiling")
@@ -107,6 +110,7 @@ def test_a_rank_that_is_killed_ends_the_other(systems, scratch, monkeypatch, vic
         assert "Another process of this run has ended" in both[0].output()
 
 
+@pytest.mark.slow
 def test_a_frame_that_is_not_finite_on_one_rank_stops_both_with_its_name(scratch):
     folder = folder_with(
         whole_input([write_labelled(scratch / "huge", 8, 30, periodic=True)], numb_steps=40), "run"
@@ -124,6 +128,7 @@ def named(draw):
     return [(system.name, indices) for system, indices in draw.parts]
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_rank_that_waits_for_the_others(systems):
     variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     with running(folder_with(whole_input(systems), "run"), **variables) as alone:

@@ -35,6 +35,7 @@ def last_good(output):
         ("float64", 1e100, {"save_freq": 1}),
     ],
 )
+@pytest.mark.slow
 def test_a_huge_rate_leaves_a_sound_checkpoint_and_the_advice_works(systems, precision, rate, keys):
     model = model_section("se_e2_a", descriptor={"precision": precision}, fitting={"precision": precision})
     config = whole_input(systems, model, enable_ema=True, **keys)

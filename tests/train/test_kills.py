@@ -6,9 +6,12 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
 from inputs import assert_same_run, train, whole_input, write_labelled
 from models import model_section
 from processes import TRAIN, assert_ends, folder_with, running, wait_until
+
+pytestmark = pytest.mark.slow
 
 KILLS = int(os.environ.get("DPTRAIN_TEST_KILLS", "3"))
 

@@ -69,6 +69,7 @@ def test_processes_that_mpirun_has_bound_use_all_their_cores(monkeypatch, tmp_pa
     assert job_with(monkeypatch, open_mpi(1)).cores() == 32
 
 
+@pytest.mark.slow
 def test_the_processes_of_mpirun_form_one_job(systems):
     folder = folder_with(whole_input(systems), "run")
     with ExitStack() as stack:
@@ -78,6 +79,7 @@ def test_the_processes_of_mpirun_form_one_job(systems):
         assert "in each of 2 processes" in both[0].output()
 
 
+@pytest.mark.slow
 def test_mpirun_on_several_nodes_asks_for_the_first(systems):
     with running(folder_with(whole_input(systems), "run"), MASTER_ADDR="", **open_mpi(0, size=4)) as job:
         assert_ends([job], 1)
@@ -118,6 +120,7 @@ main(["train", "input.json"])
         ("TrainStep.__call__", "os.kill(os.getpid(), signal.SIGKILL)", "has ended"),
     ],
 )
+@pytest.mark.slow
 def test_the_leader_saves_all_steps_when_another_rank_hangs_or_dies(systems, method, statement, message):
     folder = folder_with(whole_input(systems, save_freq=100), "run")
     with ranks(folder, command=with_mishap(method, statement, call=7)) as both:
@@ -126,6 +129,7 @@ def test_the_leader_saves_all_steps_when_another_rank_hangs_or_dies(systems, met
     assert read_checkpoint(folder / "model.ckpt.pt").steps == 6
 
 
+@pytest.mark.slow
 def test_a_failure_in_one_ranks_step_is_saved_and_a_long_wait_is_no_hang(systems):
     config = whole_input(systems, save_freq=100)
     unbroken = folder_with(config, "unbroken")
@@ -146,6 +150,7 @@ def test_a_failure_in_one_ranks_step_is_saved_and_a_long_wait_is_no_hang(systems
     assert_same_run(failed, unbroken)
 
 
+@pytest.mark.slow
 def test_several_ranks_go_back_together_after_a_divergence(systems):
     folder = folder_with(with_edits(whole_input(systems), {"learning_rate.start_lr": 1e200}), "run")
     with ranks(folder) as both:

@@ -75,6 +75,7 @@ def test_a_task_that_has_every_step_is_trained_as_if_alone(systems, scratch):
     assert same(weights("..", "b"), weights(), "fitting")
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_gives_every_head_the_eager_gradients(data, scratch):
     """Adam's mean gradients tell, at a rate too small to let rounding grow. Half the types are absent."""
     model = model_section("dpa1_concat", type_map=["Al", "O", "B", "F", "H", "C"])

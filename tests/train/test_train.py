@@ -48,6 +48,7 @@ def test_out_json_repeats_the_run(systems):
     torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_systems_of_different_sizes_train_compiled_as_they_do_eagerly(systems, monkeypatch):
     shapes = set()
 
@@ -75,6 +76,7 @@ def test_systems_of_different_sizes_train_compiled_as_they_do_eagerly(systems, m
     torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=1e-7, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_training_is_eager_unless_compilation_was_asked_for(systems):
     for asked, status, message in [(True, 1, "cannot be trained compiled"), (None, 0, "Training eagerly")]:
         Path("input.json").write_text(json.dumps(whole_input(systems, enable_compile=asked)))

@@ -123,6 +123,7 @@ def test_patience_counts_validations_without_a_sufficient_gain():
         assert resumed.has_lost_patience == (fingerprint == "some data")
 
 
+@pytest.mark.slow
 def test_an_early_stop_ends_the_run_on_every_rank_and_for_good(systems):
     config = validated(systems, {"numb_steps": 1000}, patience=2, min_gain=0.9)
     folder = folder_with(config, "two")
@@ -143,6 +144,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("where", ["step", "validation", "before the checkpoint", "after the checkpoint"])
+@pytest.mark.slow
 def test_a_broken_run_ends_with_the_files_of_an_unbroken_one(where, systems, scratch, in_step, monkeypatch):
     config = validated(systems, {"disp_freq": 100}, max_best_ckpt=2)
     enter("unbroken")
