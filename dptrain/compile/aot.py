@@ -74,7 +74,6 @@ class Machine(NamedTuple):
         """Return why code that was built on this machine cannot run `here`, or None if it can."""
         for built, found in (
             (self.system, here.system),
-            (self.program, here.program),
             (f"torch {self.torch}", f"torch {here.torch}"),
             (f"the device {self.device}", f"the device {here.device}"),
         ):

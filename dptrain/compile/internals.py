@@ -6,7 +6,6 @@ It has three parts: tracing with symbolic sizes; compiling a trace, for training
 
 import hashlib
 import math
-import os
 import pickle
 import subprocess
 import warnings
@@ -38,7 +37,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._sympy.printers import PythonPrinter
 
-from dptrain.compile.scratch import folder_for_code, plain_aliases, scratch_folder
+from dptrain.compile.scratch import environment_variable, folder_for_code, plain_aliases, scratch_folder
 
 Decompositions = dict[Any, Callable[..., Any]]
 # For each input of a graph, the axes whose sizes vary.
@@ -201,7 +200,7 @@ class LoadedProgram(_Guarded):
         super().__init__(varying, guard)
         device_index = -1 if device.index is None else device.index
         # The loader unpacks the program into TMPDIR, which may be mounted noexec.
-        with mock.patch.dict(os.environ, TMPDIR=str(folder_for_code())):
+        with environment_variable("TMPDIR", str(folder_for_code())):
             # `aoti_load_package` would first run the C++ compiler, to ask it about the CPU.
             self._loader = torch._C._aoti.AOTIModelPackageLoader(str(path), name, False, 1, device_index)
 

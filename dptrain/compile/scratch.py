@@ -8,12 +8,27 @@ gets a new folder for each compilation, and only finished results are copied fro
 import os
 import shlex
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from dptrain.files import cache_root, can_write_in, drop_abandoned
 
 _PREFIX = "dptrain-build-"
+
+
+@contextmanager
+def environment_variable(name: str, value: str) -> Iterator[None]:
+    """Set one variable for a while. `mock.patch.dict` would empty the environment under other threads."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:

@@ -1,6 +1,7 @@
 """Finding a model file, working out what kind it is, and reading its models.
 
 Every command opens a model through `identify`, or through `read_model` if it needs only the model.
+A run that resumes needs its whole checkpoint, and calls `read_checkpoint`.
 """
 
 from dataclasses import dataclass, field

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from dptrain.config.input import Link
+from dptrain.config.input import SINGLE_TASK, Link
 from dptrain.config.model import ModelConfig
 from dptrain.model.potential import Potential
 
@@ -50,7 +50,7 @@ def trained_weights(models: Mapping[str, Potential]) -> dict[str, nn.Parameter]:
     for task in sorted(models):
         for name, weight in models[task].named_parameters():
             if weight.requires_grad:
-                named.setdefault(weight, f"{task}/{name}" if task else name)
+                named.setdefault(weight, name if task == SINGLE_TASK else f"{task}/{name}")
     return {name: weight for weight, name in named.items()}
 
 

@@ -1,7 +1,8 @@
 """The `train` command and its loop: steps, logs and checkpoints, until the end or a reason to stop.
 
 To follow one step, read `Trainer._run_steps`, then `Run.next_batches` and `Run.train_step` in `run.py`. Those
-lead to `loader.py` for the batches, `step.py` for the gradient and `optim.py` for the update.
+lead to `loader.py` and `task.py` for the batches, `step.py` and `loss.py` for the gradient, and `optim.py`
+for the update.
 """
 
 import json

@@ -5,14 +5,12 @@ because torch's own BLAS, MKL, holds itself back on AMD's CPUs.
 """
 
 import importlib.metadata
-import os
 import re
 from collections.abc import Callable
 from ctypes import CDLL
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,7 +18,7 @@ from torch import Tensor
 from dptrain.compile import internals
 from dptrain.compile.cache import entry_path, load_entry, save_entry
 from dptrain.compile.errors import require_compiler
-from dptrain.compile.scratch import scratch_folder
+from dptrain.compile.scratch import environment_variable, scratch_folder
 from dptrain.graph.graph import BLOCK
 
 _FILES = ("openblas.h", "simd.h", "series.h", "operators.cpp")
@@ -122,7 +120,7 @@ def _load_openblas() -> Path:
     """
     wheel = importlib.metadata.distribution("scipy-openblas32")
     path = Path(str(wheel.locate_file("scipy_openblas32/lib/libscipy_openblas.so")))
-    with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):  # or it starts a thread for each core
+    with environment_variable("OPENBLAS_NUM_THREADS", "1"):  # or it starts a thread for each core
         library = CDLL(str(path))
     library.scipy_openblas_set_num_threads(1)  # the user's program may have loaded it already
     return path

@@ -146,7 +146,7 @@ def _threshold(given: Floats, expected: Floats) -> Floats:
 
 
 def _is_broad(given: Floats, agrees: NDArray[np.bool_]) -> bool:
-    """Whether the components that agree include a shear term, and vary in enough independent ways."""
+    """Tell whether the components that agree include a shear term, and vary in enough independent ways."""
     eigenvalues = np.linalg.eigvalsh(given[:, agrees].T @ given[:, agrees] / len(given))
     return bool(agrees[3:].any() and (eigenvalues > _SMALLEST_EIGENVALUE).sum() >= _FEWEST_DIMENSIONS)
 

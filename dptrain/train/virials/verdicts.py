@@ -140,7 +140,7 @@ def _judge_pool(pool: Sequence[Frames]) -> Verdict | None:
 
 
 def _differs(source: Frames, found: Interpretation) -> bool:
-    """Whether a source goes against a pool's interpretation, with or without forces of its own."""
+    """Tell whether a source goes against a pool's interpretation, with or without forces of its own."""
     as_found = alignments(*_tensors(source), found).mean()
     as_given = alignments(*_tensors(source), AS_GIVEN).mean()
     return bool(as_found < -_CLEAR_LEAD or as_given - as_found > _CLEAR_LEAD)
@@ -191,7 +191,7 @@ def _verdict(frames: Frames, match: Match) -> Verdict:
 
 
 def _is_certain(match: Match, frames: Frames) -> bool:
-    """Whether no pair potential reconciles the forces with the sign and size of the virials as they are.
+    """Tell whether no pair potential fits both the forces and the given sign and size of the virials.
 
     Forces leave the elastic constants of a small cell open, so a fit to them alone can get those wrong.
     """
