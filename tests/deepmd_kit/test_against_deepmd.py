@@ -178,7 +178,7 @@ def test_a_radial_model_without_slots_for_a_type_is_kept_from_deepmd(monkeypatch
     with pytest.raises(AssertionError, match="version"):
         evaluate_there("evaluate_portable", "marked.dp")
 
-    monkeypatch.setattr("dptrain.formats.dp.descriptors.se_e2_r.objection", lambda descriptor: None)
+    monkeypatch.setattr("dptrain.formats.dp.descriptors.se_e2.se_e2_r_objection", lambda descriptor: None)
     write_dp(Path("plain.dp"), StoredModel(model, NeighborStats(), "a test", 0))
     assert np.isnan(evaluate_there("evaluate_portable", "plain.dp")[0]["energy"]).all()
 
