@@ -39,6 +39,12 @@ class Interpretation(NamedTuple):
     sign: int
     order: tuple[int, ...]
 
+    def reordered(self, labels: Floats) -> Floats:
+        """Return (frames, 6) labels with each shear term moved to its own place. The sign stays."""
+        result = np.empty_like(labels)
+        result[:, [0, 1, 2, *self.order]] = labels
+        return result
+
 
 AS_GIVEN = Interpretation(1, _SHEARS)
 INTERPRETATIONS = [
@@ -100,9 +106,7 @@ def alignments(labels: Floats, implied: Floats, interpretation: Interpretation) 
 
     The pressure is left out, since the fit does not know it.
     """
-    interpreted = np.empty_like(labels)
-    interpreted[:, [0, 1, 2, *interpretation.order]] = interpretation.sign * labels
-    given = _without_pressure(interpreted)
+    given = _without_pressure(interpretation.sign * interpretation.reordered(labels))
     expected = _without_pressure(implied)
     lengths = np.linalg.norm(given, axis=1) * np.linalg.norm(expected, axis=1)
     return (given * expected).sum(axis=1) / (lengths + _SMALLEST_SPREAD**2)

@@ -43,8 +43,8 @@ _MARGIN_FOR_SIGN = 0.1
 _MARGIN_FOR_UNIT = 0.5
 _FRAMES_OF_A_STRETCH = 24
 
-# A few frames lean to an interpretation if it aligns them at least this well with the implied virials, and a
-# rival at most that well. That counts only where the fit aligns this share of all judged frames so well.
+# A few frames lean to an interpretation if it aligns them at least this well with the implied virials, and as
+# given they align at most that well. That counts only where the fit aligns this share of all judged frames.
 _ALIGNED = 0.8
 _UNALIGNED = 0.3
 _SHARP_SHARE = 0.8
@@ -109,10 +109,11 @@ def judge_by_analogy(source: Frames, suspects: Iterable[Interpretation]) -> Verd
     """Return a verdict on a source that is too small for one, if it leans to a mistake that others have."""
     if _convention(source) != AS_READ:
         return None
+    as_given = _alignment(source, AS_GIVEN)
     for suspect in suspects:
-        if _leans(source, suspect, AS_GIVEN):
-            match = Match(suspect, _alignment(source, suspect), _alignment(source, AS_GIVEN), 1.0)
-            return _verdict(source, match)
+        as_suspected = _alignment(source, suspect)
+        if as_given <= _UNALIGNED and as_suspected >= _ALIGNED:
+            return _verdict(source, Match(suspect, as_suspected, as_given, 1.0))
     return None
 
 
@@ -160,10 +161,6 @@ def _leaning_together(groups: Sequence[Frames]) -> Frames:
     return most if len(most) >= least else []
 
 
-def _leans(frames: Frames, interpretation: Interpretation, rival: Interpretation) -> bool:
-    return _alignment(frames, rival) <= _UNALIGNED and _alignment(frames, interpretation) >= _ALIGNED
-
-
 def _alignment(frames: Frames, interpretation: Interpretation) -> float:
     """Return the mean alignment of the frames with forces of their own, or NaN if there are none."""
     explained = [comparison for comparison in frames if comparison.is_explained]
@@ -204,8 +201,8 @@ def _is_certain(match: Match, frames: Frames) -> bool:
     some = frames[:: 1 + work // FITTED]
     examples = [example for _, example in with_edges(comparison.sampled for comparison in some)]
     fit = PairFit(examples, len(some[0].sampled.system.needs.type_map))
-    reordered = np.empty((len(some), 6))
-    reordered[:, [0, 1, 2, *match.interpretation.order]] = [comparison.label for comparison in some]
+    labels, _ = _tensors(some)
+    reordered = match.interpretation.reordered(labels)
     corrected = reordered * match.interpretation.sign / (match.scale if is_rescaled else 1)
     margin = _MARGIN_FOR_UNIT if is_rescaled else _MARGIN_FOR_SIGN
     return fit.misfit_with(reordered) > _MISFIT_RATIO * fit.misfit_with(corrected) + margin
