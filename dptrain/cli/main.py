@@ -31,7 +31,7 @@ def _version_lines() -> Iterator[str]:
     yield f"Device    {describe_device(choose_device())}; {torch.backends.cpu.get_cpu_capability()}"
     yield f"Cache     {use_lasting_cache()}"
 
-    from dptrain.compile.internals import describe_cpp_compiler
+    from dptrain.compile.internals.building import describe_cpp_compiler
 
     yield f"Compiler  {describe_cpp_compiler() or 'none found; install g++, or set CXX to one'}"
 

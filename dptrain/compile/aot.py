@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dptrain.compile import internals
 from dptrain.compile.cache import load_entry, program_path, save_entry
 from dptrain.compile.errors import failures_explained, require_compiler
 from dptrain.compile.example import example_graph
+from dptrain.compile.internals.ahead import LoadedProgram, compile_ahead
+from dptrain.compile.internals.symbolic import GraphPass
 from dptrain.compile.native.operators import load_library, start_building
 from dptrain.compile.native.rewrite import use_native_kernels
 from dptrain.compile.options import PACKAGE_OPTIONS, with_defaults
@@ -206,7 +207,7 @@ class Package:
         self.eager_calls += 1
         return ProgramResults.from_flat(differentiate_weighted(self.model, graph, atom_weights))
 
-    def _load(self, form: str, inputs: list[str], guard: str) -> internals.LoadedProgram:
+    def _load(self, form: str, inputs: list[str], guard: str) -> LoadedProgram:
         """Load the program `form`, whose `signature` was `inputs` when it was built."""
         graph = example_graph(self.model, cells=1)
         if form == TABULATED and self.table is not None:
@@ -214,7 +215,7 @@ class Package:
         if inputs != signature(self.model, graph):
             raise self.refusal("was built by a dptrain that lays out its models in another way")
         varying = [*varying_inputs(self.model, graph), PER_ATOM]
-        return internals.LoadedProgram(self._path, form, varying, guard, self.model.device)
+        return LoadedProgram(self._path, form, varying, guard, self.model.device)
 
 
 def build_package(path: Path, stored: StoredModel, table: TableSize | None) -> None:
@@ -260,9 +261,9 @@ def _compile(model: Potential, example: Graph, options: dict[str, Any]) -> dict[
     varying = [*varying_inputs(model, example), PER_ATOM]
     decompositions = dict(activations.DECOMPOSITIONS)
     if model.device.type == "cpu":
-        options = options | {"post_grad_custom_pre_pass": internals.GraphPass(use_native_kernels)}
+        options = options | {"post_grad_custom_pre_pass": GraphPass(use_native_kernels)}
     else:
         decompositions |= table.DECOMPOSITIONS
     with torch.no_grad():
-        files, guard = internals.compile_ahead(traced, inputs, varying, options, decompositions)
+        files, guard = compile_ahead(traced, inputs, varying, options, decompositions)
     return files | {_GUARD: guard.encode()}

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from dptrain.compile import internals
+from dptrain.compile.internals import building
 from dptrain.compile.options import cpu_name
 from dptrain.config.marks import Untraced
 from dptrain.errors import message_of
@@ -61,7 +61,7 @@ def program_path(model: Potential, options: dict[str, Any], *, ahead: bool, tabu
 def entry_path(facts: object) -> Path:
     """Return the path of code that is made from `facts`, for this CPU and this build of torch and Python."""
     machine = [cpu_name(), torch.__version__, torch.__config__.show(), sysconfig.get_config_var("SOABI")]
-    return internals.cache_folder() / "programs" / _digest(json.dumps([facts, machine], sort_keys=True))
+    return building.cache_folder() / "programs" / _digest(json.dumps([facts, machine], sort_keys=True))
 
 
 def variant_path(path: Path, guard: str) -> Path:

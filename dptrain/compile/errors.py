@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dptrain.compile import internals
+from dptrain.compile.internals import building
 from dptrain.errors import UserError
 
 # The compiler's failures reach us only as text.
@@ -20,9 +20,9 @@ class CompileError(Exception):
 
 def require_compiler() -> None:
     """Raise `CompileError` if there is no C++ compiler. Call it once the cache has been searched."""
-    if not internals.has_cpp_compiler():
+    if not building.has_cpp_compiler():
         raise CompileError(
-            f"no C++ compiler was found (install g++, or set CXX to one), and {internals.cache_folder()} "
+            f"no C++ compiler was found (install g++, or set CXX to one), and {building.cache_folder()} "
             "lacks the code for this model, CPU and thread count"
         )
 

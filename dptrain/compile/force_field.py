@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from dptrain.compile import internals
 from dptrain.compile.cache import (
     load_entry,
     program_path,
@@ -27,6 +26,8 @@ from dptrain.compile.check import check_against_eager, full_precision
 from dptrain.compile.errors import CompileError as CompileError
 from dptrain.compile.errors import failures_explained, require_compiler
 from dptrain.compile.example import example_graph
+from dptrain.compile.internals.program import Program
+from dptrain.compile.internals.symbolic import GraphPass, inductor_options
 from dptrain.compile.native.operators import start_building
 from dptrain.compile.native.rewrite import use_native_kernels
 from dptrain.compile.options import with_defaults
@@ -46,7 +47,7 @@ _EXAMPLE_REACH = 0.1
 
 def check_options(options: Mapping[str, Any]) -> None:
     """Raise `UserError` for an option that Inductor does not have, or for a value of the wrong type."""
-    known = internals.inductor_options()
+    known = inductor_options()
     for name, value in options.items():
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
@@ -64,7 +65,7 @@ def check_options(options: Mapping[str, Any]) -> None:
 class _BoundProgram:
     """One program with the model whose weights it reads, as `check_against_eager` takes it."""
 
-    program: internals.Program
+    program: Program
     model: Potential
 
     def __call__(self, graph: Graph) -> AtomTerms:
@@ -103,10 +104,10 @@ class CompiledForceField:
         self._options = with_defaults(options or {}, model.device)
         self._path = program_path(model, self._options, ahead=False, tabulated=tabulated)
         if model.device.type == "cpu":
-            self._options["post_grad_custom_pre_pass"] = internals.GraphPass(use_native_kernels)
-        self._programs: list[internals.Program] = []
+            self._options["post_grad_custom_pre_pass"] = GraphPass(use_native_kernels)
+        self._programs: list[Program] = []
         # Those among the further programs that have not yet been checked on a batch with neighbours.
-        self._unproven: set[internals.Program] = set()
+        self._unproven: set[Program] = set()
         twin = next((other for other in others if other._path == self._path), None)
         self.is_borrowed = twin is not None
         self.was_cached = True
@@ -134,7 +135,7 @@ class CompiledForceField:
         with torch.enable_grad():
             return AtomTerms(*program(inputs))
 
-    def _first_program(self) -> internals.Program:
+    def _first_program(self) -> Program:
         """Load or compile the program for all usual batches. Meanwhile, the native operators are built."""
         wait_for_operators = start_building() if self.model.device.type == "cpu" else None
         program = self._load(self._path)
@@ -149,7 +150,7 @@ class CompiledForceField:
             wait_for_operators()
         return program
 
-    def _add_program(self, graph: Graph) -> internals.Program:
+    def _add_program(self, graph: Graph) -> Program:
         """Load or compile a program for a batch that no other takes, and check it on that batch."""
         log.warning(
             f"A batch of {len(graph.atype)} atoms fails a guard of the compiled model, and needs another "
@@ -173,7 +174,7 @@ class CompiledForceField:
         )
         return program
 
-    def _stored_variant(self, graph: Graph) -> internals.Program | None:
+    def _stored_variant(self, graph: Graph) -> Program | None:
         """Return a further program from the cache that takes this batch, if there is one."""
         inputs = graph_inputs(self.model, graph)
         for path in variant_paths(self._path):
@@ -182,7 +183,7 @@ class CompiledForceField:
                 return program
         return None
 
-    def _check(self, program: internals.Program, graph: Graph) -> float:
+    def _check(self, program: Program, graph: Graph) -> float:
         """Compare a program with eager mode on the whole batch, since a part might not pass its guard."""
         with failures_explained("check"), full_precision():
             error = check_against_eager(_BoundProgram(program, self.model), graph)
@@ -193,10 +194,10 @@ class CompiledForceField:
             self._unproven.add(program)
         return error
 
-    def _load(self, path: Path) -> internals.Program | None:
-        return load_entry(path, lambda files: internals.Program.from_files(files, self._options))
+    def _load(self, path: Path) -> Program | None:
+        return load_entry(path, lambda files: Program.from_files(files, self._options))
 
-    def _compile(self, example: Graph) -> internals.Program:
+    def _compile(self, example: Graph) -> Program:
         require_compiler()
         traced = trace(self.model, example)
         inputs = graph_inputs(self.model, example)
@@ -205,4 +206,4 @@ class CompiledForceField:
         decompositions = activations.DECOMPOSITIONS | ({} if on_cpu else table.DECOMPOSITIONS)
         # torch's own caches know our operators by name only, and would outlive a change to their code.
         with torch.enable_grad(), torch.compiler.config.patch(cache_key_tag=source_hash()):  # type: ignore[attr-defined]
-            return internals.Program.compile(traced, inputs, varying, self._options, decompositions)
+            return Program.compile(traced, inputs, varying, self._options, decompositions)

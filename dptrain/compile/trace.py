@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from dptrain.compile.internals import trace_symbolically
+from dptrain.compile.internals.symbolic import trace_symbolically
 from dptrain.graph.graph import Graph
 from dptrain.model.forces import differentiate, differentiate_weighted
 from dptrain.model.potential import Potential

@@ -9,12 +9,15 @@ import pytest
 import torch
 from models import awkward_batches, model_section, random_model, random_structure
 
-from dptrain.compile import force_field, internals, trace
+from dptrain.compile import force_field, trace
 from dptrain.compile.cache import program_path
 from dptrain.compile.check import check_against_eager
 from dptrain.compile.errors import CompileError
 from dptrain.compile.example import example_graph
 from dptrain.compile.force_field import CompiledForceField, check_options
+from dptrain.compile.internals import program as compiling
+from dptrain.compile.internals.program import Program
+from dptrain.compile.internals.symbolic import inductor_options, trace_symbolically
 from dptrain.compile.options import DEFAULT_OPTIONS, with_defaults
 from dptrain.config.load import parse_model
 from dptrain.errors import UserError
@@ -201,8 +204,8 @@ def test_what_changes_a_program_changes_its_name():
 def test_a_program_refuses_sizes_that_it_was_not_made_for():
     inputs = [torch.ones(5), torch.ones(5)]
     varying = [(0,), (0,)]
-    traced = internals.trace_symbolically(lambda x, y: (x + y,), inputs, varying, {})
-    program = internals.Program.compile(traced, inputs, varying, {}, {})
+    traced = trace_symbolically(lambda x, y: (x + y,), inputs, varying, {})
+    program = Program.compile(traced, inputs, varying, {}, {})
     assert program.accepts([torch.ones(9), torch.ones(9)])
     assert not program.accepts([torch.ones(9), torch.ones(8)])
 
@@ -211,10 +214,10 @@ def test_a_program_without_the_cpp_wrapper_is_loaded_without_a_compiler(monkeypa
     inputs = [torch.ones(5)]
     varying = [(0,)]
     options = dict(DEFAULT_OPTIONS)
-    traced = internals.trace_symbolically(lambda x: (x.exp() + 1,), inputs, varying, {})
-    stored = internals.Program.compile(traced, inputs, varying, options, {}).to_files()
+    traced = trace_symbolically(lambda x: (x.exp() + 1,), inputs, varying, {})
+    stored = Program.compile(traced, inputs, varying, options, {}).to_files()
     monkeypatch.setattr(subprocess, "Popen", None)
-    (result,) = internals.Program.from_files(stored, options)([torch.arange(9.0)])
+    (result,) = Program.from_files(stored, options)([torch.arange(9.0)])
     torch.testing.assert_close(result, torch.arange(9.0).exp() + 1)
 
 
@@ -252,7 +255,7 @@ def test_the_trace_does_not_depend_on_the_examples_sizes():
 
 def test_a_trace_that_fixes_a_size_is_refused():
     with pytest.raises(RuntimeError, match="fixed a size"):
-        internals.trace_symbolically(lambda x: x / int(x.shape[0]), [torch.ones(5)], [(0,)], {})
+        trace_symbolically(lambda x: x / int(x.shape[0]), [torch.ones(5)], [(0,)], {})
 
 
 @pytest.mark.parametrize(
@@ -269,13 +272,13 @@ def test_wrong_options_are_refused(options, message):
 
 def test_options_reach_inductor_and_are_not_changed(monkeypatch):
     def fail(*_, **__):
-        seen.update(internals.inductor_options())
+        seen.update(inductor_options())
         raise RuntimeError("no compiling here")
 
     seen = {}
     options = {"max_fusion_size": 16}
     defaults = dict(DEFAULT_OPTIONS)
-    monkeypatch.setattr(internals, "standalone_compile", fail)
+    monkeypatch.setattr(compiling, "standalone_compile", fail)
     with pytest.raises(CompileError, match="no compiling here"):
         CompiledForceField(random_model("dpa1_concat"), options=options)
     assert all(seen[name] == value for name, value in (defaults | options).items())

@@ -11,9 +11,12 @@ import torch
 from inputs import enter, train, weights, whole_input, write_labelled
 from models import awkward_batches, model_section, random_model
 
-from dptrain.compile import cache, force_field, internals
+from dptrain.compile import cache, force_field
 from dptrain.compile.errors import CompileError
 from dptrain.compile.force_field import CompiledForceField
+from dptrain.compile.internals import building
+from dptrain.compile.internals import program as compiling
+from dptrain.compile.internals.program import Program
 from dptrain.graph.build import build_batch
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("guards")]
@@ -42,7 +45,7 @@ def variants(tmp_path, monkeypatch):
 @pytest.fixture
 def fail_guard(monkeypatch):
     """Return a function after which the program that was used last refuses every batch."""
-    accepts = internals.Program.accepts
+    accepts = Program.accepts
     used = []
     refusing = []
 
@@ -50,7 +53,7 @@ def fail_guard(monkeypatch):
         used.append(program)
         return program not in refusing and accepts(program, inputs)
 
-    monkeypatch.setattr(internals.Program, "accepts", guard)
+    monkeypatch.setattr(Program, "accepts", guard)
     return lambda: refusing.append(used[-1])
 
 
@@ -93,14 +96,14 @@ def test_the_new_program_is_logged_checked_and_loaded_by_the_next_job(
         assert output.count("fails a guard") == 1
         assert f"{verb} that program" in output and "its results match eager mode" in output
         torch.testing.assert_close(weights(), expected, rtol=1e-7, atol=1e-9)
-        monkeypatch.setattr(internals, "has_cpp_compiler", lambda: False)
+        monkeypatch.setattr(building, "has_cpp_compiler", lambda: False)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "reason"),
     [
-        (internals, "has_cpp_compiler", lambda: False, "no C++ compiler was found"),
-        (internals, "standalone_compile", None, "torch could not compile it"),
+        (building, "has_cpp_compiler", lambda: False, "no C++ compiler was found"),
+        (compiling, "standalone_compile", None, "torch could not compile it"),
         (CompiledForceField, "_compile", compile_wrongly, "disagrees with eager mode in the gradient of"),
     ],
 )

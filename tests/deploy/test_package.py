@@ -18,8 +18,9 @@ from paths import STORED
 
 import dptrain
 from dptrain.compile import aot as ahead
-from dptrain.compile import internals
 from dptrain.compile.aot import TableSize
+from dptrain.compile.internals import building
+from dptrain.compile.internals.ahead import LoadedProgram
 from dptrain.deploy.package import choose_table
 from dptrain.deploy.predictor import Predictor
 from dptrain.errors import UserError
@@ -207,7 +208,7 @@ def test_a_package_of_0_2_0_predicts_from_its_model_and_can_be_frozen_again():
 
 
 def test_compile_runs_the_cached_program_of_a_package_without_a_compiler(package, monkeypatch):
-    monkeypatch.setattr(internals, "has_cpp_compiler", lambda: False)
+    monkeypatch.setattr(building, "has_cpp_compiler", lambda: False)
     other_weights = random_model(SMALL)
     with torch.no_grad():
         for tensor in other_weights.state_dict().values():
@@ -241,14 +242,14 @@ def test_sizes_that_the_compiler_ruled_out_run_eagerly(package):
 
 
 def test_wrong_code_is_neither_written_nor_opened(package, monkeypatch):
-    run = internals.LoadedProgram.__call__
+    run = LoadedProgram.__call__
     before = package.read_bytes()
 
     def slightly_wrong(self, inputs):
         energy, force, *rest = run(self, inputs)
         return energy, force * (1 + 1e-6), *rest
 
-    monkeypatch.setattr(internals.LoadedProgram, "__call__", slightly_wrong)
+    monkeypatch.setattr(LoadedProgram, "__call__", slightly_wrong)
     assert "was not written: it disagrees" in dptrain_command("convert", "model.dp", package, status=1)
     assert package.read_bytes() == before and len(list(Path().iterdir())) == 2
     with pytest.raises(UserError, match="cannot be trusted here"):
@@ -279,7 +280,7 @@ def test_other_archives_with_the_suffix_go_to_deepmd_kit(monkeypatch):
 
 def test_freezing_without_a_compiler_says_so(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setattr(ahead.internals, "has_cpp_compiler", lambda: False)
+    monkeypatch.setattr(building, "has_cpp_compiler", lambda: False)
     assert "install g++" in dptrain_command("convert", frozen(random_model(SMALL)), "model.pt2", status=1)
     assert [path.name for path in Path().iterdir()] == ["model.dp"]
 

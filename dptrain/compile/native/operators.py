@@ -15,9 +15,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from dptrain.compile import internals
 from dptrain.compile.cache import entry_path, load_entry, save_entry
 from dptrain.compile.errors import require_compiler
+from dptrain.compile.internals import building
 from dptrain.compile.scratch import environment_variable, scratch_folder
 from dptrain.graph.graph import BLOCK
 
@@ -89,7 +89,7 @@ def start_building() -> Callable[[], bytes]:
     if (stored := load_entry(path, lambda files: load_library(files[_LIBRARY]))) is not None:
         return lambda: stored
     require_compiler()
-    wait = internals.build_library(code, _FLAGS, linked_to=_load_openblas())
+    wait = building.build_library(code, _FLAGS, linked_to=_load_openblas())
 
     @cache
     def finish() -> bytes:

@@ -1,0 +1,102 @@
+"""Compiling a trace together with its backward pass, into a program that can be stored whole."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch import Tensor, fx
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.standalone_compile import AOTCompiledArtifact, standalone_compile
+
+from dptrain.compile.internals.building import collecting_libraries, supplying_libraries
+from dptrain.compile.internals.symbolic import (
+    Decompositions,
+    Guarded,
+    Varying,
+    fake_inputs,
+    guard_source,
+    separate_sizes,
+    sums_without_guards,
+    varying_sizes,
+)
+
+# The file of a stored `Program` that holds all but its C++ libraries.
+_GRAPHS = "graphs.pickle"
+
+
+class Program(Guarded):
+    """A graph and its backward pass, compiled for all sizes that pass a guard.
+
+    It comes from the stages behind `torch.compile(dynamic=True)`, without Dynamo, which would only record the
+    flat graph a second time. Unlike the result of `torch.compile`, it can be stored whole.
+    """
+
+    def __init__(self, artifact: Any, varying: Varying, guard: str, libraries: Mapping[str, bytes]) -> None:
+        super().__init__(varying, guard)
+        self._artifact = artifact
+        self._libraries = libraries
+
+    @classmethod
+    def compile(
+        cls,
+        graph: fx.GraphModule,
+        inputs: Sequence[Tensor],
+        varying: Varying,
+        options: dict[str, Any],
+        decompositions: Decompositions,
+    ) -> "Program":
+        """Compile a trace. `decompositions` apply once the backward pass has been derived."""
+        for node in graph.graph.nodes:
+            node.meta.clear()  # with `cpp_wrapper`, the trace's own stand-ins would be used in place of ours
+        # As from Dynamo, the sizes are inputs too. The backward pass may be given only their products.
+        with graph.graph.inserting_before(next(iter(graph.graph.nodes))):
+            for index in range(sum(map(len, varying))):
+                graph.graph.placeholder(f"size{index}")
+        graph.recompile()
+        with separate_sizes(), sums_without_guards(), torch._inductor.config.patch(options):
+            mode, fakes = fake_inputs(inputs, varying)
+            sizes = varying_sizes(fakes, varying)
+            names = ", ".join(map(str, sizes))
+            with (
+                torch._guards.tracing(torch._guards.TracingContext(mode)),
+                _backward_settings(),
+                mock.patch.dict(select_decomp_table(), decompositions),
+                collecting_libraries(inputs[0].device) as libraries,
+            ):
+                artifact = standalone_compile(
+                    graph, [*sizes, *fakes], dynamic_shapes="from_tracing_context", options={}, aot=True
+                )
+        return cls(artifact, varying, guard_source(mode, names), libraries)
+
+    def to_files(self) -> dict[str, bytes]:
+        """Return Inductor's code for the graphs, and the C++ libraries that it built from that code."""
+        graphs = pickle.dumps((self._artifact.serialize(), self._varying, self.guard))
+        return {_GRAPHS: graphs, **self._libraries}
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes], options: dict[str, Any]) -> "Program":
+        """Load the result of `to_files`. That needs no C++ compiler."""
+        libraries = dict(files)
+        artifact, varying, guard = pickle.loads(libraries.pop(_GRAPHS))
+        with torch._inductor.config.patch(options), supplying_libraries(libraries):
+            return cls(AOTCompiledArtifact.deserialize(artifact), varying, guard, libraries)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._artifact(*varying_sizes(inputs, self._varying), *inputs)
+
+
+def _backward_settings() -> AbstractContextManager[None]:
+    """Set when the backward pass is compiled, and what the forward pass keeps for it."""
+    return torch._functorch.config.patch(
+        # torch 2.11 would compile the backward pass when it first runs, too late to be stored.
+        force_non_lazy_backward_lowering=True,
+        # Keep the results of matrix products only, and compute activations again from those.
+        ban_recompute_used_far_apart=False,
+        ban_recompute_long_fusible_chains=False,
+        ban_recompute_materialized_backward=False,
+    )
