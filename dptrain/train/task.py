@@ -19,6 +19,7 @@ from dptrain.graph.graph import Batch
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Structure, crop
 from dptrain.model.forces import Prediction
+from dptrain.model.gradients import GradientLayout
 from dptrain.model.potential import Potential
 from dptrain.model.retype import narrowed
 from dptrain.train.datasets import TaskData
@@ -90,6 +91,7 @@ class Task:
         config: Its input, with the model's capacities resolved.
         view: The model that computes. It is `model`, or a view of it that has only the types in the data.
         weights: The weights that are trained.
+        layout: The buckets in which their gradient comes.
         training, validation: The samplers of its data.
         share: The chance that a step belongs to this task.
         neighbor_stats: Those of the training frames that have been counted so far.
@@ -126,6 +128,7 @@ class Task:
             raise UserError(
                 "There is nothing to train: trainable is false for the descriptor and the fitting net."
             )
+        self.layout = GradientLayout(self.weights)
         self.loss = Loss(config.loss)
         self.training = data.training
         self.validation = data.validation
