@@ -15,6 +15,10 @@ Periodicity = tuple[bool, bool, bool]
 CHARGES = range(-100, 100)
 SPINS = range(100)
 
+# A pair this near to a cutoff, in Å, lies on it. Perfect lattices have such pairs, some models jump there,
+# and the rounding of a distance must not decide.
+BORDER = 1e-10
+
 # A cell is flat below this fraction of the volume of a right-angled cell with the same edges. The fraction
 # lies above the rounding of float32.
 _FLAT = 1e-6
