@@ -100,7 +100,8 @@ class Rows(NamedTuple):
     Attributes:
         vector: (rows, 3, width) from centre to neighbour in Å; beyond the cutoff in dead slots. With the
             components last, the compiler could not vectorise the geometry.
-        neighbor: (rows, width) index of the neighbour in the home cell.
+        neighbor: (rows, width) the atom at the end of each edge, and the centre in dead slots. It is a place
+            in the graph after `build_batch`, and an index into own atoms and ghosts after `pack` alone.
         live: (rows, width) false in dead slots.
         empty: (atoms, 1), or (atoms, types) with a capacity per type: how many slots DeePMD-kit would
             leave empty. Negative where an atom has more neighbours than that.
@@ -177,8 +178,7 @@ class Graph(NamedTuple):
             return {field: tensors[prefix + field] for field in _tensors_of(record)}
 
         neighbor_lists = {
-            name: Rows(**fields(f"{position}.", rows))
-            for position, (name, rows) in enumerate(self.neighbor_lists.items())
+            name: Rows(**fields(f"{name}.", rows)) for name, rows in self.neighbor_lists.items()
         }
         grid = None if self.grid is None else Grid(**fields("grid.", self.grid))
         return Graph(neighbor_lists, grid=grid, **fields("", self))
@@ -209,13 +209,10 @@ class Graph(NamedTuple):
         )
 
     def _records(self) -> "dict[str, Graph | Rows | Grid]":
-        """Return the records that hold tensors, under the prefixes of their paths.
-
-        Packages store these paths, in which a list goes by its position.
-        """
+        """Return the records that hold tensors, under the prefixes of their paths."""
         records: dict[str, Graph | Rows | Grid] = {"": self}
-        for position, rows in enumerate(self.neighbor_lists.values()):
-            records[f"{position}."] = rows
+        for name, rows in self.neighbor_lists.items():
+            records[f"{name}."] = rows
         if self.grid is not None:
             records["grid."] = self.grid
         return records

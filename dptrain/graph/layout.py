@@ -1,84 +1,180 @@
 """Laying edges out in rows of equal width, so that sums over neighbours become batched matrix products.
 
-Each edge has an integer *key*, such as its centre. Only edges with the same key share a row.
+The edges of a list are first divided into *runs*, such as the edges of one centre. Only edges of one run
+share a row. Every slot then finds its edge by a gather, which a compiler can fuse with what reads the slot.
+
+This code also runs under a trace, so it may not branch on the values or the sizes of tensors.
 """
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from dptrain.graph.graph import MIN_SIZE
-from dptrain.graph.structure import Ints
+from dptrain.graph.padding import round_up
 
 # What one more row costs a model, in slots: its moment has to be stored and added to its atom's.
 _ROW_COST = 8
+# The choice of a width takes longer runs to be this long, which bounds its time.
+_LONGEST_RUN = 256
 
 
-class RowLayout(NamedTuple):
-    """The place of each edge in rows of equal width.
+class Runs(NamedTuple):
+    """The edges of a list, in runs that follow the order of the rows.
 
     Attributes:
-        slot: (edges,) each edge's index in the flattened rows.
-        key: (rows,) the key that the edges of each row share.
+        pair: Indices of pairs, at least one. The edges of a run are adjacent in it.
+        begin: (runs,) where each run begins in `pair`.
+        count: (runs,) how many edges it has, perhaps none.
     """
 
-    slot: Ints
-    key: Ints
-    width: int
-
-    def fill(self, values: NDArray[np.generic], dead: float | tuple[float, ...]) -> Tensor:
-        """Put (edges, ...) values into (rows, width, ...), and `dead` into the other slots."""
-        source = np.full(len(self.key) * self.width, len(values))
-        source[self.slot] = np.arange(len(values))
-        padded = np.concatenate([values, np.array([dead], values.dtype)])
-        return torch.from_numpy(padded.take(source.reshape(-1, self.width), axis=0))
+    pair: Tensor
+    begin: Tensor
+    count: Tensor
 
 
-def rank_within(key: Ints) -> Ints:
-    """Number the items that share a key from 0, in the order in which they come."""
-    # NumPy sorts 16-bit keys by radix, several times faster than wider ones.
-    order = np.argsort(key.astype(np.min_scalar_type(key.max(initial=0))), kind="stable")
-    counts = np.bincount(key)
-    rank = np.empty_like(key)
-    rank[order] = np.arange(len(key)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return rank
+class Slots(NamedTuple):
+    """Rows of equal width.
+
+    Attributes:
+        pair: (rows, width) the pair in each live slot, and any pair in a dead one.
+        live: (rows, width) whether the slot holds an edge.
+        run: (rows,) the run of each row. Rows of padding come last, and belong to the last run.
+    """
+
+    pair: Tensor
+    live: Tensor
+    run: Tensor
 
 
-def one_row_each(key: Ints, n_keys: int) -> RowLayout:
-    """Give every key one row, as wide as the fullest needs."""
-    rank = rank_within(key)
-    width = max(MIN_SIZE, int(rank.max(initial=0)) + 1)
-    return RowLayout(slot=key * width + rank, key=np.arange(n_keys), width=width)
+def take(table: Tensor, index: Tensor) -> Tensor:
+    """Return `table[index]`, with a backward pass that is fast and deterministic on a CPU."""
+    if index.dim() == 1:
+        return table.index_select(0, index)
+    return table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
 
 
-def rows_as_needed(key: Ints, n_keys: int, width: int) -> RowLayout:
-    """Give every key as many rows as it needs, perhaps none."""
-    n_rows = _rows_for(np.bincount(key, minlength=n_keys), width)
-    n_rows[-1] += max(0, MIN_SIZE - n_rows.sum())
-    first_row = np.cumsum(n_rows) - n_rows
-    slot = first_row[key] * width + rank_within(key)
-    return RowLayout(slot=slot, key=np.repeat(np.arange(n_keys), n_rows), width=width)
+def indices_of(mask: Tensor) -> Tensor:
+    """Return the places at which a flat mask is true."""
+    return mask.nonzero().flatten()
 
 
-def cheapest_width(key: Ints) -> int:
-    """Return the width for `rows_as_needed` that costs a model least."""
-    keys_by_count = np.bincount(np.bincount(key))  # how many keys have 0, 1, 2, ... edges
-    widths = np.arange(MIN_SIZE, max(MIN_SIZE + 1, len(keys_by_count)))
-    rows_by_width = _rows_for(np.arange(len(keys_by_count)), widths[:, None]) @ keys_by_count
-    return int(widths[np.argmin(rows_by_width * (widths + _ROW_COST))])
+def count_by(key: Tensor, weight: Tensor, n_keys: int) -> Tensor:
+    """Add up integer or boolean weights by key. Unlike `bincount`, this has a size that a trace knows."""
+    return key.new_zeros(n_keys).index_add_(0, key, weight.long())
 
 
-def tiles(key: Ints) -> tuple[Ints, Ints]:
-    """Return the first and the second row of every ordered pair of rows that share one of the sorted keys."""
-    begin = np.searchsorted(key, key)
-    end = np.searchsorted(key, key, side="right")
-    first = np.repeat(np.arange(len(key)), end - begin)
-    return first, begin[first] + rank_within(first)
+def read_size(count: Tensor, *, padded: bool = False) -> int:
+    """Return the size of an axis that has room for `count` items. In a trace, it is a new symbol."""
+    size: int = count.clamp(min=MIN_SIZE).item()  # type: ignore[assignment]
+    if isinstance(size, torch.SymInt):
+        # The first line tells the compiler, which reads only the graph, and the second tells this trace.
+        torch.ops.aten._assert_scalar.default(size >= MIN_SIZE, "an axis of the graph is too short")
+        torch._check(size >= MIN_SIZE)
+    return round_up(size) if padded else size
 
 
-def _rows_for(n_edges: Ints, width: int | Ints) -> Ints:
-    """Divide, rounding up."""
-    return -(-n_edges // width)
+def runs_by_center(member: Tensor, count: Tensor, order: Tensor) -> Runs:
+    """Return one run for each atom of the graph.
+
+    Args:
+        member: (pairs,) which of the pairs, sorted by centre, are edges of the list.
+        count: (atoms,) how many of those each centre has.
+        order: (atoms,) the centre at each place of the graph.
+    """
+    pair = torch.cat([indices_of(member), count.new_zeros(1)])
+    return Runs(pair, take(count.cumsum(0) - count, order), take(count, order))
+
+
+def runs_by_type(
+    member: Tensor, center: Tensor, neighbor_type: Tensor, position: Tensor, n_types: int
+) -> tuple[Runs, Tensor, Tensor]:
+    """Return a run for each neighbour type and centre that occur together, and that type and that centre.
+
+    The runs are sorted by neighbour type and then by the centre's place in the graph.
+
+    Args:
+        member, center, neighbor_type: (pairs,) for pairs that are sorted by centre.
+        position: (atoms,) the place of each centre in the graph.
+    """
+    # Pairs outside the list sort last. torch sorts integers by radix, in one pass for each byte.
+    narrow = torch.uint8 if n_types <= torch.iinfo(torch.uint8).max else torch.int32
+    sorted_type, pair = torch.where(member, neighbor_type.to(narrow), n_types).sort(stable=True)
+    sorted_center = take(center, pair)
+    changes = (sorted_type[1:] != sorted_type[:-1]) | (sorted_center[1:] != sorted_center[:-1])
+    outer_bound = changes.new_ones(1)
+    bounds = indices_of(torch.cat([outer_bound, changes, outer_bound]))
+    begin = bounds[:-1]
+
+    run_type = take(sorted_type, begin).long()
+    is_listed = run_type < n_types
+    count = (bounds[1:] - begin) * is_listed
+    # The runs of pairs outside the list are empty, and go by the last type and the last atom.
+    n_atoms = position.shape[0]
+    run_center = torch.where(is_listed, take(position, take(sorted_center, begin)), n_atoms - 1)
+    run_type = run_type.clamp(max=n_types - 1)
+    by_row = (run_type * n_atoms + run_center).argsort(stable=True)
+    runs = Runs(pair, take(begin, by_row), take(count, by_row))
+    return runs, take(run_type, by_row), take(run_center, by_row)
+
+
+def cheapest_width(count: Tensor, *, padded: bool) -> int:
+    """Return the width for `rows_as_needed` that costs a model least, for runs of these lengths."""
+    count = count.clamp(max=_LONGEST_RUN)
+    n_lengths = read_size(count.max() + 1)
+    runs_by_length = count_by(count, torch.ones_like(count), n_lengths)
+    lengths = torch.arange(n_lengths, dtype=torch.float64, device=count.device)
+    widths = lengths + MIN_SIZE
+    if padded:
+        widths = lengths.new_tensor([4, 16, 32])
+    n_rows = ((lengths / widths[:, None]).ceil() * runs_by_length).sum(1)
+    cheapest = (n_rows * (widths + _ROW_COST)).argmin(0, keepdim=True)
+    return read_size(take(widths, cheapest).long().squeeze(0))
+
+
+def rows_for(count: Tensor, width: int) -> Tensor:
+    """Return how many rows each run needs."""
+    return (count.double() / width).ceil().long()
+
+
+def one_row_each(runs: Runs, width: int) -> Slots:
+    """Give every run one row, of a width that the longest fits in."""
+    run = torch.arange(runs.count.shape[0], device=runs.count.device)
+    return _slots(runs.pair, runs.begin, runs.count, run, width)
+
+
+def rows_as_needed(runs: Runs, rows_per_run: Tensor, n_rows: int, width: int) -> Slots:
+    """Give every run as many rows as it needs, perhaps none, and pad the rows to `n_rows`."""
+    run, rank = spread(rows_per_run, n_rows)
+    done = rank * width
+    return _slots(runs.pair, take(runs.begin, run) + done, take(runs.count, run) - done, run, width)
+
+
+def tiles(slots: Slots, rows_per_run: Tensor, n_tiles: int) -> tuple[Tensor, Tensor]:
+    """Return the first and the second row of every ordered pair of rows in one run, padded to `n_tiles`.
+
+    The last row must be dead, since it is the first row of the tiles of padding.
+    """
+    first, rank = spread(take(rows_per_run, slots.run) * slots.live[:, 0], n_tiles)
+    first_row_of_run = rows_per_run.cumsum(0) - rows_per_run
+    second = take(first_row_of_run, take(slots.run, first)) + rank
+    return first, torch.where(take(slots.live[:, 0], first), second, first)
+
+
+def spread(counts: Tensor, n_items: int) -> tuple[Tensor, Tensor]:
+    """Deal out items in order, `counts[k]` to owner k, and return each item's owner and its rank there.
+
+    Items that are left over go to the last owner.
+    """
+    begin = counts.cumsum(0) - counts
+    item = torch.arange(n_items, device=counts.device)
+    owner = torch.searchsorted(begin, item, right=True) - 1
+    return owner, item - take(begin, owner)
+
+
+def _slots(pair: Tensor, begin: Tensor, count: Tensor, run: Tensor, width: int) -> Slots:
+    """Fill each row with up to `count` of the entries of `pair` from `begin` on."""
+    column = torch.arange(width, device=pair.device)
+    live = column < count[:, None]
+    return Slots(take(pair, (begin[:, None] + column) * live), live, run)

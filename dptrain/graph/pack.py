@@ -1,0 +1,307 @@
+"""Packing pairs of atoms into a `Graph`: sorting the atoms, and choosing and laying out each list's edges.
+
+Training runs this code eagerly, and a package holds a trace of it. So it is written in torch operations,
+and it branches on the `GraphSpec` alone, never on the values or the sizes of tensors.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dptrain.graph import layout
+from dptrain.graph.graph import MIN_SIZE, Graph, GraphSpec, ListSpec, Rows, TypePairs
+from dptrain.graph.layout import Slots, count_by, indices_of, read_size, take
+
+# The width of a list that forms angles. In water, rows as wide as the fullest atom would pad the angles by
+# about 100%, and these by about 12%.
+_TILE_WIDTH = 4
+# Where a list is cut, lengths are compared in steps of this, in Å.
+_LENGTH_STEP = 2.0**-30
+
+
+class Pairs(NamedTuple):
+    """Candidates for edges, sorted by centre. There is at least one, and some may be beyond the cutoff.
+
+    Attributes:
+        center: (pairs,) the index of an own atom.
+        neighbor: (pairs,) an index into all atoms, in which the own atoms come before the ghosts.
+        vector: (pairs, 3) from centre to neighbour, in Å and float64.
+        distance: (pairs,) its length.
+    """
+
+    center: Tensor
+    neighbor: Tensor
+    vector: Tensor
+    distance: Tensor
+
+
+class Packed(NamedTuple):
+    """A graph, and the way between its atoms and the own atoms as they were given.
+
+    Attributes:
+        order: (atoms,) the own atom at each place of the graph. Higher numbers stand for atoms of padding.
+        position: (own atoms,) the place of each in the graph.
+    """
+
+    graph: Graph
+    order: Tensor
+    position: Tensor
+
+
+class _Atoms(NamedTuple):
+    """The atoms of the graph: `order` and `position` as in `Packed`, but with padding, and sorted types."""
+
+    order: Tensor
+    position: Tensor
+    atype: Tensor
+
+
+def listed_pairs(coord: Tensor, neighbors: Tensor, rcut: float) -> Pairs:
+    """Return the pairs within `rcut` from an MD engine's list, after two pairs beyond it.
+
+    Those two keep every size at `MIN_SIZE` or more, even if there are no atoms.
+
+    Args:
+        coord: (all atoms, 3) positions in Å and float64, with the ghosts at their images.
+        neighbors: (own atoms, width) indices into `coord`, padded with −1. They may reach into a skin.
+    """
+    own = torch.arange(neighbors.shape[0], device=coord.device)
+    other = neighbors.clamp(min=0)
+    x, y, z = (take(axis, other) - take(axis, own)[:, None] for axis in coord.unbind(1))
+    # The margin leaves a pair at exactly the cutoff to `pack`, which compares distances, not squares.
+    is_near = (neighbors >= 0) & (x * x + y * y + z * z <= rcut**2 * (1 + 1e-12))
+    center, column = is_near.nonzero().unbind(1)
+    neighbor = take(neighbors.flatten(), center * neighbors.shape[1] + column)
+
+    far = (rcut + 1) * (torch.arange(3, device=coord.device) == 0).to(coord.dtype)
+    vector = torch.cat([far.expand(MIN_SIZE, 3), take(coord, neighbor) - take(coord, center)])
+    first_atom = center.new_zeros(MIN_SIZE)
+    return Pairs(
+        center=torch.cat([first_atom, center]),
+        neighbor=torch.cat([first_atom, neighbor]),
+        vector=vector,
+        distance=(vector * vector).sum(1).sqrt(),
+    )
+
+
+def pack(
+    pairs: Pairs,
+    atype: Tensor,
+    n_own: int,
+    spec: GraphSpec,
+    *,
+    first_type: Tensor | None = None,
+    extras: Mapping[str, Tensor] | None = None,
+    n_padding: int = MIN_SIZE,
+    padded: bool = False,
+) -> Packed:
+    """Return the graph of the own atoms, of which there may be none.
+
+    Its `Rows.neighbor` counts atoms as `pairs` does. A dead slot names its own centre, by `Packed.order`.
+
+    Args:
+        atype: (all atoms,) the types of the own atoms and then of the ghosts.
+        first_type: (own atoms,) the type of the first atom of each one's frame; by default, `atype[0]`.
+        extras: (own atoms, width) for each of `spec.extras`.
+        n_padding: How many atoms without neighbours to add. They come last, and have the last type.
+        padded: Whether to round the sizes of the lists up, to few distinct values. This cannot be traced.
+    """
+    last_type = atype.new_full((n_padding,), spec.n_types - 1)
+    all_types = torch.cat([atype, last_type])
+    index = torch.arange(n_own + n_padding, device=atype.device)
+    own_types = torch.where(index < n_own, take(all_types, index), spec.n_types - 1)
+    sorted_types, order = own_types.sort(stable=True)
+    atoms = _Atoms(order, order.argsort(stable=True), sorted_types)
+
+    def in_graph_order(values: Tensor) -> Tensor:
+        return take(torch.cat([values, values.new_zeros(n_padding, *values.shape[1:])]), order)
+
+    graph = Graph(
+        neighbor_lists=_pack_lists(pairs, take(all_types, pairs.neighbor), own_types, atoms, spec, padded),
+        atype=sorted_types,
+        first_type=take(all_types, index * 0) if first_type is None else in_graph_order(first_type),
+        group_sizes=count_by(sorted_types, torch.ones_like(sorted_types), spec.n_types),
+        grid=None,
+        **{name: in_graph_order(values) for name, values in (extras or {}).items()},
+    )
+    return Packed(graph, order, take(atoms.position, torch.arange(n_own, device=atype.device)))
+
+
+def _pack_lists(
+    pairs: Pairs, neighbor_type: Tensor, own_types: Tensor, atoms: _Atoms, spec: GraphSpec, padded: bool
+) -> dict[str, Rows]:
+    """Choose the edges of each list, and lay them out."""
+    n_atoms = own_types.shape[0]
+    # Ranks come before exclusions: an excluded edge has used up its place in a list that is cut.
+    rank = _rank_by_distance(pairs, neighbor_type, n_atoms, spec) if spec.truncate else None
+    is_kept = _is_allowed(spec.removed_pairs, pairs, neighbor_type, own_types, spec.n_types)
+    is_heard = _is_allowed(spec.silent_pairs, pairs, neighbor_type, own_types, spec.n_types)
+
+    neighbor_lists: dict[str, Rows] = {}
+    members = []
+    for name, list_spec in spec.neighbor_lists.items():
+        within = torch.lt if list_spec.open_cutoff else torch.le
+        member = within(pairs.distance, list_spec.rcut)
+        if rank is not None:
+            member = member & (rank < list_spec.capacity)
+        if is_kept is not None:
+            member = member & is_kept
+        empty = take(_count_empty(member, pairs, neighbor_type, n_atoms, list_spec), atoms.order)
+        if is_heard is not None:
+            member = member & is_heard
+        members.append(member)
+
+        if list_spec.by_type:
+            slots, indices = _rows_by_type(member, pairs, neighbor_type, atoms, spec.n_types, padded)
+        elif list_spec.angles:
+            slots, indices = _rows_of_arms(member, pairs, atoms, padded)
+            main_width = next(iter(neighbor_lists.values())).live.shape[1]
+            indices["link"] = _link(slots, members[0], pairs, atoms, main_width)
+        else:
+            runs = _runs_by_center(member, pairs, atoms)
+            slots = layout.one_row_each(runs, read_size(runs.count.max(), padded=padded))
+            indices = {}
+        center = take(atoms.order, indices["center"]) if indices else atoms.order
+        neighbor_lists[name] = Rows(
+            vector=_vectors(slots, pairs, list_spec.rcut, spec.dtype),
+            neighbor=torch.where(slots.live, take(pairs.neighbor, slots.pair), center[:, None]),
+            live=slots.live,
+            empty=empty,
+            **indices,
+        )
+    return neighbor_lists
+
+
+def _is_allowed(
+    excluded: TypePairs, pairs: Pairs, neighbor_type: Tensor, own_types: Tensor, n_types: int
+) -> Tensor | None:
+    """Return (pairs,), false where the two types are `excluded` in either order, or None if none are."""
+    if not excluded:
+        return None
+    both_orders = {*excluded, *((second, first) for first, second in excluded)}
+    entries = own_types.new_tensor(sorted(first * n_types + second for first, second in both_orders))
+    allowed = count_by(entries, torch.ones_like(entries), n_types**2) == 0
+    return take(allowed, take(own_types, pairs.center) * n_types + neighbor_type)
+
+
+def _count_empty(
+    occupied: Tensor, pairs: Pairs, neighbor_type: Tensor, n_atoms: int, list_spec: ListSpec
+) -> Tensor:
+    """Return `Rows.empty`, in the atoms' given order, if the `occupied` pairs take a slot each."""
+    if isinstance(list_spec.sel, int):
+        return list_spec.sel - count_by(pairs.center, occupied, n_atoms)[:, None]
+    n_types = len(list_spec.sel)
+    used = count_by(pairs.center * n_types + neighbor_type, occupied, n_atoms * n_types)
+    return used.new_tensor(list_spec.sel) - used.view(n_atoms, n_types)
+
+
+def _rank_by_distance(pairs: Pairs, neighbor_type: Tensor, n_atoms: int, spec: GraphSpec) -> Tensor:
+    """Number the edges of each centre from the nearest, so that a list holds those below its capacity.
+
+    Only the edges of atoms that overfill some list are sorted. All others get the rank 0.
+    """
+    main_list = spec.main_list
+    empty = [
+        _count_empty(pairs.distance <= list_spec.rcut, pairs, neighbor_type, n_atoms, list_spec)
+        for list_spec in spec.neighbor_lists.values()
+    ]
+    overfills = torch.cat(empty, 1).amin(1) < 0
+    crowded = indices_of(take(overfills, pairs.center) & (pairs.distance <= main_list.rcut))
+    crowded = _nearest_first(crowded, pairs, main_list.rcut)
+    center = take(pairs.center, crowded)
+    rank = _rank_among_equals(center)
+    if isinstance(main_list.sel, tuple):
+        crowded_type = take(neighbor_type, crowded)
+        key, by_type = (center * spec.n_types + crowded_type).sort(stable=True)
+        has_room = _rank_among_equals(key) < take(key.new_tensor(main_list.sel), take(crowded_type, by_type))
+        crowded = take(crowded, by_type)
+        rank = torch.where(has_room, take(rank, by_type), main_list.capacity)
+    return count_by(crowded, rank, pairs.center.shape[0])
+
+
+def _nearest_first(chosen: Tensor, pairs: Pairs, rcut: float) -> Tensor:
+    """Sort indices of pairs by centre and distance, and ties by the z, y and x of the vector.
+
+    So neither rounding nor the order of the search settles a tie.
+    """
+    n_steps = math.ceil(rcut / _LENGTH_STEP) + 1
+    key = take(pairs.center, chosen) * n_steps + _in_steps(take(pairs.distance, chosen))
+    key, by_key = key.sort(stable=True)
+    chosen = take(chosen, by_key)
+
+    # Ties are rare outside perfect lattices, so only they go through the four further sorts.
+    no_key = key.new_full((1,), -1)
+    beside = torch.cat([no_key, key, no_key])
+    tied = indices_of((key == beside[:-2]) | (key == beside[2:]))
+    settled = tied
+    for axis in pairs.vector.unbind(1):
+        settled = take(settled, _in_steps(take(axis, take(chosen, settled))).argsort(stable=True))
+    settled = take(settled, take(key, settled).argsort(stable=True))
+    return chosen.index_add(0, tied, take(chosen, settled) - take(chosen, tied))
+
+
+def _in_steps(length: Tensor) -> Tensor:
+    return (length / _LENGTH_STEP).round().long()
+
+
+def _rank_among_equals(key: Tensor) -> Tensor:
+    """Number the entries that share one of the sorted keys from 0."""
+    return torch.arange(key.shape[0], device=key.device) - torch.searchsorted(key, key)
+
+
+def _runs_by_center(member: Tensor, pairs: Pairs, atoms: _Atoms) -> layout.Runs:
+    return layout.runs_by_center(member, count_by(pairs.center, member, atoms.order.shape[0]), atoms.order)
+
+
+def _rows_by_type(
+    member: Tensor, pairs: Pairs, neighbor_type: Tensor, atoms: _Atoms, n_types: int, padded: bool
+) -> tuple[Slots, dict[str, Tensor]]:
+    """Lay out a list by type, and return its slots and the fields of `Rows` that only this layout has."""
+    runs, run_type, run_center = layout.runs_by_type(
+        member, pairs.center, neighbor_type, atoms.position, n_types
+    )
+    width = layout.cheapest_width(runs.count, padded=padded)
+    rows_per_run = layout.rows_for(runs.count, width)
+    slots = layout.rows_as_needed(runs, rows_per_run, read_size(rows_per_run.sum(), padded=padded), width)
+    row_type = take(run_type, slots.run)
+    center = take(run_center, slots.run)
+    group = row_type * n_types + take(atoms.atype, center)
+    group_sizes = count_by(group, torch.ones_like(group), n_types**2)
+    return slots, {"center": center, "neighbor_type": row_type, "group_sizes": group_sizes}
+
+
+def _rows_of_arms(
+    member: Tensor, pairs: Pairs, atoms: _Atoms, padded: bool
+) -> tuple[Slots, dict[str, Tensor]]:
+    """Lay out a list that forms angles, and return its slots and the centres and tiles of its `Rows`."""
+    runs = _runs_by_center(member, pairs, atoms)
+    rows_per_run = layout.rows_for(runs.count, _TILE_WIDTH)
+    n_tiles = read_size((rows_per_run * rows_per_run).sum(), padded=padded)
+    # With padding, the rows are bounded by Cauchy and Schwarz: a derived size adds no shapes.
+    most_rows = math.isqrt(n_tiles * atoms.order.shape[0]) if padded else read_size(rows_per_run.sum())
+    n_rows = most_rows + 1  # a dead row, for the tiles of padding
+    slots = layout.rows_as_needed(runs, rows_per_run, n_rows, _TILE_WIDTH)
+    first, second = layout.tiles(slots, rows_per_run, n_tiles)
+    return slots, {"center": slots.run, "first": first, "second": second}
+
+
+def _link(arms: Slots, in_main_list: Tensor, pairs: Pairs, atoms: _Atoms, main_width: int) -> Tensor:
+    """Return the place of each arm in the flattened main list, which has one row for each atom."""
+    count = count_by(pairs.center, in_main_list, atoms.order.shape[0])
+    edges_before_row = take(count.cumsum(0) - count, take(atoms.order, arms.run))
+    column = take(in_main_list.cumsum(0), arms.pair) - 1 - edges_before_row[:, None]
+    return (arms.run * main_width)[:, None] + column * arms.live
+
+
+def _vectors(slots: Slots, pairs: Pairs, rcut: float, dtype: torch.dtype) -> Tensor:
+    """Return `Rows.vector`."""
+    # A zero vector in a dead slot would give NaN gradients, however the result is masked.
+    beyond_cutoff = (rcut + 1, 0.0, 0.0)
+    components = [
+        torch.where(slots.live, take(axis, slots.pair).to(dtype), dead)
+        for axis, dead in zip(pairs.vector.unbind(1), beyond_cutoff, strict=True)
+    ]
+    return torch.stack(components, 1)
