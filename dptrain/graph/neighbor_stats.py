@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from dptrain.graph.edges import Edges, find_edges
-from dptrain.graph.structure import Structure
+from dptrain.graph.structure import BORDER, Structure
 
 
 class CountedList(Protocol):
@@ -51,7 +51,7 @@ class NeighborStats:
         for name, counted in lists.items():
             n_columns = n_types if counted.per_type else 1
             key = edges.center * n_columns + structure.atype[edges.neighbor] % n_columns
-            within = edges.distance <= counted.rcut
+            within = edges.distance <= counted.rcut + BORDER
             counts = np.bincount(key[within], minlength=len(structure.atype) * n_columns)
             largest[name] = counts.reshape(-1, n_columns).max(axis=0).tolist()
         shortest = float(edges.distance.min()) if len(edges.distance) else None

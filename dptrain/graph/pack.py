@@ -14,6 +14,7 @@ from torch import Tensor
 from dptrain.graph import layout
 from dptrain.graph.graph import MIN_SIZE, Graph, GraphSpec, ListSpec, Rows, TypePairs
 from dptrain.graph.layout import Slots, count_by, indices_of, read_size, take
+from dptrain.graph.structure import BORDER
 
 # The width of a list that forms angles. In water, rows as wide as the fullest atom would pad the angles by
 # about 100%, and these by about 12%.
@@ -71,8 +72,7 @@ def listed_pairs(coord: Tensor, neighbors: Tensor, rcut: float) -> Pairs:
     own = torch.arange(neighbors.shape[0], device=coord.device)
     other = neighbors.clamp(min=0)
     x, y, z = (take(axis, other) - take(axis, own)[:, None] for axis in coord.unbind(1))
-    # The margin leaves a pair at exactly the cutoff to `pack`, which compares distances, not squares.
-    is_near = (neighbors >= 0) & (x * x + y * y + z * z <= rcut**2 * (1 + 1e-12))
+    is_near = (neighbors >= 0) & (x * x + y * y + z * z <= (rcut + BORDER) ** 2)
     center, column = is_near.nonzero().unbind(1)
     neighbor = take(neighbors.flatten(), center * neighbors.shape[1] + column)
 
@@ -143,8 +143,7 @@ def _pack_lists(
     neighbor_lists: dict[str, Rows] = {}
     members = []
     for name, list_spec in spec.neighbor_lists.items():
-        within = torch.lt if list_spec.open_cutoff else torch.le
-        member = within(pairs.distance, list_spec.rcut)
+        member = _is_within(pairs, list_spec)
         if rank is not None:
             member = member & (rank < list_spec.capacity)
         if is_kept is not None:
@@ -173,6 +172,12 @@ def _pack_lists(
             **indices,
         )
     return neighbor_lists
+
+
+def _is_within(pairs: Pairs, list_spec: ListSpec) -> Tensor:
+    """Return (pairs,), true within the list's cutoff. Rounding does not decide on a pair that lies on it."""
+    margin = -BORDER if list_spec.open_cutoff else BORDER
+    return pairs.distance <= list_spec.rcut + margin
 
 
 def _is_allowed(
@@ -205,11 +210,11 @@ def _rank_by_distance(pairs: Pairs, neighbor_type: Tensor, n_atoms: int, spec: G
     """
     main_list = spec.main_list
     empty = [
-        _count_empty(pairs.distance <= list_spec.rcut, pairs, neighbor_type, n_atoms, list_spec)
+        _count_empty(_is_within(pairs, list_spec), pairs, neighbor_type, n_atoms, list_spec)
         for list_spec in spec.neighbor_lists.values()
     ]
     overfills = torch.cat(empty, 1).amin(1) < 0
-    crowded = indices_of(take(overfills, pairs.center) & (pairs.distance <= main_list.rcut))
+    crowded = indices_of(take(overfills, pairs.center) & _is_within(pairs, main_list))
     crowded = _nearest_first(crowded, pairs, main_list.rcut)
     center = take(pairs.center, crowded)
     rank = _rank_among_equals(center)
@@ -227,7 +232,7 @@ def _nearest_first(chosen: Tensor, pairs: Pairs, rcut: float) -> Tensor:
 
     So neither rounding nor the order of the search settles a tie.
     """
-    n_steps = math.ceil(rcut / _LENGTH_STEP) + 1
+    n_steps = math.ceil((rcut + BORDER) / _LENGTH_STEP) + 1
     key = take(pairs.center, chosen) * n_steps + _in_steps(take(pairs.distance, chosen))
     key, by_key = key.sort(stable=True)
     chosen = take(chosen, by_key)

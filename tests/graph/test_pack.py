@@ -167,6 +167,16 @@ def test_one_trace_packs_inputs_of_all_sizes(lists, cut):
         assert_packs(example.with_tensors(tensors), order, position, coord, atype, len(neighbors), spec)
 
 
+def test_rounding_does_not_decide_on_pairs_at_a_cutoff():
+    coord, atype, neighbors = INPUTS["lattice"]
+    for lists in ("two_layouts", "angles"):
+        spec = make_spec(lists)
+        exact = packed_from(coord, atype, neighbors, spec).graph.flatten()
+        for scale in (1 - 1e-14, 1 + 1e-14):
+            scaled = packed_from(coord * scale, atype, neighbors, spec).graph.flatten()
+            torch.testing.assert_close(scaled, exact)
+
+
 def test_types_that_do_not_fit_in_a_byte_keep_their_rows():
     coord, atype, neighbors = INPUTS["liquid"]
     spec = make_spec("two_layouts")
