@@ -5,10 +5,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
+import torch
 
 from dptrain.compile.options import use_lasting_cache
 
 use_lasting_cache()
+
+# tests/test_mock_gpu.py runs some of these on the mock GPU.
+collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
 
 
 @pytest.fixture
