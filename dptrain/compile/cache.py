@@ -35,21 +35,20 @@ _SOURCES = ("compile", "model", "graph", "config")
 _DESCRIBED_KEYS = ("folded", "foreign")
 
 
-def program_path(model: Potential, options: dict[str, Any], *, ahead: bool, tabulated: bool) -> Path:
+def program_path(model: Potential, options: dict[str, Any], **form: object) -> Path:
     """Return the path of a model's program. It changes with everything that the program depends on.
 
     The values of the weights are not among that, since they are the program's inputs.
 
     Args:
-        ahead: Whether it is a package's program, and not one for training.
-        tabulated: Whether a table replaces its embedding nets.
+        form: Plain data that tell the programs of one model apart, such as whether a table is used.
     """
     device = model.device
     tensors = [*model.parameters(), *model.buffers()]
     facts = {
         "model": model.config.dump_without(Untraced),
         "tensors": [(tensor.shape, tensor.requires_grad) for tensor in tensors],
-        "form": {"ahead": ahead, "tabulated": tabulated},
+        "form": form,
         "options": options,
         "device": [str(device), torch.cuda.get_device_name(device) if device.type == "cuda" else None],
         "threads": torch.get_num_threads(),

@@ -1,4 +1,4 @@
-"""Inductor's options, and the folder of the compile cache.
+"""Inductor's options and decompositions for each device, and the folder of the compile cache.
 
 This module does not import Dynamo, because the folder has to be chosen before that is imported.
 """
@@ -7,13 +7,14 @@ import hashlib
 import logging
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dptrain.files import cache_root
+from dptrain.model import activations, grouped, table
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,6 @@ DEFAULT_OPTIONS: Mapping[str, Any] = {
     "max_autotune": False,
     "epilogue_fusion": False,
     "triton.cudagraphs": False,
-    "max_fusion_size": 8,
     # Inductor keeps these in a folder of /tmp that any user can make first, and trusts half-written ones.
     "cpp_cache_precompile_headers": False,
     "aot_inductor.precompile_headers": False,
@@ -38,11 +38,19 @@ CPU_OPTIONS: Mapping[str, Any] = {
     "aot_inductor.compile_wrapper_opt_level": "O0",
     # Its patterns take seconds to set up, and the one that applies moves biases out of fused kernels.
     "pattern_matcher": False,
-    # The limit of 8 is for Triton's sake.
-    "max_fusion_size": 64,
     "cpp.enable_floating_point_contract_flag": "fast",
     # All indices come from `graph/`, which has checked them.
     "assert_indirect_indexing": False,
+}
+
+CUDA_OPTIONS: Mapping[str, Any] = {
+    # Triton is reported to fail on the large reductions that Inductor would fuse otherwise.
+    "max_fusion_size": 8,
+    # Inductor chooses these two kinds of reduction by the example's sizes, and guards on them.
+    "triton.mix_order_reduction": False,
+    "triton.persistent_reductions": False,
+    # A launch has at most 65,535 blocks along its second axis, which the edges outgrow.
+    "triton.max_tiles": 1,
 }
 
 PACKAGE_OPTIONS: Mapping[str, Any] = {
@@ -79,5 +87,15 @@ def cpu_name() -> str:
 
 def with_defaults(options: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """Return dptrain's options for a device, with `options` in place of those that it names."""
-    device_options = CPU_OPTIONS if device.type == "cpu" else {}
+    device_options = CPU_OPTIONS if device.type == "cpu" else CUDA_OPTIONS
     return {**DEFAULT_OPTIONS, **device_options, **options}
+
+
+def decompositions(device: torch.device) -> dict[Any, Callable[..., torch.Tensor]]:
+    """Return the plain operations that a compiler puts in place of dptrain's operators on a device.
+
+    The operators that a CPU keeps are those for which it has kernels in `native/`.
+    """
+    if device.type == "cpu":
+        return dict(activations.DECOMPOSITIONS)
+    return activations.DECOMPOSITIONS | table.DECOMPOSITIONS | grouped.DECOMPOSITIONS

@@ -3,13 +3,22 @@
 se_e2_a has a net for each type or pair of types. As one operation, they leave a graph whose size does not
 depend on the number of types, and cost nothing for types that a batch lacks. The two operations here are
 each other's derivatives, so they can be differentiated any number of times.
+
+On a CPU, a loop takes the runs one by one. A GPU would stall while the host read their lengths, so there the
+rows are cut into a fixed number of `_Blocks`, and one batched product takes them all.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# The least number of pieces into which a GPU cuts the rows. Each piece gets a copy of its matrix. Edges are
+# many and their matrices small, so they can fill the device; atoms are few and their matrices large.
+_PIECES_OF_EDGES = 64
+_PIECES_OF_ATOMS = 8
 
 
 def _runs(sizes: Tensor, n_groups: int) -> Iterator[tuple[int, slice]]:
@@ -25,8 +34,8 @@ def _runs(sizes: Tensor, n_groups: int) -> Iterator[tuple[int, slice]]:
 def grouped_matmul(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
     """Multiply each run of `x` (rows, ..., in) by its own matrix of `w` (groups, in, out).
 
-    `sizes`, on the host, gives the lengths of the runs. If it has k entries for each group, k consecutive
-    runs share a matrix. With `transposed`, `w` is (groups, out, in).
+    `sizes` gives the lengths of the runs, which add up to the rows. If it has k entries for each group, k
+    consecutive runs share a matrix. With `transposed`, `w` is (groups, out, in).
     """
     w = w.mT if transposed else w
     out = x.new_empty(*x.shape[:-1], w.shape[2])
@@ -45,6 +54,76 @@ def _grouped_outer(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor
     for group, run in runs.items():
         torch.mm(x[run].flatten(0, -2).T, y[run].flatten(0, -2), out=out[group])
     return out
+
+
+class _Blocks:
+    """The vectors of `x` (rows, ..., channels), as blocks of equal length that each serve one group.
+
+    The vectors are cut into pieces of that length. A piece in which several groups meet is repeated for each
+    of them, so vector i of group g lies in block i // length + g. There are at least two pieces for each
+    group, so the repeats add at most a half to the work. No shape depends on the values of `sizes`.
+
+    Attributes:
+        group: (blocks,) the group that each block serves.
+    """
+
+    def __init__(self, x: Tensor, sizes: Tensor, n_groups: int) -> None:
+        n_pieces = max(2 * n_groups, _PIECES_OF_ATOMS if x.dim() == 2 else _PIECES_OF_EDGES)
+        self._n_vectors = math.prod(x.shape[:-1])
+        self._length = self._n_vectors // n_pieces + 2  # tracing would take a length of 1 for a constant
+        counts = sizes.view(n_groups, -1).sum(1) * math.prod(x.shape[1:-1])
+        self._ends = counts.cumsum(0)
+        self._starts = self._ends - counts
+
+        blocks = torch.arange(n_pieces + n_groups, device=x.device)
+        first_blocks = self._starts // self._length + blocks[:n_groups]
+        self.group = torch.searchsorted(first_blocks, blocks, right=True) - 1
+        slots = torch.arange(self._length, device=x.device)
+        self._vector = (blocks - self.group)[:, None] * self._length + slots
+
+    def cut(self, x: Tensor) -> Tensor:
+        """Return (blocks, length, channels). Slots beyond the last vector repeat it."""
+        return x.flatten(0, -2)[self._vector.clamp(max=self._n_vectors - 1)]
+
+    def is_own(self) -> Tensor:
+        """Return (blocks, length): whether a slot holds a vector of its block's group."""
+        return (self._vector >= self._starts[self.group, None]) & (
+            self._vector < self._ends[self.group, None]
+        )
+
+    def join(self, blocks: Tensor) -> Tensor:
+        """Return (vectors, channels), each vector from the block of its own group."""
+        vectors = torch.arange(self._n_vectors, device=blocks.device)
+        group = torch.searchsorted(self._starts, vectors, right=True) - 1
+        return blocks.flatten(0, 1)[vectors + group * self._length]
+
+
+def _matmul_in_blocks(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
+    if len(w) == 1:
+        return x @ (w[0].T if transposed else w[0])
+    blocks = _Blocks(x, sizes, len(w))
+    matrices = w[blocks.group]
+    products = torch.bmm(blocks.cut(x), matrices.mT if transposed else matrices)
+    return blocks.join(products).unflatten(0, x.shape[:-1])
+
+
+def _outer_in_blocks(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor:
+    if n_groups == 1:
+        return (x.flatten(0, -2).T @ y.flatten(0, -2))[None]
+    blocks = _Blocks(x, sizes, n_groups)
+    own_y = torch.where(blocks.is_own()[..., None], blocks.cut(y), 0)
+    products = torch.bmm(blocks.cut(x).mT, own_y)
+    return x.new_zeros(n_groups, x.shape[-1], y.shape[-1]).index_add(0, blocks.group, products)
+
+
+grouped_matmul.register_kernel("cuda", _matmul_in_blocks)
+_grouped_outer.register_kernel("cuda", _outer_in_blocks)
+
+# What the compiler puts in place of the operators on a GPU, once it has taken their derivatives.
+DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.dptrain.grouped_matmul.default: _matmul_in_blocks,
+    torch.ops.dptrain.grouped_outer.default: _outer_in_blocks,
+}
 
 
 @grouped_matmul.register_fake
