@@ -151,6 +151,19 @@ class Ranks:
                     totals[index] = part.view_as(alike[index])
         return totals
 
+    def start_all_reduce(self, tensor: Tensor) -> Any:
+        """Begin to sum a tensor over several ranks, in place. Pass the result to `wait` before reading it."""
+        with self._collective():
+            return dist.all_reduce(tensor, async_op=True)
+
+    def wait(self, work: Any) -> None:
+        """Wait for a sum that was begun. On CUDA only the device waits, and the host goes on."""
+        with self._collective():
+            if self.device.type == "cpu":
+                self._wait(work)
+            else:
+                work.wait()
+
     def _wait(self, work: Any) -> None:
         """Wait for a collective on the host. A plain one could not be left when another process hangs."""
         while not work.is_completed():
