@@ -30,7 +30,7 @@ _BORDER = 1e-10
 
 
 class Edges(NamedTuple):
-    """A flat list of edges. `vector` points from `center` to an image of `neighbor`, in Å."""
+    """A flat list of edges, sorted by centre. `vector` points from `center` to an image of `neighbor`, in Å."""
 
     center: Ints
     neighbor: Ints
@@ -48,7 +48,7 @@ def find_edges(structure: Structure, rcut: float) -> Edges:
     box, pbc = whole_cell(structure)
     _refuse_crowding(structure, box, pbc, rcut)
     # vesin leaves out a pair at exactly its cutoff, which perfect lattices do have.
-    search = NeighborList(cutoff=rcut * (1 + 1e-12), full_list=True, n_threads=1)
+    search = NeighborList(cutoff=rcut * (1 + 1e-12), full_list=True, sorted=True, n_threads=1)
     search_box = box if any(pbc) else np.zeros((3, 3))
     edges = Edges(*search.compute(structure.coord, search_box, pbc, "ijDd"))
     if edges.distance.min(initial=np.inf) < MIN_DISTANCE:

@@ -2,8 +2,11 @@
 
 The *switch* takes an edge's weight smoothly from 1 to 0 at the cutoff. An edge of length r and vector d has
 the entries switch · [1/r, d/r²] in the *environment matrix*.
+
+A model reads its neighbours only through `neighbor_types` and `with_ghosts`.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -42,6 +45,37 @@ def sum_rows(values: Tensor, rows: Rows, n_atoms: int) -> Tensor:
     if rows.center is None:
         return values
     return values.new_zeros(n_atoms, *values.shape[1:]).index_add(0, rows.center, values)
+
+
+class Ghosts(NamedTuple):
+    """What a model can know of its neighbours when they are not all atoms of its graph.
+
+    `Rows.neighbor` then indexes *all* atoms of an MD engine's rank: its own ones, and the ghosts that stand
+    for periodic images and for the atoms of other ranks.
+
+    Attributes:
+        atype: (all,) the type of each.
+        charge_spin: (all, 2) where the model reads it.
+        extend: Maps the features of the graph's atoms to those of all atoms, and can be differentiated.
+    """
+
+    atype: Tensor
+    charge_spin: Tensor | None
+    extend: Callable[[Tensor], Tensor]
+
+
+def neighbor_types(rows: Rows, atype: Tensor, ghosts: Ghosts | None) -> Tensor:
+    """Return the type of each edge's neighbour, (rows, width), given the types of the graph's atoms."""
+    return take(atype if ghosts is None else ghosts.atype, rows.neighbor)
+
+
+def with_ghosts(features: Tensor, ghosts: Ghosts | None) -> Tensor:
+    """Extend the (atoms, channels) features of a graph's atoms to all atoms that `Rows.neighbor` can name.
+
+    On several ranks, each call is an exchange in which all ranks take part. So no call may depend on the
+    data, and a layer makes only one.
+    """
+    return features if ghosts is None else ghosts.extend(features)
 
 
 class Geometry(NamedTuple):

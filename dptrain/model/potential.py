@@ -11,6 +11,7 @@ from dptrain.config.model import ModelConfig
 from dptrain.graph.graph import Graph, GraphSpec, TypePairs
 from dptrain.model.declarations import DeclaringModule, TypeAxis
 from dptrain.model.descriptors import DESCRIPTORS
+from dptrain.model.environment import Ghosts
 from dptrain.model.fitting import Fitting
 from dptrain.model.layers import take
 
@@ -64,9 +65,24 @@ class Potential(DeclaringModule):
     def device(self) -> torch.device:
         return self.bias.device
 
-    def forward(self, graph: Graph) -> tuple[Tensor, Tensor]:
-        """Return the energies, (atoms,) in eV and float64, and the descriptors, (atoms, channels)."""
-        descriptor = self.descriptor(graph)
+    @property
+    def obstacle_to_ranks(self) -> str | None:
+        """Why the model cannot be right on several ranks of an MD engine, or None if it can."""
+        if not self.descriptor.reads_first_type():
+            return None
+        return (
+            "it was trained with set_davg_zero false, which makes its energy depend on the type of the "
+            "frame's first atom, and a rank does not know that atom"
+        )
+
+    def forward(
+        self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the energies, (atoms,) in eV and float64, and the descriptors, (atoms, channels).
+
+        `Descriptor.forward` describes the arguments.
+        """
+        descriptor = self.descriptor(graph, ghosts, edge_sums)
         energy = self.fitting(descriptor, graph).double() + take(self.bias, graph.atype)
         return energy * take(self.counted, graph.atype), descriptor
 

@@ -8,8 +8,9 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from dptrain.graph.graph import ExtraInput, Grid, ListSpec
+from dptrain.graph.graph import ExtraInput, Graph, Grid, ListSpec
 from dptrain.model.descriptors.widening import NotExactError, OutputCorrection
+from dptrain.model.environment import Ghosts
 
 # The name of the list in a descriptor that has only one.
 ONLY_LIST = "sel"
@@ -25,6 +26,7 @@ class Descriptor(nn.Module):
         knows_types: Whether the output tells the centre's type, so that one fitting net serves all. Such a
             descriptor has a `TypeEmbedding` named `types`, which tasks can share.
         passes_messages: Whether an atom's output depends on edges of other atoms.
+        exchanges: How many times a forward pass calls `with_ghosts`.
         tabulated_nets: How many functions a graph's table would stand in for; 0 if it would be ignored.
         capacity_power: With a capacity for each type, the power of their sum that divides the output.
     """
@@ -33,6 +35,7 @@ class Descriptor(nn.Module):
     channels: int
     knows_types = True
     passes_messages = False
+    exchanges = 0
     tabulated_nets = 0
     capacity_power = 2
 
@@ -40,9 +43,31 @@ class Descriptor(nn.Module):
         super().__init__()
         self.extras: dict[str, ExtraInput] = {}
 
+    def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
+        """Return the descriptors, (atoms, channels).
+
+        Args:
+            ghosts: None if every neighbour is an atom of the graph.
+            edge_sums: The result of `sum_edges`, from a caller that has chosen between the table and the
+                exact form itself.
+        """
+        raise NotImplementedError
+
     def capacity(self, list_name: str) -> int:
         """Return the number of slots that DeePMD-kit gives an atom in one of the lists."""
         return self.neighbor_lists[list_name].capacity
+
+    def sum_edges(self, graph: Graph) -> Tensor:
+        """Return the sums over the embeddings of the edges, for each atom or for each row.
+
+        This is the only part that depends on the graph's table. It reads the main list alone, and no
+        features of other atoms.
+        """
+        raise NotImplementedError
+
+    def reads_first_type(self) -> bool:
+        """Tell whether the output, with the present statistics, depends on `Graph.first_type`."""
+        return False
 
     def series(self, grid: Grid) -> Tensor:
         """Return the coefficients, (tabulated_nets, points, channels), that stand in for the nets."""

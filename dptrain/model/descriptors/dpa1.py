@@ -18,7 +18,7 @@ from dptrain.model.descriptors.widening import (
     OutputCorrection,
     compensate_moment,
 )
-from dptrain.model.environment import Environment, Geometry, at_centers
+from dptrain.model.environment import Environment, Geometry, Ghosts, at_centers, neighbor_types
 from dptrain.model.layers import LayerNorm, Linear, TypeEmbedding, normal, take
 from dptrain.model.table import Table
 
@@ -125,15 +125,10 @@ class DPA1(Descriptor):
         self.tabulated_nets = 0 if has_attention else self.embedding.n_functions(n_types)
         self.degree_gain = normal(config.lmax - 1, std=0.1) if config.lmax > 1 else None
 
-    def forward(self, graph: Graph) -> Tensor:
+    def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
         rows = graph.neighbor_lists[ONLY_LIST]
         type_vectors = self.types()
-        geometry = self.environment(rows, graph.atype)
-        basis = self._basis(geometry, rows, graph.atype)
-        if self.attention:
-            moment = basis @ self._attended(geometry, type_vectors, rows, graph.atype)
-        else:
-            moment = self.embedding.moment(basis, geometry, self.environment, type_vectors, graph)
+        moment = self._moment(graph, ghosts, type_vectors) if edge_sums is None else edge_sums
 
         s = take(self.environment.empty_slot(), graph.atype)
         empty = self.embedding.of_empty_slot(s, type_vectors, graph)
@@ -147,6 +142,12 @@ class DPA1(Descriptor):
             torch.cat([out, take(type_vectors, graph.atype)], -1) if self.config.concat_output_tebd else out
         )
 
+    def sum_edges(self, graph: Graph) -> Tensor:
+        return self._moment(graph, None, self.types())
+
+    def reads_first_type(self) -> bool:
+        return self.embedding.empty_slots_have_type(self.environment)
+
     def series(self, grid: Grid) -> Tensor:
         return self.embedding.series(Table(self.environment, grid), self.types())
 
@@ -159,6 +160,15 @@ class DPA1(Descriptor):
         ratio = self.capacity_ratio(narrow, ONLY_LIST)
         return compensate_moment(self.environment, embedding, ratio, self.moment_channels)
 
+    def _moment(self, graph: Graph, ghosts: Ghosts | None, type_vectors: Tensor) -> Tensor:
+        """Return the moment of the edges, without the empty slots, (atoms, components, channels)."""
+        rows = graph.neighbor_lists[ONLY_LIST]
+        geometry = self.environment(rows, graph.atype)
+        basis = self._basis(geometry, rows, graph.atype)
+        if self.attention:
+            return basis @ self._attended(geometry, type_vectors, rows, graph.atype, ghosts)
+        return self.embedding.moment(basis, geometry, self.environment, type_vectors, graph)
+
     def _basis(self, geometry: Geometry, rows: Rows, atype: Tensor) -> Tensor:
         """Return the environment matrix and then the degrees from 2 to `lmax`, (rows, components, width)."""
         if self.degree_gain is None:
@@ -169,10 +179,12 @@ class DPA1(Descriptor):
         degrees = zip(self.degree_gain, solid_harmonics(rows.vector * inverse, self.config.lmax), strict=True)
         return torch.cat([geometry.matrix(), *(gain * radial * harmonics for gain, harmonics in degrees)], 1)
 
-    def _attended(self, geometry: Geometry, type_vectors: Tensor, rows: Rows, atype: Tensor) -> Tensor:
+    def _attended(
+        self, geometry: Geometry, type_vectors: Tensor, rows: Rows, atype: Tensor, ghosts: Ghosts | None
+    ) -> Tensor:
         """Return the edges' embeddings after all layers of attention, (atoms, width, channels)."""
         edge = self.embedding(
-            geometry.s, geometry.switch, type_vectors, take(atype, rows.neighbor), atype[:, None]
+            geometry.s, geometry.switch, type_vectors, neighbor_types(rows, atype, ghosts), atype[:, None]
         )
         switch = outer(geometry.switch) if self.config.smooth_type_embedding else None
         gate = None

@@ -19,7 +19,7 @@ from dptrain.model.descriptors.base import Descriptor, add_to_radial, invariants
 from dptrain.model.descriptors.embedding import TypedEmbedding
 from dptrain.model.descriptors.messages import Merge, attend, dots, outer, symmetrize
 from dptrain.model.descriptors.widening import SMOOTH_ATTENTION, NotExactError, compensate_moment
-from dptrain.model.environment import Environment
+from dptrain.model.environment import Environment, Ghosts, neighbor_types, with_ghosts
 from dptrain.model.layers import LayerNorm, Linear, TypeEmbedding, take
 from dptrain.model.table import Table
 
@@ -177,10 +177,10 @@ class RepformerLayer(nn.Module):
         self.h_merge = Merge(1, int(updates_h), config)
 
     def forward(
-        self, g1: Tensor, g2: Tensor, h: Tensor, neighborhood: RepformerNeighborhood
+        self, g1: Tensor, all_g1: Tensor, g2: Tensor, h: Tensor, neighborhood: RepformerNeighborhood
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the new g1, g2 and h."""
-        neighbor_g1 = take(g1, neighborhood.neighbor)
+        """Return the new g1, g2 and h. `all_g1` is g1 with the ghosts' rows, from `with_ghosts`."""
+        neighbor_g1 = take(all_g1, neighborhood.neighbor)
         g2_updates = []
         h_updates = []
         if self.linear2 is not None:
@@ -193,7 +193,7 @@ class RepformerLayer(nn.Module):
                 g2_updates.append(self.pair_norm(self.pair_values(weights, g2)))
             if self.h_heads is not None:
                 h_updates.append(h @ (weights * self.h_heads.w[..., None]).sum(1).mT)
-        g1 = self.g1_merge(g1, self._g1_updates(g1, neighbor_g1, g2, h, neighborhood))
+        g1 = self.g1_merge(g1, self._g1_updates(g1, all_g1, neighbor_g1, g2, h, neighborhood))
         return g1, self.g2_merge(g2, g2_updates), self.h_merge(h, h_updates)
 
     def compensate_widening(self, ratio: float) -> None:
@@ -207,7 +207,13 @@ class RepformerLayer(nn.Module):
         self.linear1.w[start:].mul_(ratio if self.config.use_sqrt_nnei else ratio**2)
 
     def _g1_updates(
-        self, g1: Tensor, neighbor_g1: Tensor, g2: Tensor, h: Tensor, neighborhood: RepformerNeighborhood
+        self,
+        g1: Tensor,
+        all_g1: Tensor,
+        neighbor_g1: Tensor,
+        g2: Tensor,
+        h: Tensor,
+        neighborhood: RepformerNeighborhood,
     ) -> list[Tensor]:
         config = self.config
         updates = []
@@ -221,7 +227,7 @@ class RepformerLayer(nn.Module):
             if config.g1_out_conv:
                 updates.append((self.proj_g1g2(averaged) * neighbor_g1).sum(1))
             else:
-                joined.append((averaged * take(self.proj_g1g2(g1), neighborhood.neighbor)).sum(1))
+                joined.append((averaged * take(self.proj_g1g2(all_g1), neighborhood.neighbor)).sum(1))
         directions = h * neighborhood.symmetric[:, None]
         if config.update_g1_has_grrg:
             joined.append(symmetrize(g2, directions, config.axis_neuron))
@@ -299,18 +305,20 @@ class DPA2(Descriptor):
         self.tebd_transform = None
         if config.add_tebd_to_repinit_out:
             self.tebd_transform = Linear(repinit.tebd_dim, repformer.g1_dim, bias=False)
+        self.exchanges = repformer.nlayers
         self.g2_embd = Linear(1, repformer.g2_dim)
         self.layers = nn.ModuleList(
             RepformerLayer(repformer, last=index == repformer.nlayers - 1)
             for index in range(repformer.nlayers)
         )
 
-    def forward(self, graph: Graph) -> Tensor:
+    def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
         type_vectors = self.types()
         own_type = take(type_vectors, graph.atype)
-        g1 = self._two_body(graph, type_vectors)
+        moment = self._two_body_moment(graph, type_vectors) if edge_sums is None else edge_sums
+        g1 = self._two_body(moment, graph, type_vectors)
         if self.three_body is not None:
-            g1 = torch.cat([g1, self._three_body(self.three_body, graph, type_vectors)], -1)
+            g1 = torch.cat([g1, self._three_body(self.three_body, graph, ghosts, type_vectors)], -1)
         if self.g1_embd is not None:
             g1 = self.g1_embd(g1)
         if self.tebd_transform is not None:
@@ -328,8 +336,14 @@ class DPA2(Descriptor):
         g2 = self.act(self.g2_embd(s[..., None]))
         neighborhood = self._neighborhood(rows, geometry.switch)
         for layer in self.layers:
-            g1, g2, h = layer(g1, g2, h, neighborhood)
+            g1, g2, h = layer(g1, with_ghosts(g1, ghosts), g2, h, neighborhood)
         return torch.cat([g1, own_type], -1) if self.config.concat_output_tebd else g1
+
+    def sum_edges(self, graph: Graph) -> Tensor:
+        return self._two_body_moment(graph, self.types())
+
+    def reads_first_type(self) -> bool:
+        return self.two_body.empty_slots_have_type(self.environment(REPINIT))
 
     def series(self, grid: Grid) -> Tensor:
         return self.two_body.series(Table(self.environment(REPINIT), grid), self.types())
@@ -361,23 +375,28 @@ class DPA2(Descriptor):
             raise NotExactError("no linear layer follows repinit, whose output is as wide as g1_dim")
         self.g1_embd.w[channels].mul_(factor)
 
-    def _two_body(self, graph: Graph, type_vectors: Tensor) -> Tensor:
-        """Return the invariants of repinit's moment, (atoms, channels)."""
-        rows = graph.neighbor_lists[REPINIT]
+    def _two_body_moment(self, graph: Graph, type_vectors: Tensor) -> Tensor:
+        """Return the moment of repinit's edges, (atoms, components, channels)."""
         environment = self.environment(REPINIT)
-        geometry = environment(rows, graph.atype)
-        moment = self.two_body.moment(geometry.matrix(), geometry, environment, type_vectors, graph)
-        s = take(environment.empty_slot(), graph.atype)
+        geometry = environment(graph.neighbor_lists[REPINIT], graph.atype)
+        return self.two_body.moment(geometry.matrix(), geometry, environment, type_vectors, graph)
+
+    def _two_body(self, moment: Tensor, graph: Graph, type_vectors: Tensor) -> Tensor:
+        """Add the empty slots to the edges' moment, and return its invariants, (atoms, channels)."""
+        rows = graph.neighbor_lists[REPINIT]
+        s = take(self.environment(REPINIT).empty_slot(), graph.atype)
         from_empty_slots = rows.empty * s[:, None] * self.two_body.of_empty_slot(s, type_vectors, graph)
         moment = add_to_radial(moment, from_empty_slots)
         return invariants(moment / self.capacity(REPINIT), self.config.repinit.axis_neuron)
 
-    def _three_body(self, embedding: TypedEmbedding, graph: Graph, type_vectors: Tensor) -> Tensor:
+    def _three_body(
+        self, embedding: TypedEmbedding, graph: Graph, ghosts: Ghosts | None, type_vectors: Tensor
+    ) -> Tensor:
         """Return the mean over all pairs of slots of the embedded angles, (atoms, channels)."""
         rows = graph.neighbor_lists[THREE_BODY]
         geometry = self.environment(THREE_BODY)(rows, graph.atype)
         total = embedding.sum_over_pairs(
-            dots(geometry.h), geometry.switch, type_vectors, take(graph.atype, rows.neighbor)
+            dots(geometry.h), geometry.switch, type_vectors, neighbor_types(rows, graph.atype, ghosts)
         )
         return total / self.capacity(THREE_BODY) ** 2
 

@@ -21,7 +21,15 @@ from dptrain.model.activations import activation
 from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.descriptors.messages import Merge, symmetrize
 from dptrain.model.descriptors.widening import NotExactError
-from dptrain.model.environment import Environment, Geometry, exponential_switch, length, polynomial_switch
+from dptrain.model.environment import (
+    Environment,
+    Geometry,
+    Ghosts,
+    exponential_switch,
+    length,
+    polynomial_switch,
+    with_ghosts,
+)
 from dptrain.model.layers import Linear, OneHotEmbedding, TypeEmbedding, take
 
 # The names of the neighbour lists.
@@ -37,11 +45,13 @@ class RepflowFeatures(NamedTuple):
 
     Attributes:
         node: (atoms, n_dim)
+        all_nodes: The nodes as the layer found them, with the ghosts' rows. Neighbours are read from it.
         edge: (atoms, width, e_dim)
         angle: (tiles, arms, arms, a_dim), where `arms` is the width of a row of arms.
     """
 
     node: Tensor
+    all_nodes: Tensor
     edge: Tensor
     angle: Tensor
 
@@ -129,7 +139,7 @@ class RepflowLayer(nn.Module):
         angle = features.angle
         if self.layers_after >= 2 and self.config.update_angle:
             angle = self._new_angle(features, neighborhood)
-        return RepflowFeatures(self._new_node(features, neighborhood), edge, angle)
+        return features._replace(node=self._new_node(features, neighborhood), edge=edge, angle=angle)
 
     def compensate_widening(self, edge_ratio: float, arm_ratio: float) -> None:
         """Make up for capacities of the two lists that have grown by these ratios."""
@@ -161,7 +171,7 @@ class RepflowLayer(nn.Module):
         return features._replace(node=self._new_node(features, neighborhood))
 
     def _new_node(self, features: RepflowFeatures, neighborhood: RepflowNeighborhood) -> Tensor:
-        per_edge = [features.edge, take(features.node, neighborhood.neighbor)]
+        per_edge = [features.edge, take(features.all_nodes, neighborhood.neighbor)]
         invariants = torch.cat(
             [symmetrize(part, neighborhood.directions, self.config.axis_neuron) for part in per_edge], -1
         )
@@ -185,7 +195,7 @@ class RepflowLayer(nn.Module):
         config = self.config
         w_center, w_neighbor, w_edge = linear.w.split([config.n_dim, config.n_dim, config.e_dim])
         from_center = (features.node @ w_center + linear.b)[:, None]
-        from_atoms = from_center + take(features.node @ w_neighbor, neighborhood.neighbor)
+        from_atoms = from_center + take(features.all_nodes @ w_neighbor, neighborhood.neighbor)
         return self.act(features.edge @ w_edge + from_atoms)
 
     def _on_angles(
@@ -272,6 +282,7 @@ class DPA3(Descriptor):
         if config.add_chg_spin_ebd:
             default = config.default_chg_spin
             self.extras["charge_spin"] = ExtraInput(2, None if default is None else tuple(default))
+        self.exchanges = repflow.nlayers - 1
         self.edge_embd = Linear(1, repflow.e_dim)
         self.angle_embd = Linear(1, repflow.a_dim, bias=False)
         self.layers = nn.ModuleList(
@@ -279,12 +290,10 @@ class DPA3(Descriptor):
             for layers_after in reversed(range(repflow.nlayers))
         )
 
-    def forward(self, graph: Graph) -> Tensor:
+    def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
         edges = graph.neighbor_lists[EDGES]
         arms = graph.neighbor_lists[ARMS]
-        own_type = take(self.types(), graph.atype)
-        if self.charge_spin is not None:
-            own_type = own_type + self.act(self.charge_spin(graph.charge_spin))
+        own_type = self._embed_atoms(graph.atype, graph.charge_spin)
         geometry = self.environment(edges, graph.atype)
         if self.config.repflow.edge_init_use_dist:
             edge = self.edge_embd(geometry.r[..., None])
@@ -296,8 +305,13 @@ class DPA3(Descriptor):
         cosine = take(unit, neighborhood.first).mT @ take(unit, neighborhood.second)
         cosine = cosine * ((1 - _ANGLE_EPS) / math.sqrt(math.pi))
 
-        features = RepflowFeatures(self.act(own_type), edge, self.angle_embd(cosine[..., None]))
-        for layer in self.layers:
+        node = self.act(own_type)
+        # The first nodes depend on no geometry, so those of the ghosts need no exchange.
+        all_nodes = node if ghosts is None else self.act(self._embed_atoms(ghosts.atype, ghosts.charge_spin))
+        features = RepflowFeatures(node, all_nodes, edge, self.angle_embd(cosine[..., None]))
+        for index, layer in enumerate(self.layers):
+            if index > 0:
+                features = features._replace(all_nodes=with_ghosts(features.node, ghosts))
             features = layer(features, neighborhood)
         return torch.cat([features.node, own_type], -1) if self.config.concat_output_tebd else features.node
 
@@ -305,6 +319,13 @@ class DPA3(Descriptor):
         for layer in self.layers:
             assert isinstance(layer, RepflowLayer)
             layer.compensate_widening(self.capacity_ratio(narrow, EDGES), self.capacity_ratio(narrow, ARMS))
+
+    def _embed_atoms(self, atype: Tensor, charge_spin: Tensor | None) -> Tensor:
+        """Return the embedding of the atoms' types and, if the model reads them, of charge and spin."""
+        embedded = take(self.types(), atype)
+        if self.charge_spin is None:
+            return embedded
+        return embedded + self.act(self.charge_spin(charge_spin))
 
     def _neighborhood(
         self, edges: Rows, geometry: Geometry, arms: Rows, arm_length: Tensor

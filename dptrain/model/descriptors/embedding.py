@@ -131,6 +131,12 @@ class TypedEmbedding(nn.Module):
         """
         return self(s, torch.zeros_like(s), type_vectors, graph.first_type, graph.atype)
 
+    def empty_slots_have_type(self, environment: Environment) -> bool:
+        """Tell whether the type that `of_empty_slot` gives to an empty slot changes the slot's term."""
+        if self.strip is not None and self.smooth:
+            return False  # the type's factor fades with the switch, which is 0 there
+        return len(environment.mean) > 1 and bool(environment.mean.any())
+
     def _concat(self, x: Tensor, type_vectors: Tensor, first_type: Tensor, second_type: Tensor) -> Tensor:
         """Return the net's output for `x` joined with the vectors of the types."""
         sides = [first_type] if self.one_side else [first_type, second_type]

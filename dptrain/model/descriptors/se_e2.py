@@ -10,7 +10,7 @@ from dptrain.graph.graph import Graph, Grid, ListSpec
 from dptrain.model.declarations import TypeAxis
 from dptrain.model.descriptors.base import ONLY_LIST, Descriptor, add_to_radial, invariants
 from dptrain.model.descriptors.widening import OutputCorrection, compensate_moment
-from dptrain.model.environment import Environment, at_centers, sum_rows
+from dptrain.model.environment import Environment, Ghosts, at_centers, sum_rows
 from dptrain.model.grouped import grouped_matmul
 from dptrain.model.layers import Net, RowGroups, take
 from dptrain.model.table import Table
@@ -50,7 +50,13 @@ class SeE2A(Descriptor):
         self.nets = Net(1, config.neuron, config.activation_function, resnet_dt=config.resnet_dt, stack=stack)
         self.tabulated_nets = stack.size
 
-    def forward(self, graph: Graph) -> Tensor:
+    def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
+        moment = self.sum_edges(graph) if edge_sums is None else edge_sums
+        per_slot = take(self._empty_slot_terms(), graph.atype)
+        moment = add_to_radial(moment, (graph.neighbor_lists[ONLY_LIST].empty[..., None] * per_slot).sum(1))
+        return invariants(moment / self.capacity(ONLY_LIST), self.config.axis_neuron)
+
+    def sum_edges(self, graph: Graph) -> Tensor:
         rows = graph.neighbor_lists[ONLY_LIST]
         assert rows.neighbor_type is not None and rows.group_sizes is not None
         net = rows.neighbor_type
@@ -62,11 +68,7 @@ class SeE2A(Descriptor):
         else:
             projected = Table(self.environment, graph.grid).project(geometry.matrix(), geometry.s)
             per_row = grouped_matmul(projected, self.series(graph.grid), rows.group_sizes, False)
-        moment = sum_rows(per_row, rows, graph.atype.shape[0])
-
-        per_slot = take(self._empty_slot_terms(), graph.atype)
-        moment = add_to_radial(moment, (rows.empty[..., None] * per_slot).sum(1))
-        return invariants(moment / self.capacity(ONLY_LIST), self.config.axis_neuron)
+        return sum_rows(per_row, rows, graph.atype.shape[0])
 
     def series(self, grid: Grid) -> Tensor:
         table = Table(self.environment, grid)
@@ -119,7 +121,23 @@ class SeE2R(Descriptor):
         self.tabulated_nets = stack.size
         self.register_buffer("slots", torch.tensor(config.sel, dtype=torch.float64), persistent=False)
 
-    def forward(self, graph: Graph) -> Tensor:
+    def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
+        rows = graph.neighbor_lists[ONLY_LIST]
+        assert rows.neighbor_type is not None
+        per_row = self.sum_edges(graph) if edge_sums is None else edge_sums
+        at_zero = self._through_every_net(per_row.new_zeros(1)).squeeze(1)
+        n_edges = rows.live.to(per_row.dtype).sum(1, keepdim=True)
+        from_edges = per_row - n_edges * take(at_zero, rows.neighbor_type)
+        # (centre types, neighbour types, channels)
+        per_empty_slot = self._through_every_net(self.environment.empty_slot()).transpose(0, 1) - at_zero
+        total = (
+            (self.slots[:, None] * at_zero).sum(0)
+            + sum_rows(from_edges, rows, graph.atype.shape[0])
+            + (rows.empty[..., None] * take(per_empty_slot, graph.atype)).sum(1)
+        )
+        return total / (_RADIAL_DIVISOR * self.capacity(ONLY_LIST))
+
+    def sum_edges(self, graph: Graph) -> Tensor:
         rows = graph.neighbor_lists[ONLY_LIST]
         assert rows.neighbor_type is not None and rows.group_sizes is not None
         s = self.environment(rows, graph.atype).s
@@ -129,17 +147,7 @@ class SeE2R(Descriptor):
         else:
             projected = Table(self.environment, graph.grid).project(live, s)
             per_row = grouped_matmul(projected, self.series(graph.grid), rows.group_sizes, False)
-
-        at_zero = self._through_every_net(s.new_zeros(1)).squeeze(1)
-        from_edges = per_row.squeeze(1) - live.sum(2) * take(at_zero, rows.neighbor_type)
-        # (centre types, neighbour types, channels)
-        per_empty_slot = self._through_every_net(self.environment.empty_slot()).transpose(0, 1) - at_zero
-        total = (
-            (self.slots[:, None] * at_zero).sum(0)
-            + sum_rows(from_edges, rows, graph.atype.shape[0])
-            + (rows.empty[..., None] * take(per_empty_slot, graph.atype)).sum(1)
-        )
-        return total / (_RADIAL_DIVISOR * self.capacity(ONLY_LIST))
+        return per_row.squeeze(1)
 
     def series(self, grid: Grid) -> Tensor:
         table = Table(self.environment, grid)
