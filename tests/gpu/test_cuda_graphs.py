@@ -1,4 +1,4 @@
-"""The rules of CUDA graphs on which training relies. On a real GPU, these tests check the mock's account of them."""
+"""The rules of CUDA graphs on which training relies. On a real GPU, these tests check the mock itself."""
 
 import subprocess
 import sys

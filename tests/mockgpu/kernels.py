@@ -1,4 +1,4 @@
-"""Inductor's Triton kernels on the mock: interpreted for their values, or compiled and launched into nothing."""
+"""Inductor's Triton kernels on the mock: interpreted, or compiled and launched into nothing."""
 
 import ctypes
 import sys
@@ -72,6 +72,7 @@ def _prepare_interpreter():
     interpreter._patch_lang(_prepare_interpreter)
     scope = interpreter._LangPatchScope()
     interpreter._patch_lang = lambda kernel: scope
+    tl.tensor.__index__ = lambda self: self.handle.data.item()  # Triton 3.6's own fails with NumPy 2.4
     # It would also copy each argument to the host and back.
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *args: None

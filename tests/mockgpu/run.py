@@ -21,7 +21,7 @@ ROOT = HERE.parents[1]
 # `scripts/setup deepmd` makes this environment, whose torch is built for CUDA.
 DEFAULT_ENVIRONMENT = Path(os.environ.get("MOCKGPU_ENV", ROOT / ".venv-deepmd"))
 
-# For the calls that driver.c does not define: the first pattern that fits a name gives the rest of its function.
+# The calls that driver.c does not define. The first pattern that fits a name gives its function.
 _BODIES = {
     "(Driver|Runtime)GetVersion": "(int *version) { *version = 13000; return 0; }",
     "Occupancy": "(int *blocks) { *blocks = 4; return 0; }",
@@ -47,7 +47,7 @@ def main():
     parser.add_argument(
         "--null",
         action="store_true",
-        help="compile Triton's kernels for an H100 and launch them into nothing, in place of interpreting them",
+        help="compile Triton's kernels for an H100 and launch them into nothing; values are garbage",
     )
     parser.add_argument("--devices", type=int, default=1, help="the number of GPUs")
     for flag in ("-m", "-c"):
@@ -120,7 +120,7 @@ def build_driver(site_packages, folder):
 
 
 def _called_names(site_packages, headers):
-    """Return the calls of CUDA and cuBLAS that torch makes, and all of the driver's, which Triton may make."""
+    """Return the calls of CUDA and cuBLAS that torch makes, and all of the driver's, for Triton."""
     patterns = ("*cuda*.so", "libtorch_[pc]*.so", "libcaffe2_nvrtc.so")
     libraries = [path for pattern in patterns for path in (site_packages / "torch/lib").glob(pattern)]
     undefined = subprocess.check_output(["nm", "-D", "-u", *libraries], text=True)

@@ -15,7 +15,7 @@ _recorded = []
 def on_host(value):
     """Return an argument of a kernel as the CPU's operators take it.
 
-    A tensor of the device, or a pinned one, becomes a view of its address that does not keep the memory alive.
+    A tensor of the device, or a pinned one, becomes a view of its address that does not own the memory.
     So a replay meets whatever lies there by then, as on a device.
     """
     if isinstance(value, list | tuple):

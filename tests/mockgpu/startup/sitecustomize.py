@@ -1,4 +1,4 @@
-"""Start the mock GPU in each Python of the CUDA environment, so that a program's own processes have it too."""
+"""Start the mock GPU in each Python of the CUDA environment, so that child processes have it too."""
 
 import os
 import sys
