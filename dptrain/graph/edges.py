@@ -1,14 +1,15 @@
 """Neighbour search, once or for many steps of a trajectory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import vesin
 from numpy.typing import NDArray
-from vesin import NeighborList
 
 from dptrain.errors import UserError
 from dptrain.graph.graph import GraphSpec
 from dptrain.graph.structure import (
+    BORDER,
     Floats,
     Ints,
     Periodicity,
@@ -30,7 +31,7 @@ _BORDER = 1e-10
 
 
 class Edges(NamedTuple):
-    """A flat list of edges, sorted by centre. `vector` points from `center` to an image of `neighbor`, in Å."""
+    """Edges, sorted by centre. `vector` points from `center` to an image of `neighbor`, in Å."""
 
     center: Ints
     neighbor: Ints
@@ -46,19 +47,31 @@ class Edges(NamedTuple):
 def find_edges(structure: Structure, rcut: float) -> Edges:
     """Return every ordered pair within `rcut`, inclusive, with the atoms' own periodic images."""
     box, pbc = whole_cell(structure)
-    _refuse_crowding(structure, box, pbc, rcut)
-    # vesin leaves out a pair at exactly its cutoff, which perfect lattices do have.
-    search = NeighborList(cutoff=rcut * (1 + 1e-12), full_list=True, sorted=True, n_threads=1)
-    search_box = box if any(pbc) else np.zeros((3, 3))
-    edges = Edges(*search.compute(structure.coord, search_box, pbc, "ijDd"))
-    if edges.distance.min(initial=np.inf) < MIN_DISTANCE:
-        closest = edges.distance.argmin()
-        first, second = sorted((edges.center[closest], edges.neighbor[closest]))
-        raise UserError(
-            f"{structure.origin}: atoms {first} and {second} (counting from 0) are in the same place. "
-            "Remove one of them."
-        )
-    return edges if edges.distance.max(initial=0) <= rcut else edges.select(edges.distance <= rcut)
+    refuse_crowding(structure, box, pbc, rcut)
+    edges = Edges(*search(structure.coord, box, pbc, rcut, "ijDd"))
+    refuse_coinciding(structure, edges.center, edges.neighbor, edges.distance)
+    return edges
+
+
+def search(coord: Floats, box: Floats, pbc: Periodicity, rcut: float, quantities: str) -> list[NDArray[Any]]:
+    """Return vesin's `quantities` for the pairs up to `rcut` and its border, sorted by centre."""
+    calculator = vesin.NeighborList(cutoff=rcut + BORDER, full_list=True, sorted=True, n_threads=1)
+    return list(calculator.compute(coord, box if any(pbc) else np.zeros((3, 3)), pbc, quantities))
+
+
+def refuse_coinciding(
+    structure: Structure, center: Ints, neighbor: Ints, distance: Floats, atoms: Ints | None = None
+) -> None:
+    """Stop if two atoms are in the same place. The pairs index `atoms`, or by default the structure."""
+    if distance.min(initial=np.inf) >= MIN_DISTANCE:
+        return
+    closest = distance.argmin()
+    pair = [center[closest], neighbor[closest]]
+    first, second = sorted(pair if atoms is None else atoms[pair])
+    raise UserError(
+        f"{structure.origin}: atoms {first} and {second} (counting from 0) are in the same place. "
+        "Remove one of them."
+    )
 
 
 def whole_cell(structure: Structure) -> tuple[Floats, Periodicity]:
@@ -69,7 +82,7 @@ def whole_cell(structure: Structure) -> tuple[Floats, Periodicity]:
     return box, structure.pbc
 
 
-def _refuse_crowding(structure: Structure, box: Floats, pbc: Periodicity, rcut: float) -> None:
+def refuse_crowding(structure: Structure, box: Floats, pbc: Periodicity, rcut: float) -> None:
     """Stop a search that would exhaust the memory, before it starts."""
     coord = structure.coord
     if not max(np.abs(coord).max(), np.abs(box).max()) <= MAX_LENGTH:
@@ -80,11 +93,11 @@ def _refuse_crowding(structure: Structure, box: Floats, pbc: Periodicity, rcut: 
     images = 1.0
     if any(pbc):
         volume = abs(np.linalg.det(box))
-        face_areas = np.linalg.norm(np.cross(box[[1, 2, 0]], box[[2, 0, 1]]), axis=1)
         ball = 4 / 3 * np.pi * rcut**3
         too_small = volume == 0 or (all(pbc) and len(coord) * ball > MAX_NEIGHBORS * volume)
         if not too_small:
-            images = np.prod(2 * rcut * face_areas / volume * pbc + 1)
+            inverse_heights = np.linalg.norm(np.linalg.inv(box), axis=0)
+            images = np.prod(2 * rcut * inverse_heights * pbc + 1)
         if too_small or images > MAX_IMAGES:
             raise UserError(
                 f"{structure.origin}: a cell of {volume:.3g} Å³ is too small or too flat for a cutoff of "
