@@ -21,10 +21,12 @@ log = logging.getLogger(__name__)
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 DEFAULT_OPTIONS: Mapping[str, Any] = {
-    "shape_padding": True,
     "max_autotune": False,
     "epilogue_fusion": False,
     "triton.cudagraphs": False,
+    # Its patterns take seconds to set up. One moves biases out of fused kernels, and on a GPU another pads
+    # matrices if that was faster on the example.
+    "pattern_matcher": False,
     # Inductor keeps these in a folder of /tmp that any user can make first, and trusts half-written ones.
     "cpp_cache_precompile_headers": False,
     "aot_inductor.precompile_headers": False,
@@ -36,8 +38,6 @@ CPU_OPTIONS: Mapping[str, Any] = {
     # The part that only calls the kernels is one huge function, which takes minutes to optimise.
     "cpp_wrapper_build_separate": True,
     "aot_inductor.compile_wrapper_opt_level": "O0",
-    # Its patterns take seconds to set up, and the one that applies moves biases out of fused kernels.
-    "pattern_matcher": False,
     "cpp.enable_floating_point_contract_flag": "fast",
     # All indices come from `graph/`, which has checked them.
     "assert_indirect_indexing": False,
@@ -46,9 +46,13 @@ CPU_OPTIONS: Mapping[str, Any] = {
 CUDA_OPTIONS: Mapping[str, Any] = {
     # Triton is reported to fail on the large reductions that Inductor would fuse otherwise.
     "max_fusion_size": 8,
-    # Inductor chooses these two kinds of reduction by the example's sizes, and guards on them.
-    "triton.mix_order_reduction": False,
     "triton.persistent_reductions": False,
+    # Inductor chooses this kind of reduction by the example's sizes, and guards on them.
+    "triton.mix_order_reduction": False,
+    # Kernels would be timed at every start, on the few atoms of the first check.
+    "triton.autotune_pointwise": False,
+    # Triton 3.7.1 is reported to give wrong sums now and then, if a reduction overwrites its input.
+    "inplace_buffers": False,
     # A launch has at most 65,535 blocks along its second axis, which the edges outgrow.
     "triton.max_tiles": 1,
 }
