@@ -210,4 +210,4 @@ def test_only_a_change_of_their_code_rebuilds_the_kernels(tmp_path, added, is_sa
     copy = shutil.copytree(PACKAGE / "compile" / "native", tmp_path / "native")
     with (copy / "simd.h").open("a") as header:
         header.write(f"{added}\n")
-    assert (operators.source(copy) == operators.source()) == is_same
+    assert (operators.source(folder=copy) == operators.source()) == is_same

@@ -93,6 +93,19 @@ def test_scatters(dtype):
         native.index_add(base, index + rows, values)
 
 
+@pytest.mark.parametrize("kind", [torch.int64, torch.int32, torch.bool])
+@pytest.mark.parametrize("shape", [(), (3,), (3, 20)])
+def test_scatters_of_integers_and_of_values_that_broadcast(dtype, kind, shape):
+    base = torch.randint(2, (40, *shape)).to(kind)
+    index = torch.randint(40, (600,))[::2]
+    values = torch.randint(1000, (*shape, 300)).to(kind).movedim(-1, 0)
+    for given in (values, values[:1], values.flatten()[0]):
+        expected = base.index_put((index,), given, accumulate=True)
+        assert torch.equal(native.index_add(base, index, given), expected)
+        assert torch.equal(native.index_add(base, index.int(), given), expected)
+    assert torch.equal(native.index_add(base, index[:0], values[:0]), base)
+
+
 def test_threads_do_not_change_the_bits_of_a_scatter(dtype):
     for width in (3, 64):
         base = torch.randn(50, width, dtype=dtype)

@@ -15,7 +15,7 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 from torch._inductor.codecache import CppCodeCache
-from torch._inductor.cpp_builder import BuildOptionsBase, get_cpp_compiler
+from torch._inductor.cpp_builder import BuildOptionsBase, CppBuilder, CppTorchOptions, get_cpp_compiler
 from torch._inductor.cpu_vec_isa import VecISA
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.runtime.cache_dir_utils import cache_dir, temporary_cache_dir
@@ -23,16 +23,15 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, temporary_cache_d
 from dptrain.compile.scratch import plain_aliases, scratch_folder
 
 
-def build_library(source: str, flags: Sequence[str], linked_to: Path) -> Callable[[], bytes]:
-    """Start to build C++ against torch and the library `linked_to` in the background, as Inductor does.
+def build_library(source: str, flags: Sequence[str]) -> Callable[[], bytes]:
+    """Start to build C++ against torch in the background, as Inductor does.
 
     The function that is returned waits for the library, loads it and returns the content of its file.
     """
     scratch = scratch_folder()
-    (linked_alias,) = plain_aliases([str(linked_to)], Path(scratch.name))
     pool = ThreadPoolExecutor(1)
     with working_in(scratch.name):
-        load = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=(*flags, linked_alias))
+        load = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=tuple(flags))
     pool.shutdown(wait=False)
 
     def finish() -> bytes:
@@ -40,6 +39,29 @@ def build_library(source: str, flags: Sequence[str], linked_to: Path) -> Callabl
             return _content_of(load())
 
     return finish
+
+
+def build_object(source: str, flags: Sequence[str]) -> bytes:
+    """Compile C++ against torch's headers with Inductor's compiler and flags, and return the object file."""
+    with scratch_folder() as scratch, working_in(scratch):
+        path = Path(scratch, "source.cpp")
+        path.write_text(source, encoding="utf-8")
+        options = CppTorchOptions(compile_only=True, extra_flags=flags)
+        builder = CppBuilder("object", [str(path)], options, scratch)
+        builder.build()
+        return Path(builder.get_target_file_path()).read_bytes()
+
+
+def building_for(cpu: str) -> AbstractContextManager[Any]:
+    """Have the compiler build for `-march=cpu`. Inductor has no option for that in torch 2.11."""
+    original = BuildOptionsBase.get_cflags
+
+    def get_cflags(options: BuildOptionsBase) -> list[str]:
+        if cpu == "native":
+            return original(options)
+        return [*(flag for flag in original(options) if not flag.startswith("march=")), f"march={cpu}"]
+
+    return mock.patch.object(BuildOptionsBase, "get_cflags", get_cflags)
 
 
 @contextmanager

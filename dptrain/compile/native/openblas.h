@@ -4,27 +4,41 @@
 // then takes 2.7 times as long. So OpenBLAS has one thread, and each of OpenMP's calls it for a part of the
 // work. The parts depend only on the shapes and the number of threads, so a run repeats bit for bit.
 #pragma once
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <vector>
-
-// The wheel scipy-openblas32 gives CBLAS's names this prefix.
-extern "C" {
-void scipy_cblas_sgemm(int order, int transpose_a, int transpose_b, int m, int n, int k, float alpha,
-                       const float* a, int lda, const float* b, int ldb, float beta, float* c, int ldc);
-void scipy_cblas_dgemm(int order, int transpose_a, int transpose_b, int m, int n, int k, double alpha,
-                       const double* a, int lda, const double* b, int ldb, double beta, double* c, int ldc);
-}
 
 namespace dptrain {
 
 using Int = int64_t;
 
+// The name by which the dynamic linker knows the library of the wheel scipy-openblas32, whatever its file's.
+constexpr char kOpenBlasName[] = "libscipy_openblas.so";
+
 template <class T>
-inline constexpr auto kGemm = scipy_cblas_sgemm;
-template <>
-inline constexpr auto kGemm<double> = scipy_cblas_dgemm;
+using Gemm = void(int order, int transpose_a, int transpose_b, int m, int n, int k, T alpha, const T* a, int lda,
+                  const T* b, int ldb, T beta, T* c, int ldc);
+template <class T>
+inline Gemm<T>* gemm = nullptr;
+
+// Take the products from a result of `dlopen`. If that has failed, end the process: this runs while our own
+// library is being loaded, where nothing could catch an exception.
+inline void use_openblas(void* library) {
+  if (!library) {
+    const char* reason = dlerror();
+    fprintf(stderr, "dptrain: OpenBLAS cannot be loaded: %s\n", reason ? reason : "it is missing");
+    _Exit(EXIT_FAILURE);
+  }
+  gemm<float> = reinterpret_cast<Gemm<float>*>(dlsym(library, "scipy_cblas_sgemm"));
+  gemm<double> = reinterpret_cast<Gemm<double>*>(dlsym(library, "scipy_cblas_dgemm"));
+  // The user's program may have loaded it before, with more threads.
+  reinterpret_cast<void (*)(int)>(dlsym(library, "scipy_openblas_set_num_threads"))(1);
+}
 
 constexpr int kCblasRowMajor = 101;
 constexpr int kCblasNoTrans = 111;
@@ -55,10 +69,10 @@ struct Matrix {
   }
   Matrix column_range(Int begin, Int end) const { return transposed().row_range(begin, end).transposed(); }
 
-  // BLAS takes a matrix if this holds for it or for its transpose.
   bool is_row_major() const {
     return (column_stride == 1 || columns <= 1) && (row_stride >= columns || rows <= 1);
   }
+  bool suits_blas() const { return is_row_major() || transposed().is_row_major(); }
 };
 
 enum class Axis { kRows, kColumns, kDepth };
@@ -98,8 +112,8 @@ void call_gemm(const Product<T>& product) {
     return std::max<Int>({stored.row_stride, stored.columns, 1});
   };
   const auto& [out, a, b, adds] = product;
-  kGemm<T>(kCblasRowMajor, layout(a), layout(b), out.rows, out.columns, a.columns, 1, a.data, stride(a), b.data,
-           stride(b), adds, out.data, stride(out));
+  gemm<T>(kCblasRowMajor, layout(a), layout(b), out.rows, out.columns, a.columns, 1, a.data, stride(a), b.data,
+          stride(b), adds, out.data, stride(out));
 }
 
 // Return a row-major copy, which lasts until this thread makes the next.

@@ -21,8 +21,9 @@ from dptrain.compile.internals import building
 from dptrain.compile.scratch import environment_variable, scratch_folder
 from dptrain.graph.graph import BLOCK
 
-_FILES = ("openblas.h", "simd.h", "series.h", "operators.cpp")
-_FLAGS = ("-O2", "-g0", "-ffp-contract=fast")
+_HEADERS = ("openblas.h", "simd.h", "series.h", "tensors.h", "operators.h")
+# Inductor's own flags turn off the vectorising of loops, even under `omp simd`.
+FLAGS = ("-O2", "-g0", "-ffp-contract=fast", "-ftree-loop-vectorize")
 _LIBRARY = "kernels.so"
 # A string is matched too, so that a // within it is not taken for a comment.
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -62,7 +63,7 @@ def grouped_outer(
 
 @_declared
 def index_add(base: Tensor, index: Tensor, values: Tensor) -> Tensor:
-    """Call torch's own `index_add` on the first axis. It adds in an order that threads do not change."""
+    """Do as torch's `index_add` on the first axis. It adds in the order of `index`, whatever the threads."""
     return base.new_empty(base.shape)
 
 
@@ -85,11 +86,12 @@ def start_building() -> Callable[[], bytes]:
     The function that is returned waits until they are loaded, and returns the content of their library.
     """
     code = source()
-    path = entry_path([code, _FLAGS])
+    path = entry_path([code, FLAGS])
     if (stored := load_entry(path, lambda files: load_library(files[_LIBRARY]))) is not None:
         return lambda: stored
     require_compiler()
-    wait = building.build_library(code, _FLAGS, linked_to=_load_openblas())
+    _load_openblas()
+    wait = building.build_library(code, FLAGS)
 
     @cache
     def finish() -> bytes:
@@ -111,24 +113,28 @@ def load_library(library: bytes) -> bytes:
     return library
 
 
+def openblas_wheel() -> importlib.metadata.Distribution:
+    return importlib.metadata.distribution("scipy-openblas32")
+
+
+def openblas_path() -> Path:
+    return Path(str(openblas_wheel().locate_file("scipy_openblas32/lib/libscipy_openblas.so")))
+
+
 @cache
-def _load_openblas() -> Path:
-    """Load OpenBLAS with one thread, and return its path. Our library then finds it by its name alone.
+def _load_openblas() -> None:
+    """Load OpenBLAS with one thread. Our library then finds it by its name alone.
 
     Importing its package would make its symbols global. SciPy's own copy has the same symbols, so a later
     import of SciPy would take ours, and lose its threads.
     """
-    wheel = importlib.metadata.distribution("scipy-openblas32")
-    path = Path(str(wheel.locate_file("scipy_openblas32/lib/libscipy_openblas.so")))
     with environment_variable("OPENBLAS_NUM_THREADS", "1"):  # or it starts a thread for each core
-        library = CDLL(str(path))
-    library.scipy_openblas_set_num_threads(1)  # the user's program may have loaded it already
-    return path
+        CDLL(str(openblas_path()))
 
 
-def source(folder: Path = Path(__file__).parent) -> str:
-    """Return all the files as one text. The cache knows the library by it, so it has no comments."""
-    text = "".join((folder / name).read_text(encoding="utf-8") for name in _FILES)
+def source(main_file: str = "registered.cpp", folder: Path = Path(__file__).parent) -> str:
+    """Return a C++ file with our headers as one text. The cache knows code by it, so it has no comments."""
+    text = "".join((folder / name).read_text(encoding="utf-8") for name in (*_HEADERS, main_file))
     text = re.sub(r'^#(include ".*"|pragma once)$', "", text, flags=re.MULTILINE)
     text = _STRING_OR_COMMENT.sub(lambda match: match[1] or " ", text)
     return "".join(f"{line.strip()}\n" for line in text.splitlines() if line.strip())
