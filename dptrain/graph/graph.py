@@ -200,13 +200,7 @@ class Graph(NamedTuple):
         return self._replace(grid=make_grid(points, reach, self.atype.device))
 
     def to(self, device: torch.device) -> "Graph":
-        # Group sizes steer a loop on the host; on a device, reading them would stall it.
-        return self.with_tensors(
-            {
-                path: tensor if path.endswith("group_sizes") else to_device(tensor, device)
-                for path, tensor in self.flatten().items()
-            }
-        )
+        return self.with_tensors({path: to_device(tensor, device) for path, tensor in self.flatten().items()})
 
     def _records(self) -> "dict[str, Graph | Rows | Grid]":
         """Return the records that hold tensors, under the prefixes of their paths."""

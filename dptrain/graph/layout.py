@@ -68,11 +68,16 @@ def count_by(key: Tensor, weight: Tensor, n_keys: int) -> Tensor:
 def read_size(count: Tensor, *, padded: bool = False) -> int:
     """Return the size of an axis that has room for `count` items. In a trace, it is a new symbol."""
     size: int = count.clamp(min=MIN_SIZE).item()  # type: ignore[assignment]
+    _promise_min_size(size)
+    return round_up(size) if padded else size
+
+
+def _promise_min_size(size: int) -> None:
+    """Tell a trace that a size that it has read from the data is at least `MIN_SIZE`."""
     if isinstance(size, torch.SymInt):
         # The first line tells the compiler, which reads only the graph, and the second tells this trace.
         torch.ops.aten._assert_scalar.default(size >= MIN_SIZE, "an axis of the graph is too short")
         torch._check(size >= MIN_SIZE)
-    return round_up(size) if padded else size
 
 
 def runs_by_center(member: Tensor, count: Tensor, order: Tensor) -> Runs:
@@ -105,6 +110,7 @@ def runs_by_type(
     changes = (sorted_type[1:] != sorted_type[:-1]) | (sorted_center[1:] != sorted_center[:-1])
     outer_bound = changes.new_ones(1)
     bounds = indices_of(torch.cat([outer_bound, changes, outer_bound]))
+    _promise_min_size(bounds.shape[0])
     begin = bounds[:-1]
 
     run_type = take(sorted_type, begin).long()
