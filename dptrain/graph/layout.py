@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from dptrain.graph.graph import MIN_SIZE
-from dptrain.graph.padding import round_up
+from dptrain.graph.padding import PADDED_WIDTHS, round_up
 
 # What one more row costs a model, in slots: its moment has to be stored and added to its atom's.
 _ROW_COST = 8
 # The choice of a width takes longer runs to be this long, which bounds its time.
 _LONGEST_RUN = 256
+# More pairs than any memory holds.
+_MOST_PAIRS = 2**40
 
 
 class Runs(NamedTuple):
@@ -57,7 +59,10 @@ def take(table: Tensor, index: Tensor) -> Tensor:
 
 def indices_of(mask: Tensor) -> Tensor:
     """Return the places at which a flat mask is true."""
-    return mask.nonzero().flatten()
+    index = mask.nonzero().flatten()
+    # Without a bound, Inductor 2.13 asserts one on later sizes that is "too big to convert to int64_t".
+    _promise(index.shape[0] <= _MOST_PAIRS)
+    return index
 
 
 def count_by(key: Tensor, weight: Tensor, n_keys: int) -> Tensor:
@@ -68,16 +73,16 @@ def count_by(key: Tensor, weight: Tensor, n_keys: int) -> Tensor:
 def read_size(count: Tensor, *, padded: bool = False) -> int:
     """Return the size of an axis that has room for `count` items. In a trace, it is a new symbol."""
     size: int = count.clamp(min=MIN_SIZE).item()  # type: ignore[assignment]
-    _promise_min_size(size)
+    _promise(size >= MIN_SIZE)
     return round_up(size) if padded else size
 
 
-def _promise_min_size(size: int) -> None:
-    """Tell a trace that a size that it has read from the data is at least `MIN_SIZE`."""
-    if isinstance(size, torch.SymInt):
+def _promise(condition: bool) -> None:
+    """Tell a trace something about a size that it has read from the data."""
+    if isinstance(condition, torch.SymBool):
         # The first line tells the compiler, which reads only the graph, and the second tells this trace.
-        torch.ops.aten._assert_scalar.default(size >= MIN_SIZE, "an axis of the graph is too short")
-        torch._check(size >= MIN_SIZE)
+        torch.ops.aten._assert_scalar.default(condition, "a size of the graph is out of range")
+        torch._check(condition)
 
 
 def runs_by_center(member: Tensor, count: Tensor, order: Tensor) -> Runs:
@@ -110,7 +115,7 @@ def runs_by_type(
     changes = (sorted_type[1:] != sorted_type[:-1]) | (sorted_center[1:] != sorted_center[:-1])
     outer_bound = changes.new_ones(1)
     bounds = indices_of(torch.cat([outer_bound, changes, outer_bound]))
-    _promise_min_size(bounds.shape[0])
+    _promise(bounds.shape[0] >= MIN_SIZE)
     begin = bounds[:-1]
 
     run_type = take(sorted_type, begin).long()
@@ -133,7 +138,7 @@ def cheapest_width(count: Tensor, *, padded: bool) -> int:
     lengths = torch.arange(n_lengths, dtype=torch.float64, device=count.device)
     widths = lengths + MIN_SIZE
     if padded:
-        widths = lengths.new_tensor([4, 16, 32])
+        widths = lengths.new_tensor(PADDED_WIDTHS)
     n_rows = ((lengths / widths[:, None]).ceil() * runs_by_length).sum(1)
     cheapest = (n_rows * (widths + _ROW_COST)).argmin(0, keepdim=True)
     return read_size(take(widths, cheapest).long().squeeze(0))

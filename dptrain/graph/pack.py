@@ -73,8 +73,10 @@ def listed_pairs(coord: Tensor, neighbors: Tensor, rcut: float) -> Pairs:
     other = neighbors.clamp(min=0)
     x, y, z = (take(axis, other) - take(axis, own)[:, None] for axis in coord.unbind(1))
     is_near = (neighbors >= 0) & (x * x + y * y + z * z <= (rcut + BORDER) ** 2)
-    center, column = is_near.nonzero().unbind(1)
-    neighbor = take(neighbors.flatten(), center * neighbors.shape[1] + column)
+    near = indices_of(is_near.flatten())
+    neighbor = take(neighbors.flatten(), near)
+    # A compiler vectorises this division, unlike one of integers.
+    center = ((near.double() + 0.5) / neighbors.shape[1]).long()
 
     far = (rcut + 1) * (torch.arange(3, device=coord.device) == 0).to(coord.dtype)
     vector = torch.cat([far.expand(MIN_SIZE, 3), take(coord, neighbor) - take(coord, center)])
