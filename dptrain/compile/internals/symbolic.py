@@ -1,6 +1,7 @@
 """Tracing with symbolic sizes, and the guards that a compiler then puts on those sizes."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,12 +12,16 @@ import torch._dynamo
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._sympy.printers import PythonPrinter
+
+# Inductor's advice for a GPU. It is the input's `enable_tf32` that decides.
+warnings.filterwarnings("ignore", "TensorFloat32 tensor cores", UserWarning)
 
 Decompositions = dict[Any, Callable[..., Any]]
 # For each input of a graph, the axes whose sizes vary.
@@ -106,6 +111,14 @@ def sums_without_guards() -> Iterator[None]:
 
     with mock.patch.object(CppKernel, "need_use_acc_helper", by_form):
         yield
+
+
+def wide_indices() -> AbstractContextManager[Any]:
+    """Have Triton's kernels count in 64 bits, for code whose guards nobody checks.
+
+    Inductor takes 32 bits if they hold the example's tensors, and guards on their sizes.
+    """
+    return mock.patch.object(SIMDScheduling, "can_use_32bit_indexing", return_value=False)
 
 
 def inductor_options() -> dict[str, Any]:
