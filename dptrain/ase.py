@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from dptrain.data.source import PARAMETERS
 from dptrain.deploy.predictor import Predictor, open_predictor, to_structures
 from dptrain.errors import UserError
-from dptrain.graph.edges import SkinList
+from dptrain.graph.neighbor_list import SkinList
 from dptrain.graph.structure import Structure, has_volume
 
 
@@ -56,7 +56,7 @@ class Calculator(calculator.Calculator):
         if not isinstance(model, Predictor):
             model = open_predictor(model, head=head, device=device, compiled=compile)
         self.predictor = model
-        self.neighbors = SkinList(model.model.graph_spec, skin)
+        self.neighbors = SkinList(model.rcut, skin)
         self._type_indices = _type_indices(model.type_map, type_dict or {})
         self._extras: dict[str, Any] = {}  # the fparam, aparam and charge_spin of the present results
         super().__init__()
@@ -99,9 +99,12 @@ class Calculator(calculator.Calculator):
             raise UserError("There are no atoms to calculate.")
         self._extras = self._extras_of(atoms)
         structure = self._structure(atoms)
-        (output,) = self.predictor.evaluate(
-            [structure], edges=[self.neighbors.edges(structure)], atom_virial="stresses" in properties
-        )
+        wants_stresses = "stresses" in properties
+        # With message passing, an atom's virial depends on which of its images lies in the cell. A list
+        # that is reused follows the atoms out of it.
+        needs_search = wants_stresses and self.predictor.model.descriptor.exchanges > 0
+        neighbors = None if needs_search else [self.neighbors.update(structure)]
+        (output,) = self.predictor.evaluate([structure], neighbors=neighbors, atom_virial=wants_stresses)
         energy = float(output.energy)
         self.results = {
             "energy": energy,

@@ -16,7 +16,8 @@ import dptrain
 from dptrain.ase import Calculator
 from dptrain.deploy.predictor import Predictor
 from dptrain.errors import UserError
-from dptrain.graph.edges import SkinList, find_edges
+from dptrain.graph.edges import Edges, find_edges
+from dptrain.graph.neighbor_list import SkinList
 from dptrain.graph.structure import Structure
 
 REFERENCE = Path(__file__).with_name("reference")
@@ -111,7 +112,7 @@ def test_so_it_does_in_a_perfect_lattice_with_its_ties_and_pairs_at_the_cutoff(c
 
 
 @pytest.mark.parametrize("pbc", [(True,) * 3, (True, False, True), (False,) * 3])
-def test_no_edge_is_missed_while_atoms_move_the_cell_shrinks_and_atoms_are_wrapped(model, pbc):
+def test_no_edge_is_missed_while_atoms_move_the_cell_shrinks_and_atoms_are_wrapped(pbc):
     def in_order(edges):
         table = np.column_stack([edges.center, edges.neighbor, edges.vector])
         return table[np.lexsort(table.round(6).T)]
@@ -119,13 +120,17 @@ def test_no_edge_is_missed_while_atoms_move_the_cell_shrinks_and_atoms_are_wrapp
     rng = np.random.default_rng(0)
     now = replace(random_structure(10, periodic=True, spacing=2.5), pbc=pbc)
     velocity = rng.normal(0, 0.01, (10, 3))
-    neighbors = SkinList(model.model.graph_spec, 0.6)
+    neighbors = SkinList(RCUT, 0.6)
     for step in range(150):
         strain = np.eye(3) + (step >= 75) * (rng.normal(0, 0.003, (3, 3)) - 0.006 * np.eye(3))
         coord = now.coord + (step < 75) * velocity + rng.integers(-1, 2, (10, 3)) * pbc @ now.box
         now = replace(now, coord=coord @ strain, box=now.box @ strain)
+        listed = neighbors.update(now)
+        center = np.repeat(np.arange(10), listed.count)
+        vector = listed.coord[listed.neighbor] - listed.coord[center]
+        edges = Edges(center, listed.owner[listed.neighbor], vector, np.linalg.norm(vector, axis=1))
         np.testing.assert_allclose(
-            in_order(neighbors.edges(now)), in_order(find_edges(now, RCUT)), atol=1e-10
+            in_order(edges.select(edges.distance <= RCUT)), in_order(find_edges(now, RCUT)), atol=1e-10
         )
     assert 4 < neighbors.searches < 30
 

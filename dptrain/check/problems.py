@@ -14,7 +14,7 @@ from dptrain.data.faults import reporting
 from dptrain.data.find import check_parameters
 from dptrain.data.sampling import Sampler
 from dptrain.data.stress import check_stresses
-from dptrain.data.system import Frame, System, exclusion
+from dptrain.data.system import Frame, System, exclusion, together_or_alone
 from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
 from dptrain.train.datasets import check_coverage, check_labels, open_systems
@@ -104,9 +104,10 @@ class _TaskChecker:
         for system in systems:
             with reporting(self._report):
                 check_parameters(system)
-            for index, frame in _frames_or_none(system):
+            for index, frame in _frames_or_faults(system):
                 try:
-                    frame = frame or system.frames([index])[0]
+                    if isinstance(frame, UserError):
+                        raise frame
                     summary.add(frame, system.source, find_edges(frame.structure, model.cutoff))
                 except UserError as error:
                     self._report(error)
@@ -138,15 +139,10 @@ def _sampler(systems: Sequence[System], data: DataConfig) -> Sampler:
     return Sampler(systems, batch_size, data.auto_prob, data.sys_probs, seed=0)
 
 
-def _frames_or_none(system: System) -> Iterator[tuple[int, Frame | None]]:
-    """Yield each index with its frame, or with None if it was read together with a faulty one."""
+def _frames_or_faults(system: System) -> Iterator[tuple[int, Frame | UserError]]:
+    """Yield each index with its frame, or with the reason why that cannot be read."""
     for indices in system.chunks():
-        frames: Sequence[Frame | None]
-        try:
-            frames = system.frames(indices)
-        except UserError:
-            frames = [None] * len(indices)
-        yield from zip(indices, frames, strict=True)
+        yield from zip(indices, together_or_alone(system.frames, indices), strict=True)
 
 
 def _without(systems: Sequence[System], frames: Mapping[str, list[int]]) -> list[System]:

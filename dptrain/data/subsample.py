@@ -5,14 +5,12 @@ Their *work* is counted in atoms whose neighbours are searched.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from dptrain.data.source import BIT, Source
-from dptrain.data.system import Frame, System, frame_chunks
-from dptrain.errors import UserError
+from dptrain.data.system import Frame, System, frame_chunks, together_or_alone
 from dptrain.graph.structure import Ints
 
 # A frame takes as much work as this many more atoms.
@@ -162,9 +160,5 @@ def frames_with(label: str, systems: Sequence[System], budget: int | None) -> It
 def _readable(system: System, indices: Ints) -> Iterator[Frame]:
     """Yield those of the frames that have no fault."""
     for chunk in frame_chunks(indices, system.n_atoms):
-        try:
-            yield from system.frames(chunk)
-        except UserError:
-            for index in chunk:
-                with suppress(UserError):
-                    yield from system.frames([index])
+        results = together_or_alone(system.frames, chunk)
+        yield from (result for result in results if isinstance(result, Frame))

@@ -3,10 +3,10 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,8 @@ EVALUATED_ATOMS = 200
 # The bounds of `System.chunks`.
 _FRAMES_IN_MEMORY = 1000
 _ATOMS_IN_MEMORY = 100_000
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -252,6 +254,24 @@ def frame_chunks(
     size = max(1, max_atoms // n_atoms)
     for start in range(0, len(indices), size):
         yield np.asarray(indices[start : start + size]).tolist()
+
+
+def together_or_alone(
+    function: Callable[[Sequence[int]], Sequence[_Result]], indices: Sequence[int]
+) -> Iterator[_Result | UserError]:
+    """Yield, for each of the frames, the result of `function` or else what is wrong with that frame.
+
+    The function gets all frames at once, which is faster, and only if that fails each by itself.
+    """
+    try:
+        results: Sequence[_Result | UserError] | None = function(indices)
+    except UserError as error:
+        results = [error] if len(indices) == 1 else None
+    if results is not None:
+        yield from results
+        return
+    for index in indices:
+        yield from together_or_alone(function, [index])
 
 
 def exclusion(frames: Mapping[str, Sequence[int]]) -> str:

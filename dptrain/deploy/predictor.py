@@ -6,29 +6,32 @@ A model runs in one of two ways: eagerly, or through the program of a `Package`.
 
 import logging
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from dptrain.compile.options import use_lasting_cache
-from dptrain.data.system import EVALUATED_ATOMS, frame_chunks
+from dptrain.data.system import frame_chunks
+from dptrain.deploy.domains import Domains, Evaluation, Program, evaluate_whole
+from dptrain.deploy.memory import MemoryPlan
 from dptrain.errors import UserError
 from dptrain.formats.any_model import ModelFormat, identify
 from dptrain.formats.pt2 import is_from_this_dptrain, read_manifest
-from dptrain.graph.build import build_batch
-from dptrain.graph.edges import Edges, whole_cell
-from dptrain.graph.graph import Batch
-from dptrain.graph.structure import Floats, Structure, wrapped
-from dptrain.model.device import choose_device
-from dptrain.model.forces import collect, differentiate_in_detail
+from dptrain.graph.ghosts import engine_inputs
+from dptrain.graph.neighbor_list import NeighborList, find_neighbors
+from dptrain.graph.padding import split_by_padding
+from dptrain.graph.structure import Floats, Structure
+from dptrain.model.device import choose_device, memory_errors_explained
 from dptrain.model.potential import Potential
+from dptrain.model.prediction import PredictionFunction
 
 if TYPE_CHECKING:
     from dptrain.compile.aot import Package
@@ -65,6 +68,7 @@ class Predictor:
         type_map: The names that `atype` indexes.
         rcut: The cutoff of its neighbour list, in Å.
         package: The compiled code that gives every output, or None if the model runs eagerly.
+        memory: Decides how much is evaluated at once.
     """
 
     def __init__(self, model: Potential, package: "Package | None" = None) -> None:
@@ -73,6 +77,8 @@ class Predictor:
         self.config = model.config
         self.type_map = list(model.config.type_map)
         self.rcut = model.graph_spec.rcut
+        self.memory = MemoryPlan(model)
+        self._eager = PredictionFunction(model)
 
     def predict(
         self,
@@ -105,71 +111,135 @@ class Predictor:
         *,
         atom_virial: bool = False,
         descriptor: bool = False,
-        edges: Sequence[Edges] | None = None,
+        neighbors: Sequence[NeighborList] | None = None,
     ) -> Iterator[Output]:
-        """Yield the results of each structure in turn. Small structures are evaluated together.
+        """Yield the results of each structure in turn.
+
+        Small structures are evaluated together, and one that the memory could not hold is divided.
 
         Args:
-            edges: Those of each structure within `rcut`, if the caller has found them already.
+            neighbors: The list of each structure up to `rcut` or beyond, if the caller has it already.
         """
         most_atoms = max(len(structure.atype) for structure in structures)
-        for indices in frame_chunks(range(len(structures)), most_atoms, EVALUATED_ATOMS):
-            yield from self._evaluate_batch(
-                [structures[index] for index in indices],
-                None if edges is None else [edges[index] for index in indices],
-                atom_virial=atom_virial,
-                descriptor=descriptor,
-            )
+        for indices in frame_chunks(range(len(structures)), most_atoms, self.memory.chunk_atoms):
+            chunk = [structures[index] for index in indices]
+            with memory_errors_explained(f"at {chunk[0].origin}", "Ask for more, or free some."):
+                if neighbors is None:
+                    found = [find_neighbors(structure, self.rcut) for structure in chunk]
+                else:
+                    found = [neighbors[index] for index in indices]
+                outputs = self._evaluate_chunk(chunk, found, atom_virial=atom_virial, descriptor=descriptor)
+            for structure, output in zip(chunk, outputs, strict=True):
+                _refuse_not_finite(structure, output)
+                yield output
 
     @torch.inference_mode(False)  # forces are gradients, whatever mode the caller is in
-    def _evaluate_batch(
+    def _evaluate_chunk(
         self,
         structures: Sequence[Structure],
-        edges: Sequence[Edges] | None,
+        found: Sequence[NeighborList],
         *,
         atom_virial: bool,
         descriptor: bool,
-    ) -> Iterator[Output]:
-        batch = build_batch(structures, self.model.graph_spec, self.model.device, found=edges)
-        positions = self._wrapped_positions(structures, batch) if atom_virial else None
-        if self.package is None:
-            terms, descriptors, atom_virials = differentiate_in_detail(self.model, batch.graph, positions)
-        else:
-            terms, descriptors, atom_virials = self.package.evaluate(batch, positions)
-        prediction = collect(terms, batch)
-
-        per_frame = {"energy": prediction.energy, "virial": prediction.virial}
-        per_atom = {"force": prediction.force, "atom_energy": prediction.atom_energy}
-        if atom_virials is not None:
-            per_atom["atom_virial"] = atom_virials[batch.position]
-        if descriptor:
-            per_atom["descriptor"] = descriptors[batch.position]
-        return _split_by_structure(structures, per_frame, per_atom)
-
-    def _wrapped_positions(self, structures: Sequence[Structure], batch: Batch) -> Tensor:
-        """Return the coordinates wrapped into their cells, in the order of the graph's atoms."""
-        in_cells = [wrapped(structure.coord, *whole_cell(structure)) for structure in structures]
-        positions = self.model.bias.new_zeros(len(batch.graph.atype), 3)
-        positions[batch.position] = torch.from_numpy(np.concatenate(in_cells)).to(positions)
-        return positions
-
-
-def _split_by_structure(
-    structures: Sequence[Structure], per_frame: Mapping[str, Tensor], per_atom: Mapping[str, Tensor]
-) -> Iterator[Output]:
-    """Yield each structure's share of the results of a batch, and refuse one that is not finite."""
-    sizes = [len(structure.atype) for structure in structures]
-    columns: dict[str, Any] = {name: values.cpu().split(sizes) for name, values in per_atom.items()}
-    columns |= {name: values.cpu() for name, values in per_frame.items()}
-    for index, structure in enumerate(structures):
-        # Indexing with () turns an array without axes, the energy, into a number.
-        arrays = {name: column[index].double().numpy()[()] for name, column in columns.items()}
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise UserError(
-                f"{structure.origin}: the model has no finite result here. Look for atoms that almost "
-                "touch, or for far more neighbours than the model's sel."
+    ) -> list[Output]:
+        """Evaluate the structures in batches of like density, so that a dense one does not pad the rest."""
+        sizes = [len(structure.atype) for structure in structures]
+        widths = [neighbors.width for neighbors in found]
+        densest = int(np.argmax(widths))
+        max_slots = self.memory.batch_slots(structures[densest], found[densest])
+        outputs: dict[int, Output] = {}
+        for batch in split_by_padding(sizes, widths, max_slots):
+            evaluation = self._plan([structures[index] for index in batch], [found[index] for index in batch])
+            batch_sizes = [sizes[index] for index in batch]
+            per_atom = _sum_at_owners(
+                evaluation,
+                sum(batch_sizes),
+                with_moments=atom_virial and self.model.descriptor.exchanges > 0,
+                descriptor=descriptor,
             )
-        yield Output(**arrays)
+            outputs.update(zip(batch, _split_by_structure(per_atom, batch_sizes, atom_virial), strict=True))
+        return [outputs[index] for index in range(len(structures))]
+
+    def _plan(self, structures: Sequence[Structure], found: Sequence[NeighborList]) -> Evaluation:
+        """Return the evaluation of a batch: in one call, or in domains if it is one very large structure."""
+        program: Program = self.package if callable(self.package) else self._eager
+        if len(structures) == 1 and (max_atoms := self.memory.domain_atoms(structures[0], found[0])):
+            return Domains(self.model, program, structures[0], found[0], max_atoms)
+        inputs = engine_inputs(structures, self.model.graph_spec, self.model.device, found=found)
+        return partial(evaluate_whole, program, inputs)
+
+
+class _PerAtom(NamedTuple):
+    """The results for the atoms of a batch, each with the shares of its ghosts."""
+
+    energy: Floats
+    force: Floats
+    edge_virial: Floats
+    atom_virial: Floats
+    descriptor: Floats | None
+
+
+def _sum_at_owners(evaluation: Evaluation, n_atoms: int, *, with_moments: bool, descriptor: bool) -> _PerAtom:
+    """Run an evaluation, and add up what its calls give for each atom.
+
+    Args:
+        with_moments: Compute the atomic virials as DeePMD-kit defines them for a model that passes messages:
+            W_j = Σ_i ∂E_i/∂r_j ⊗ (r_i − r_j), summed over the images of atom j. That is the moment of the
+            forces, less the forces of the energies weighted by each coordinate, so it takes three more
+            passes. In a local model it equals the sum of the edges' shares at their neighbours.
+    """
+    energy = torch.zeros(n_atoms, dtype=torch.float64)
+    force = energy.new_zeros(n_atoms, 3)
+    edge_virial = energy.new_zeros(n_atoms, 3, 3)
+    atom_virial = torch.zeros_like(edge_virial) if with_moments else edge_virial
+    descriptors = None
+    for inputs, outputs in evaluation(None):
+        owner = inputs.mapping[0].cpu()
+        own = owner[: inputs.nlist.shape[1]]
+        shares = outputs.force.view(-1, 3).cpu()
+        energy[own] = outputs.atom_energy.flatten().cpu()
+        force.index_add_(0, owner, shares)
+        edge_virial.view(-1, 9).index_add_(0, owner, outputs.atom_virial.view(-1, 9).cpu())
+        if with_moments:
+            atom_virial.index_add_(0, owner, shares[:, :, None] * inputs.coord[0, :, None, :3].cpu())
+        if descriptor:
+            if descriptors is None:
+                descriptors = energy.new_empty(n_atoms, outputs.descriptor.shape[1])
+            descriptors[own] = outputs.descriptor[outputs.position].cpu().double()
+    if with_moments:
+        for axis in range(3):
+            for inputs, outputs in evaluation(axis):
+                shares = outputs.force.view(-1, 3).cpu()
+                atom_virial[:, :, axis].index_add_(0, inputs.mapping[0].cpu(), shares, alpha=-1)
+    return _PerAtom(
+        energy=energy.numpy(),
+        force=force.numpy(),
+        edge_virial=edge_virial.numpy(),
+        atom_virial=atom_virial.numpy(),
+        descriptor=None if descriptors is None else descriptors.numpy(),
+    )
+
+
+def _split_by_structure(per_atom: _PerAtom, sizes: Sequence[int], atom_virial: bool) -> Iterator[Output]:
+    """Yield the results of each structure of a batch."""
+    for end, size in zip(accumulate(sizes), sizes, strict=True):
+        atoms = slice(end - size, end)
+        yield Output(
+            energy=per_atom.energy[atoms].sum(),
+            force=per_atom.force[atoms],
+            virial=per_atom.edge_virial[atoms].sum(0),
+            atom_energy=per_atom.energy[atoms],
+            atom_virial=per_atom.atom_virial[atoms] if atom_virial else None,
+            descriptor=None if per_atom.descriptor is None else per_atom.descriptor[atoms],
+        )
+
+
+def _refuse_not_finite(structure: Structure, output: Output) -> None:
+    if not all(array is None or np.isfinite(array).all() for array in vars(output).values()):
+        raise UserError(
+            f"{structure.origin}: the model has no finite result here. Look for atoms that almost "
+            "touch, or for far more neighbours than the model's sel."
+        )
 
 
 @torch.inference_mode(False)  # weights that were made in that mode could give no forces

@@ -5,19 +5,18 @@ molecular dynamics, where some frames may have blown up: it says what is wrong w
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from dptrain.data.system import READ_ATOMS, Frame, System, frame_chunks
+from dptrain.data.system import Frame, System, frame_chunks, together_or_alone
 from dptrain.deploy.predictor import Output, Predictor
 from dptrain.errors import UserError
-from dptrain.graph.edges import Edges, find_edges
+from dptrain.graph.neighbor_list import NeighborList, find_neighbors
 from dptrain.graph.structure import Ints, Structure
-
-# The most frames in a chunk. Small frames take more memory for their Python objects than for their atoms.
-_FRAMES_IN_MEMORY = 64
+from dptrain.model.device import is_out_of_memory
 
 # An atom this far from the origin, in Å, has been shot away. Models agree on an atom without neighbours.
 _EXPLODED_COORDINATE = 1e6
@@ -51,7 +50,7 @@ def evaluate_frames(
     """Yield each frame of the system, or those that `order` lists, with what the model gives for it."""
     if order is None:
         order = np.arange(system.n_frames)
-    for indices in _chunks_with_progress(system, order):
+    for indices in _chunks_with_progress(predictor, system, order):
         frames = system.frames(indices)
         structures = [frame.structure for frame in frames]
         outputs = predictor.evaluate(structures, atom_virial=atom_virial, descriptor=descriptor)
@@ -63,10 +62,12 @@ def evaluate_trajectory(
 ) -> Iterator[EvaluatedFrame | UserError]:
     """Yield each frame with what each model gives for it or, if the frame has blown up, what is wrong."""
     had_edges = False
-    for indices in _chunks_with_progress(system, np.arange(system.n_frames)):
-        for result in _evaluate_or_explain(predictors, system, indices):
+    for indices in _chunks_with_progress(predictors[0], system, np.arange(system.n_frames)):
+        for result in together_or_alone(partial(_evaluate_together, predictors, system), indices):
             if isinstance(result, UserError):
-                yield result
+                if _is_fault_of_machine(result):
+                    raise result
+                yield UserError(str(result))  # without the traceback, which holds the frame's list
             elif had_edges and _is_scattered(result):
                 origin = result.frame.structure.origin
                 yield UserError(f"{origin} has exploded: no atom has a neighbour any more.")
@@ -75,62 +76,52 @@ def evaluate_trajectory(
                 yield result
 
 
+def _is_fault_of_machine(error: UserError) -> bool:
+    """Return whether the disk has failed or the memory has run out, which says nothing of the frame."""
+    cause = error.__cause__
+    return cause is not None and (isinstance(cause, OSError) or is_out_of_memory(cause))
+
+
 def _is_scattered(evaluated: EvaluatedFrame) -> bool:
     """Return whether a frame of several atoms has only lone ones, on whose zero forces all models agree."""
     return not evaluated.has_edges and len(evaluated.frame.structure.atype) >= _FEWEST_SCATTERED_ATOMS
 
 
-def _chunks_with_progress(system: System, order: Ints) -> Iterator[list[int]]:
+def _chunks_with_progress(predictor: Predictor, system: System, order: Ints) -> Iterator[list[int]]:
     """Yield `order` in chunks. A bar shows the progress, on a terminal and once two seconds have passed."""
-    max_atoms = min(READ_ATOMS, _FRAMES_IN_MEMORY * system.n_atoms)
     with tqdm(total=len(order), unit="frame", disable=None, leave=False, delay=2) as bar:
-        for indices in frame_chunks(order, system.n_atoms, max_atoms):
+        for indices in frame_chunks(order, system.n_atoms, predictor.memory.chunk_atoms):
             yield indices
             bar.update(len(indices))
 
 
-def _evaluate_or_explain(
-    predictors: Sequence[Predictor], system: System, indices: list[int]
-) -> Sequence[EvaluatedFrame | UserError]:
-    """Evaluate the frames together, and one by one if any of them fails."""
-    try:
-        return _evaluate_together(predictors, system.frames(indices))
-    except UserError as error:
-        if isinstance(error.__cause__, OSError):  # the disk has failed, and not the frame
-            raise
-        if len(indices) == 1:
-            return [UserError(str(error))]  # without the traceback, which holds the frame's edges
-    return [result for index in indices for result in _evaluate_or_explain(predictors, system, [index])]
-
-
-def _evaluate_together(predictors: Sequence[Predictor], frames: Sequence[Frame]) -> list[EvaluatedFrame]:
+def _evaluate_together(
+    predictors: Sequence[Predictor], system: System, indices: Sequence[int]
+) -> list[EvaluatedFrame]:
     """Run every model on the frames, with one neighbour search for all the models."""
+    frames = system.frames(indices)
     structures = [frame.structure for frame in frames]
-    edges_of_frames = [_checked_edges(structure, predictors) for structure in structures]
-    outputs_of_models = []
-    for predictor in predictors:
-        within_cutoff = [edges.select(edges.distance <= predictor.rcut) for edges in edges_of_frames]
-        outputs_of_models.append(list(predictor.evaluate(structures, edges=within_cutoff)))
+    found = [_checked_neighbors(structure, predictors) for structure in structures]
+    outputs_of_models = [list(predictor.evaluate(structures, neighbors=found)) for predictor in predictors]
     return [
-        EvaluatedFrame(frame, outputs, has_edges=len(edges.center) > 0)
-        for frame, edges, *outputs in zip(frames, edges_of_frames, *outputs_of_models, strict=True)
+        EvaluatedFrame(frame, outputs, has_edges=neighbors.width > 0)
+        for frame, neighbors, *outputs in zip(frames, found, *outputs_of_models, strict=True)
     ]
 
 
-def _checked_edges(structure: Structure, predictors: Sequence[Predictor]) -> Edges:
-    """Return the edges within the longest cutoff. Refuse a frame that has exploded or collapsed."""
+def _checked_neighbors(structure: Structure, predictors: Sequence[Predictor]) -> NeighborList:
+    """Return the list up to the longest cutoff. Refuse a frame that has exploded or collapsed."""
     farthest = np.abs(structure.coord).max()
     if farthest >= _EXPLODED_COORDINATE:
         raise UserError(f"{structure.origin} has exploded: a coordinate is {farthest:.2g} Å.")
 
     rcut = max(predictor.rcut for predictor in predictors)
-    edges = find_edges(structure, rcut)
-    shortest = edges.distance.min(initial=np.inf)
-    if shortest < _OVERLAP_DISTANCE:
-        raise UserError(f"{structure.origin}: two atoms are only {shortest:.2g} Å apart.")
+    neighbors = find_neighbors(structure, rcut)
+    if neighbors.shortest < _OVERLAP_DISTANCE:
+        raise UserError(f"{structure.origin}: two atoms are only {neighbors.shortest:.2g} Å apart.")
 
     capacity = max(predictor.model.graph_spec.main_list.capacity for predictor in predictors)
-    most = np.bincount(edges.center).max(initial=0)
+    most = neighbors.width
     if most > max(_COLLAPSED_DENSITY * 4 / 3 * np.pi * rcut**3, _COLLAPSED_FILL * capacity):
         raise UserError(f"{structure.origin} has collapsed: an atom has {most} neighbours within {rcut:g} Å.")
-    return edges
+    return neighbors

@@ -1,4 +1,4 @@
-"""Neighbour search, once or for many steps of a trajectory."""
+"""Neighbour search, and refusing the structures whose search would fail or mean nothing."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,6 @@ import vesin
 from numpy.typing import NDArray
 
 from dptrain.errors import UserError
-from dptrain.graph.graph import GraphSpec
 from dptrain.graph.structure import (
     BORDER,
     Floats,
@@ -15,7 +14,6 @@ from dptrain.graph.structure import (
     Periodicity,
     Structure,
     completed,
-    has_volume,
     shortened,
     wrapped,
 )
@@ -26,8 +24,6 @@ MAX_IMAGES = 100_000
 MAX_LENGTH = 1e8
 # Two atoms that are closer than this, in Å, are in the same place.
 MIN_DISTANCE = 1e-6
-# A margin around a cutoff, in Å, that lies far above the rounding of a distance.
-_BORDER = 1e-10
 
 
 class Edges(NamedTuple):
@@ -123,82 +119,3 @@ def _most_neighbors(coord: Floats, box: Floats, pbc: Periodicity, rcut: float) -
     # Along a vector that is shorter than the cutoff, each of them is met several times.
     repeats = np.maximum(1, 1.5 * rcut / np.linalg.norm(box, axis=1) * pbc)
     return float(near * repeats.prod()) - 1
-
-
-class _Candidates(NamedTuple):
-    """The pairs that were within the cutoff and the skin at the last search.
-
-    Attributes:
-        images: (edges, 3) the lattice vectors that each edge crosses.
-        fractions: (atoms, 3) the positions at that search, in units of `box`, the cell at that search.
-    """
-
-    center: Ints
-    neighbor: Ints
-    images: Floats
-    fractions: Floats
-    box: Floats
-    pbc: Periodicity
-
-
-class SkinList:
-    """A Verlet list, which finds the edges of the successive structures of a trajectory.
-
-    It searches up to `skin` Å beyond the cutoff, and again only when a pair from outside could have come in.
-    It gives the edges of a fresh search and no others, so no model can tell the two apart. Unlike vesin's
-    own skin, it outlasts a change of the cell, and atoms being wrapped into it.
-
-    Attributes:
-        searches: How many searches it has needed.
-    """
-
-    def __init__(self, spec: GraphSpec, skin: float) -> None:
-        self._rcut = spec.rcut
-        self._cutoffs = [list_spec.rcut for list_spec in spec.neighbor_lists.values()]
-        self._skin = skin
-        self._known: _Candidates | None = None
-        self.searches = 0
-
-    def edges(self, structure: Structure) -> Edges:
-        """Return the edges within the longest cutoff, as `find_edges` would."""
-        box, pbc = whole_cell(structure)
-        if self._skin == 0 or not has_volume(box):
-            return self._search(structure, self._rcut)
-        coord = self._follow_atoms(structure.coord, box, pbc)
-        if coord is None or self._known is None:
-            coord = structure.coord
-            self._known = self._find_candidates(structure, box, pbc)
-        known = self._known
-        vector = coord.take(known.neighbor, axis=0) - coord.take(known.center, axis=0)
-        vector += known.images @ box
-        distance = np.sqrt(np.einsum("ij,ij->i", vector, vector))
-        edges = Edges(known.center, known.neighbor, vector, distance).select(distance <= self._rcut + _BORDER)
-        # A perfect lattice can have pairs at a cutoff, where rounding decides and some models jump.
-        on_border = any((np.abs(edges.distance - cutoff) <= 2 * _BORDER).any() for cutoff in self._cutoffs)
-        if on_border or edges.distance.min(initial=np.inf) < MIN_DISTANCE:
-            return self._search(structure, self._rcut)
-        return edges
-
-    def _search(self, structure: Structure, rcut: float) -> Edges:
-        self.searches += 1
-        return find_edges(structure, rcut)
-
-    def _find_candidates(self, structure: Structure, box: Floats, pbc: Periodicity) -> _Candidates:
-        found = self._search(structure, self._rcut + self._skin)
-        inverse = np.linalg.inv(box)
-        fractions = structure.coord @ inverse
-        within_cell = fractions.take(found.neighbor, axis=0) - fractions.take(found.center, axis=0)
-        images = np.round(found.vector @ inverse - within_cell)
-        return _Candidates(found.center, found.neighbor, images, fractions, box.copy(), pbc)
-
-    def _follow_atoms(self, coord: Floats, box: Floats, pbc: Periodicity) -> Floats | None:
-        """Return the atoms' images nearest to where they were, or None if the candidates no longer hold."""
-        known = self._known
-        if known is None or known.pbc != pbc or len(coord) != len(known.fractions):
-            return None
-        coord = coord - np.round(coord @ np.linalg.inv(box) - known.fractions) * pbc @ box
-        # A pair that was left out has shrunk at most by the cell's strain, and by two atoms' own moves.
-        shrink = np.linalg.svd(np.linalg.solve(known.box, box), compute_uv=False).min()
-        moved = np.linalg.norm(coord - known.fractions @ box, axis=1).max()
-        nearest_outsider = shrink * (self._rcut + self._skin) - 2 * moved
-        return coord if nearest_outsider > self._rcut + 2 * _BORDER else None

@@ -200,7 +200,7 @@ class SkinList:
         self._last: _Search | None = None
         self.searches = 0
 
-    def neighbors(self, structure: Structure) -> NeighborList:
+    def update(self, structure: Structure) -> NeighborList:
         """Return a list that holds at least the pairs within the cutoff."""
         box, pbc = whole_cell(structure)
         last = self._last

@@ -74,28 +74,6 @@ def sum_frames(values: Tensor, batch: Batch) -> Tensor:
     return values.new_zeros(batch.n_frames, *values.shape[1:]).index_add(0, batch.frame, values)
 
 
-def differentiate_in_detail(
-    model: Potential, graph: Graph, positions: Tensor | None
-) -> tuple[AtomTerms, Tensor, Tensor | None]:
-    """Return the usual terms, the descriptors and, given `positions`, the atomic virials.
-
-    The atomic virials, (atoms, 3, 3) in eV, are DeePMD-kit's: an edge's share goes to its neighbour, and a
-    model that passes messages has a further term that depends on `positions` (atoms, 3), wrapped into the
-    cell, and cancels in the sum.
-    """
-    with torch.enable_grad():
-        graph = _with_leaves(graph)
-        energy, descriptor = model(graph)
-        moments = []
-        if positions is not None and model.descriptor.passes_messages:
-            moments = [_edge_gradients(energy @ axis, graph, retain_graph=True) for axis in positions.T]
-        grads = _edge_gradients(energy.sum(), graph)
-    with torch.no_grad():
-        terms = _atom_terms(energy.detach(), grads, graph)
-        virials = None if positions is None else atom_virials(graph, positions, grads, moments)
-        return terms, descriptor.detach(), virials
-
-
 def differentiate_weighted(model: EnergyFunction, graph: Graph, weights: Tensor) -> tuple[Tensor, ...]:
     """Return the fields of `AtomTerms`, the descriptors, and each list's edge gradients.
 
