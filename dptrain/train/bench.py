@@ -17,8 +17,9 @@ from dptrain.job import Job
 from dptrain.model.device import keep_freed_memory, memory_errors_explained
 from dptrain.model.potential import Potential
 from dptrain.stop import MAX_TIME
+from dptrain.train.agreement import Requests, StepInput
 from dptrain.train.distributed import process_group
-from dptrain.train.run import Requests, Run, StepInput
+from dptrain.train.run import Run
 from dptrain.train.setup.build import build_run
 from dptrain.train.setup.compilation import compile_run
 from dptrain.train.setup.start import Fresh, TrainFlags

@@ -55,6 +55,17 @@ class _Status(NamedTuple):
     is_waiting: bool
 
 
+class Gathering(NamedTuple):
+    """Numbers that are on their way between the ranks.
+
+    Attributes:
+        rows: (ranks, numbers) where they arrive.
+    """
+
+    work: Any
+    rows: Tensor
+
+
 class Ranks:
     """The processes of a job, as one of them sees them, with the collectives between them.
 
@@ -65,6 +76,7 @@ class Ranks:
         collective_seconds: The time that the host has spent in collectives, waiting for others included.
         lost: Why the other processes are out of reach, once they are. Any thread may set it.
         has_unsaved_work: Whether the main thread should get time to save before such a loss ends the process.
+        ahead_group: The process group of `start_all_gather`.
     """
 
     def __init__(self, job: Job) -> None:
@@ -77,6 +89,7 @@ class Ranks:
         self.collective_seconds = 0.0
         self.lost: str | None = None
         self.has_unsaved_work = False
+        self.ahead_group: Any = None
 
     def go_alone(self) -> None:
         """Leave the other processes out of all later collectives, in order to save without them."""
@@ -112,6 +125,23 @@ class Ranks:
         gathered = self.all_gather([number for numbers in fields.values() for number in numbers], error)
         columns = gathered.split([len(numbers) for numbers in fields.values()], dim=1)
         return dict(zip(fields, columns, strict=True))
+
+    def start_all_gather(self, numbers: Sequence[float]) -> Gathering:
+        """Begin to gather the `numbers` of several ranks, without waiting.
+
+        These messages have a group of their own, so the ranks may send them at different points among their
+        other collectives.
+        """
+        own = torch.tensor(numbers, dtype=torch.float64)
+        rows = own.new_empty(self.size, len(numbers))
+        with self._collective():
+            return Gathering(dist.all_gather(list(rows.unbind()), own, self.ahead_group, async_op=True), rows)
+
+    def finish_all_gather(self, gathering: Gathering) -> Tensor:
+        """Return every rank's numbers, as (ranks, numbers), once they have arrived."""
+        with self._collective():
+            self._wait(gathering.work)
+        return gathering.rows
 
     def all_gather_json(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which is plain data."""
@@ -195,13 +225,21 @@ def _describe_lost_peer(error: Exception) -> str:
 
 
 def _device_of(job: Job) -> torch.device:
+    """Choose this rank's device. Among several ranks, each makes its own GPU the first that it sees.
+
+    Compiled code names its device, so one compilation then serves them all. The other GPUs stay visible,
+    since NCCL reaches them directly. This has to come before CUDA starts. Counting GPUs does not start it.
+    """
+    if job.size == 1:
+        return choose_device()
+    n_gpus = torch.cuda.device_count()
+    if n_gpus > 1:  # a scheduler may show each process its own GPU and no other
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:n_gpus] if visible else [str(index) for index in range(n_gpus)]
+        own = job.local_rank % n_gpus
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
     device = choose_device()
-    if job.size == 1 or device.type == "cpu":
-        return device
-    # A scheduler may show each process its own GPU and no other.
-    device = torch.device("cuda", job.local_rank % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
+    return torch.device("cuda", 0) if device.type == "cuda" else device
 
 
 @contextmanager
@@ -225,6 +263,7 @@ def process_group(job: Job) -> Iterator[Ranks]:
         dist.init_process_group(
             backend, store=store, rank=job.rank, world_size=job.size, timeout=_COLLECTIVE_TIMEOUT
         )
+        ranks.ahead_group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
         heartbeat_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=watchdog.PATIENCE_SECONDS))
     except RuntimeError as error:
         raise UserError(

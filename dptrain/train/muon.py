@@ -5,15 +5,14 @@ step, and iterates in bfloat16, which many CPUs only emulate.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dptrain.config.optimizer import OptimizerConfig
 from dptrain.model.declarations import declared_matrices
+from dptrain.train.weight_groups import WeightGroup
 
 # An iteration maps each singular value x to a x + b x³ + c x⁵. A round is one or more iterations that are
 # done on the Gram matrix, which is the small one, and then applied at once.
@@ -47,22 +46,29 @@ def orthogonalised(matrices: Tensor, *, gram: bool) -> Tensor:
     The result is float32, since a direction needs no more. With `gram`, matrices that are not square take
     the shorter iteration on their Gram matrix.
     """
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = (matrices.mT if tall else matrices).float()
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    is_square = x.shape[1] == x.shape[2]
-    rounds = _GRAM if gram and not is_square else _NEWTON_SCHULZ
+    _, m, n = matrices.shape
+    is_tall = m > n
+    x = matrices.float()
+    x = x / _norms(x).clamp(min=1e-7)
+    identity = torch.eye(min(m, n), dtype=x.dtype, device=x.device)
+    rounds = _GRAM if gram and m != n else _NEWTON_SCHULZ
     for polynomials in rounds:
-        square = x @ x.mT
+        square = x.mT.bmm(x) if is_tall else x.bmm(x.mT)
         total = None
         for index, (a, b, c) in enumerate(polynomials, 1):
-            factor = torch.baddbmm(square, square, square, beta=b, alpha=c)
-            factor.diagonal(dim1=1, dim2=2).add_(a)
-            total = factor if total is None else factor @ total
+            factor = torch.baddbmm(square, square, square, beta=b, alpha=c).add_(identity, alpha=a)
+            total = factor if total is None else factor.bmm(total)
             if index < len(polynomials):
-                square = factor @ square @ factor
-        x = total @ x
-    return x.mT if tall else x
+                square = factor.bmm(square).bmm(factor)
+        assert total is not None
+        x = x.bmm(total.mT) if is_tall else total.bmm(x)
+    return x
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    """Return the Frobenius norm of each of (matrices, m, n), as (matrices, 1, 1)."""
+    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    return norms
 
 
 def muon_matrices(models: Iterable[nn.Module]) -> set[nn.Parameter]:
@@ -70,84 +76,56 @@ def muon_matrices(models: Iterable[nn.Module]) -> set[nn.Parameter]:
     return {matrix for model in models for matrix in declared_matrices(model) if min(matrix.shape[-2:]) > 1}
 
 
-class _Update(NamedTuple):
-    """The update of one weight, before it is orthogonalised.
+class MuonGroup(WeightGroup):
+    """Weights that Muon updates as one stack. Each is (m, n) or (matrices, m, n), with the same m and n.
 
     Attributes:
-        weight: (matrices, m, n) a view of the weight.
-        direction: (matrices, m, n) Nesterov's direction.
-        share: The share of a whole step that each matrix takes; 0 if the optimiser has halted.
+        momentum: (matrices, m, n) the moving average of the gradient.
+        trust: (matrices, 1, 1) Magma's trust in each matrix.
     """
 
-    weight: Tensor
-    direction: Tensor
-    share: Tensor
+    momentum: Tensor
+    trust: Tensor
 
-
-class Muon:
-    """Updates weights of shape (m, n) or (matrices, m, n), which it knows by name."""
-
-    def __init__(self, weights: Mapping[str, Tensor], config: OptimizerConfig) -> None:
-        self._weights = weights
+    def __init__(self, members: Mapping[str, Tensor], config: OptimizerConfig) -> None:
+        super().__init__(members, [member.numel() for member in members.values()])
+        m, n = next(iter(members.values())).shape[-2:]
         self._config = config
-        self._state: dict[str, dict[str, Tensor]] = {}
-
-    def state_dict(self) -> dict[str, dict[str, Tensor]]:
-        """Return the memory of each weight, by the weight's name."""
-        return self._state
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up a saved memory. A weight that had another rule then, or none, starts afresh."""
-        self._state = {
-            name: {key: value.to(weight) for key, value in state[name].items()}
-            for name, weight in self._weights.items()
-            if "momentum" in state.get(name, ())
-        }
-
-    @torch.no_grad()
-    def step(self, lr: float, halted: Tensor) -> None:
-        """Apply the gradients that the weights hold. If `halted` is 1, nothing changes, whatever they are."""
-        by_shape: dict[torch.Size, list[_Update]] = defaultdict(list)
-        for name, weight in self._weights.items():
-            if weight.grad is not None:
-                update = self._advance_momentum(name, weight, weight.grad, halted)
-                by_shape[weight.shape[-2:]].append(update)
-        for updates in by_shape.values():
-            self._apply(updates, lr, halted)
-
-    def _advance_momentum(self, name: str, weight: Tensor, grad: Tensor, halted: Tensor) -> _Update:
-        """Take a gradient into the memory of its weight, and return the update that follows."""
-        weight = weight.view(-1, *weight.shape[-2:])
-        grad = torch.where(halted > 0, 0, grad).reshape(weight.shape)
-        running = (1 - halted).to(grad)
-        if name not in self._state:
-            self._state[name] = {
-                "momentum": torch.zeros_like(grad),
-                "trust": grad.new_full((len(grad), 1, 1), _FIRST_TRUST),
-            }
-        momentum = self._state[name]["momentum"]
-        momentum.lerp_(grad, (1 - self._config.momentum) * running)
-        direction = grad.lerp(momentum, self._config.momentum)
-        if not self._config.magma_muon:
-            return _Update(weight, direction, running)
-        # The agreement is the cosine of gradient and momentum, mapped from [−1, 1] to [0, 1] by a sigmoid.
-        cosine = torch.cosine_similarity(momentum.flatten(1), grad.flatten(1), eps=1e-12)
-        agreement = (1 + torch.tanh(cosine / 4) / math.tanh(1 / 4)) / 2
-        trust = self._state[name]["trust"]
-        trust.lerp_(agreement[:, None, None], (1 - _TRUST_DECAY) * running)
-        return _Update(weight, direction, (_LEAST_STEP + (1 - _LEAST_STEP) * trust) * running)
-
-    def _apply(self, updates: Sequence[_Update], lr: float, halted: Tensor) -> None:
-        """Orthogonalise the updates of matrices of one shape in one batch, and take their steps."""
-        config = self._config
-        directions = torch.cat([update.direction for update in updates])
-        steps = orthogonalised(directions, gram=config.enable_gram)
-        _, m, n = steps.shape
-        scale = (
+        self._scale = (
             math.sqrt(max(1, m / n)) if config.lr_adjust > 0 else config.lr_adjust_coeff * max(m, n) ** 0.5
         )
-        sizes = [len(update.weight) for update in updates]
-        for update, step in zip(updates, steps.split(sizes), strict=True):
-            if config.weight_decay:
-                update.weight.mul_(1 - lr * config.weight_decay * (1 - halted).to(update.weight))
-            update.weight.addcmul_(step, update.share, value=-lr * scale)
+        self._matrices_of_members = [size // (m * n) for size in self.sizes]
+        self.register_buffer("momentum", torch.zeros_like(self.weights).view(-1, m, n))
+        self.register_buffer("trust", self.weights.new_full((len(self.momentum), 1, 1), _FIRST_TRUST))
+
+    def step(self, gradient: Tensor, lr: Tensor, running: Tensor | float) -> None:
+        config = self._config
+        gradient = gradient.view_as(self.momentum)
+        self.momentum.lerp_(gradient, (1 - config.momentum) * running)
+        direction = gradient.lerp(self.momentum, config.momentum)  # Nesterov's
+
+        rate = lr * running
+        if config.weight_decay:
+            self.weights.mul_(1 - rate * config.weight_decay)
+        if config.magma_muon:
+            self.trust.lerp_(self._agreement(gradient), (1 - _TRUST_DECAY) * running)
+            rate = rate * (_LEAST_STEP + (1 - _LEAST_STEP) * self.trust)
+        steps = orthogonalised(direction, gram=config.enable_gram)
+        self.weights.view_as(steps).addcmul_(steps, rate, value=-self._scale)
+
+    def step_on_cpu(self, grads: Sequence[Tensor], lr: Tensor) -> None:
+        self.step(torch.cat(list(grads)), lr, 1.0)
+
+    def moments(self) -> dict[str, dict[str, Tensor]]:
+        momenta = self.momentum.split(self._matrices_of_members)
+        trusts = self.trust.split(self._matrices_of_members)
+        return {
+            name: {"momentum": momentum, "trust": trust}
+            for name, momentum, trust in zip(self.members, momenta, trusts, strict=True)
+        }
+
+    def _agreement(self, gradient: Tensor) -> Tensor:
+        """Return the cosine of each matrix's gradient and momentum, mapped to [0, 1] by a sigmoid."""
+        product = (self.momentum * gradient).sum((1, 2), keepdim=True)
+        cosine = product / (_norms(self.momentum).clamp(min=1e-12) * _norms(gradient).clamp(min=1e-12))
+        return (1 + torch.tanh(cosine / 4) / math.tanh(1 / 4)) / 2

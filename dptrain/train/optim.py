@@ -1,19 +1,28 @@
-"""The optimiser, the moving average of the weights, and the schedule of the learning rate."""
+"""The optimiser, and the schedule of the learning rate.
+
+`Optimizer` divides the weights into groups (`weight_groups.py`), each under one rule (`adam.py`, `muon.py`).
+The step of a task is a program over those groups (`update.py`).
+"""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dptrain.compile.example import example_graph
 from dptrain.config.input import Input
-from dptrain.config.optimizer import LearningRateConfig
+from dptrain.config.optimizer import LearningRateConfig, OptimizerConfig
 from dptrain.errors import UserError
-from dptrain.model.potential import Potential
+from dptrain.model.forces import differentiate
 from dptrain.model.sharing import trained_weights
-from dptrain.train.muon import Muon, muon_matrices
+from dptrain.train.adam import AdamGroup
+from dptrain.train.muon import MuonGroup, muon_matrices
+from dptrain.train.task import Task
+from dptrain.train.update import SharedInputs, TaskUpdate
+from dptrain.train.weight_groups import ALIGNMENT_BYTES, EMA, WeightGroup
 
 
 class AsyncScalar:
@@ -37,123 +46,106 @@ class Optimizer:
     """Updates the weights of all tasks with Adam, or with Muon for the matrices and Adam for the rest.
 
     From the first step that is not finite on, it changes nothing. The device decides that by itself.
-    A weight without a gradient, which belongs to another task, stays as it is, and so do its moments.
+    A weight that the step's task does not use stays as it is, and so do its moments.
+
+    Making it moves the weights into buffers of its own, where they stay for the whole run.
 
     Attributes:
         ema: The moving average of the weights. It has none of them unless the input enables it.
     """
 
-    def __init__(self, models: Mapping[str, Potential], config: Input) -> None:
-        options = config.optimizer
-        weights = trained_weights(models)
-        uses_muon = options.type == "HybridMuon"
-        matrices = muon_matrices(models.values()) if uses_muon else set()
-        self._weights = list(weights.values())
-        self._max_norm = config.training.gradient_max_norm
-        self._muon = Muon({name: weight for name, weight in weights.items() if weight in matrices}, options)
-        self._adam_weights = {name: weight for name, weight in weights.items() if weight not in matrices}
-        self._adam = torch.optim.Adam(
-            [{"params": list(self._adam_weights.values())}],
-            betas=(options.adam_beta1, options.adam_beta2),
-            eps=1e-20 if uses_muon else 1e-8,
-            weight_decay=0 if uses_muon else options.weight_decay,
-            decoupled_weight_decay=options.type == "AdamW",
-            fused=True,
-        )
-        self._adam_lr_divisor = options.lr_adjust if options.lr_adjust > 0 else 1
-        self._halted = torch.zeros((), dtype=torch.float32, device=self._weights[0].device)
-        self.ema = EMA(weights if config.training.enable_ema else {}, config.training.ema_decay)
+    def __init__(self, tasks: Mapping[str, Task], config: Input) -> None:
+        groups = _group_weights(tasks, config.optimizer)
+        self.ema = EMA(list(groups) if config.training.enable_ema else [])
+        shared = SharedInputs([task.layout for task in tasks.values()])
+        self._updates = {}
+        for name, task in tasks.items():
+            own = [group for group, users in groups.items() if name in users]
+            idle = [group for group, users in groups.items() if name not in users]
+            self._updates[name] = TaskUpdate(own, idle, task.layout, shared, config.training)
+        self._moments = {name: moments for group in groups for name, moments in group.moments().items()}
+        # A checkpoint holds moments only for the weights that have taken a step, in this job or before it.
+        self._loaded_weights: set[str] = set()
+        self._stepped_tasks: set[str] = set()
 
-    def step(self, lr: float, loss: Tensor) -> AsyncScalar:
-        """Apply the gradients that the weights hold, and drop them. The result is 1 if it skipped them."""
-        grads = [weight.grad for weight in self._weights if weight.grad is not None]
-        norm = torch.nn.utils.get_total_norm(grads)
-        self._halted = torch.where((norm + loss).isfinite(), self._halted, 1)
-        if self._max_norm:
-            torch.nn.utils.clip_grads_with_norm_(self._weights, self._max_norm, norm)
-        self._adam.param_groups[0]["lr"] = lr / self._adam_lr_divisor
-        self._adam.found_inf = self._halted  # type: ignore[attr-defined]  # as `torch.amp.GradScaler` sets it
-        self._adam.step()
-        self._muon.step(lr, self._halted)
-        self.ema.update(self._halted)
-        for weight in self._weights:
-            weight.grad = None
-        return AsyncScalar(self._halted)
+    def step(self, task_name: str, gradients: Sequence[Tensor], lr: float, loss: Tensor) -> AsyncScalar:
+        """Apply a task's gradient, which is in the buckets of its `layout`. The result is 1 if it did not."""
+        self._stepped_tasks.add(task_name)
+        return AsyncScalar(self._updates[task_name].run(gradients, lr, loss))
+
+    def compile(self, options: Mapping[str, Any], *, replays: bool) -> None:
+        """Compile the update of each task for a GPU, and check it. Raises `CompileError`.
+
+        Args:
+            replays: Whether the compiled updates are to be replayed as CUDA graphs.
+        """
+        for update in self._updates.values():
+            update.compile(options, replays=replays)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the moments of each weight, by the weight's name."""
-        moments = self._adam.state
-        of_adam = {
-            name: dict(moments[weight]) for name, weight in self._adam_weights.items() if weight in moments
-        }
-        return of_adam | self._muon.state_dict()
+        names = set(self._loaded_weights)
+        for task_name in self._stepped_tasks:
+            names.update(name for group in self._updates[task_name].groups for name in group.members)
+        return {name: dict(moments) for name, moments in self._moments.items() if name in names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up saved moments. The options stay the input's. A weight under a new rule starts afresh."""
-        by_index = {
-            index: state[name]
-            for index, name in enumerate(self._adam_weights)
-            if "exp_avg" in state.get(name, ())
-        }
-        self._adam.load_state_dict(self._adam.state_dict() | {"state": by_index})
-        self._muon.load_state_dict(state)
+        for name, moments in self._moments.items():
+            saved = state.get(name, {})
+            if moments.keys() <= saved.keys():
+                self._loaded_weights.add(name)
+                for key, moment in moments.items():
+                    moment.copy_(saved[key])
 
 
-class EMA:
-    """An exponential moving average of the weights.
+class _Kind(NamedTuple):
+    """What the weights of a group have in common.
 
-    It starts from the first weights, with no correction for them, as in DeePMD-kit. Unlike that of
-    `torch.optim.swa_utils`, it can be told on the device to leave a step out.
+    Attributes:
+        users: The names of the tasks that use them.
+        matrix_shape: Their last two axes under Muon, and None under Adam.
+        alone: The name of a weight that shares its group with no other.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], decay: float) -> None:
-        self._weights = weights
-        self._decay = decay
-        self._averages = {name: weight.detach().clone() for name, weight in weights.items()}
-
-    @torch.no_grad()
-    def update(self, halted: Tensor) -> None:
-        """Move the averages towards the weights, unless `halted` is 1."""
-        for dtype in {weight.dtype for weight in self._weights.values()}:
-            names = [name for name, weight in self._weights.items() if weight.dtype == dtype]
-            averages = [self._averages[name] for name in names]
-            weights = [self._weights[name] for name in names]
-            share = (1 - self._decay) * (1 - halted.to(dtype))
-            if share.is_cpu:
-                torch._foreach_lerp_(averages, weights, float(share))
-            else:
-                lerp_on_device(averages, weights, share)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Give the models the averages in place of their weights, for the length of a block."""
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return self._averages
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Take up saved averages. A weight that had none starts from its present value."""
-        for name in self._averages.keys() & state.keys():
-            self._averages[name].copy_(state[name])
-
-    def _swap(self) -> None:
-        for name, weight in self._weights.items():
-            weight.data, self._averages[name] = self._averages[name], weight.data
+    users: frozenset[str]
+    dtype: torch.dtype
+    matrix_shape: torch.Size | None
+    alone: str | None
 
 
-def lerp_on_device(starts: list[Tensor], ends: list[Tensor], share: Tensor) -> None:
-    """Move each of `starts` by `share` of the way to its end, in place.
+def _group_weights(tasks: Mapping[str, Task], config: OptimizerConfig) -> dict[WeightGroup, frozenset[str]]:
+    """Divide the trainable weights into as few groups as will do, and name the tasks that use each group."""
+    models = {name: task.model for name, task in tasks.items()}
+    matrices = muon_matrices(models.values()) if config.type == "HybridMuon" else set()
+    used = {name: _used_weights(task) for name, task in tasks.items()}
+    by_kind: dict[_Kind, dict[str, Tensor]] = defaultdict(dict)
+    for name, weight in trained_weights(models).items():
+        users = frozenset(task_name for task_name in tasks if weight in used[task_name])
+        kind = _Kind(users, weight.dtype, None, None)
+        if weight in matrices:
+            # A stack has no gaps, so a weight of an odd size would put those behind it out of alignment.
+            is_odd = weight.nbytes % ALIGNMENT_BYTES != 0
+            kind = _Kind(users, weight.dtype, weight.shape[-2:], name if is_odd else None)
+        by_kind[kind][name] = weight
 
-    Reading `share` would stall the device, and `_foreach_lerp_` would give each weight a kernel for it.
+    groups: dict[WeightGroup, frozenset[str]] = {}
+    for kind, members in by_kind.items():
+        rule = AdamGroup if kind.matrix_shape is None else MuonGroup
+        groups[rule(members, config)] = kind.users
+    return groups
+
+
+def _used_weights(task: Task) -> set[Tensor]:
+    """Return the weights that a task's model computes with.
+
+    The last layers of a descriptor may have others, for features that nothing reads. Those must not decay.
+    A model does not branch on its input, so any structure tells.
     """
-    moves = torch._foreach_sub(ends, starts)
-    torch._foreach_mul_(moves, share)
-    torch._foreach_add_(starts, moves)
+    terms = differentiate(task.view, example_graph(task.view, cells=1), training=True)
+    total = torch.stack([term.sum().double() for term in terms]).sum()
+    grads = torch.autograd.grad(total, task.weights, allow_unused=True)
+    return {weight for weight, grad in zip(task.weights, grads, strict=True) if grad is not None}
 
 
 class Schedule:

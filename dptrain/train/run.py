@@ -1,5 +1,6 @@
 """A training run: what it holds between steps, and how the ranks take a step together."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -8,15 +9,15 @@ from typing import NamedTuple, NoReturn, cast
 
 import torch
 
+from dptrain.compile.errors import CompileError
 from dptrain.config.input import Plan
 from dptrain.config.multi_task import of_task
 from dptrain.data.system import exclusion
-from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.formats.run_state import RunState
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.neighbor_stats import NeighborStats
-from dptrain.stop import REASONS
+from dptrain.train.agreement import Agreement, Requests, StepInput
 from dptrain.train.distributed import Ranks, SharedError
 from dptrain.train.early_stopping import BestTracker
 from dptrain.train.loader import Loader, LoaderState
@@ -24,45 +25,16 @@ from dptrain.train.optim import AsyncScalar, Optimizer, Schedule
 from dptrain.train.stateful import Parts
 from dptrain.train.step import ModelRunner, TrainStep
 from dptrain.train.table import Tabulation
-from dptrain.train.task import BatchErrors, ErrorAverages, LabelledBatch, Task
+from dptrain.train.task import BatchErrors, ErrorAverages, Task
 
-# A request to stop travels between the ranks as its index in this.
-_STOP_CODES = (None, *REASONS)
+log = logging.getLogger(__name__)
+
 # The most frames that an error names.
 _LISTED_FRAMES = 8
 
 
 class NotFiniteError(SharedError):
     """A loss, a gradient or a prediction is not finite."""
-
-
-class Requests(NamedTuple):
-    """What a rank asks all ranks to do before the next step.
-
-    Attributes:
-        stop: Why the run should stop, as one of `stop.REASONS`; None if it should go on.
-        save: Whether a checkpoint is due because of the time.
-    """
-
-    stop: str | None = None
-    save: bool = False
-
-
-class StepInput(NamedTuple):
-    """What the ranks have agreed on before a step.
-
-    Attributes:
-        batches: This rank's batches.
-        total_counts: The sum of the `counts` of all ranks' batches.
-        after: The place in the data once the batches are used.
-        requests: What any of the ranks has asked for.
-    """
-
-    task: Task
-    batches: list[LabelledBatch]
-    total_counts: list[float]
-    after: LoaderState
-    requests: Requests
 
 
 class _UncheckedStep(NamedTuple):
@@ -114,7 +86,7 @@ class Run:
         self.schedule = schedule
         self.best = best
         self.step = step
-        self.optimizer = Optimizer({name: task.model for name, task in tasks.items()}, self.config)
+        self.optimizer = Optimizer(tasks, self.config)
         self.ema = self.optimizer.ema
         self.runner = ModelRunner(self.config.training)
         self.table = Tabulation()
@@ -130,6 +102,7 @@ class Run:
                 "judge": best,
             }
         )
+        self._agreement = Agreement(loader, self.table, ranks)
         self._origins: list[list[str]] = []
         self._seed = 0
         self._unchecked: deque[_UncheckedStep] = deque()
@@ -153,40 +126,39 @@ class Run:
     def is_finished(self) -> bool:
         return not (self.has_steps_left or self.is_validation_due)
 
-    def next_batches(self, requests: Requests) -> StepInput:
-        """Read the next step's batches, and agree with the other ranks on them, the table and the requests.
+    def compile_update(self) -> None:
+        """On a GPU, compile what a step computes beside the gradient: the update and the table's watch."""
+        if self.ranks.device.type == "cpu":
+            return
+        options = self.config.training
+        try:
+            self.optimizer.compile(options.compile_options, replays=True)
+            if self.table.is_in_use:
+                self.table.compile_watch(next(iter(self.tasks.values())).view, options.compile_options)
+        except CompileError as failure:
+            log.warning(f"The update runs eagerly, which is slower. It cannot be compiled: {failure}.")
 
-        That takes one short message on the host. So all ranks take every decision at the same step.
+    def next_batches(self, requests: Requests) -> StepInput:
+        """Return the next step's batches, with what all ranks have agreed on for it.
+
+        So all ranks take every decision at the same step. If one could not read its batches, all raise.
         """
-        pending = self.loader.next_step()
-        task = pending.task
-        batches = []
-        failure = None
-        try:
-            if self.has_steps_left:
-                batches = pending.read()
-        except (UserError, OSError) as error:
-            failure = error
-        message: dict[str, Sequence[float]] = {
-            "counts": [sum(batch.counts[term] for batch in batches) for term in range(len(task.loss.terms))],
-            "stop": [_STOP_CODES.index(requests.stop)],
-            "save": [requests.save],
-            "table": self.table.summary(),
-        }
-        try:
-            gathered = self.ranks.all_gather_fields(message, failure)
-        except UserError:
+        steps_left = self.n_steps - self.step if self.has_steps_left else 0
+        step_input = self._agreement.next_step(requests, steps_left)
+        if step_input.has_failed and steps_left:
             self.check_finite()
-            self.loader.position = pending.after  # a restart goes on with the next batch
-            raise
-        self.table.agree(gathered["table"], task.view)
-        agreed = Requests(stop=_STOP_CODES[int(gathered["stop"].max())], save=bool(gathered["save"].any()))
-        return StepInput(task, batches, gathered["counts"].sum(0).tolist(), pending.after, agreed)
+            self.loader.position = step_input.after  # a restart goes on with the next batch
+            self.ranks.all_gather([], step_input.failure)
+        return step_input
 
     def train_step(self, step_input: StepInput, lr: float) -> BatchErrors:
         """Update the weights once, and return the errors of the step's batches before that."""
         batches = [batch.on_device() for batch in step_input.batches]
+        # The message for the next step holds the table, so it has to wait if this step is to tune that.
+        if self.ranks.size > 1 and not self._will_tune_table(step_input):
+            self._agreement.send_ahead()
         errors, skipped = self.stepper(batches, step_input.total_counts, lr, self.step)
+        self._agreement.send_ahead()
         if skipped is not None:
             recent_errors = {name: task.recent_errors for name, task in self.tasks.items()}
             self._unchecked.append(
@@ -237,6 +209,10 @@ class Run:
     def clock(self) -> float:
         """Return the time in seconds, on a clock that stands still during compilation."""
         return time.perf_counter() - self.runner.compile_seconds
+
+    def _will_tune_table(self, step_input: StepInput) -> bool:
+        view = step_input.task.view
+        return any(self.table.is_due(view, batch.inputs, self.step) for batch in step_input.batches)
 
     def _fail_at(self, skipped: _UncheckedStep) -> NoReturn:
         """Go back to before a step that the device has skipped, and raise the reason on all ranks."""

@@ -87,7 +87,10 @@ class TrainStep:
         if self._ranks.size > 1:
             sums = self._sum_over_ranks(sums, task.weights)
         loss = sums[0]
-        return StepResult(task.loss.pooled(sums, total_counts), self._optimizer.step(lr, loss))
+        grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in task.weights]
+        task.model.zero_grad()
+        skipped = self._optimizer.step(task.name, task.layout.flatten(grads), lr, loss)
+        return StepResult(task.loss.pooled(sums, total_counts), skipped)
 
     def is_finite_on(self, task: Task, frame: Frame, lr: float) -> bool:
         """Tell whether the loss of this frame alone is finite, and its gradient too."""

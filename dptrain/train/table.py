@@ -11,9 +11,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dptrain.graph.graph import BLOCK, REACH, SIZES, Batch, Graph, make_grid
+from dptrain.compile.errors import CompileError, failures_explained
+from dptrain.compile.module import CompiledModule
+from dptrain.graph.graph import BLOCK, REACH, SIZES, Batch, Graph, Grid, make_grid
 from dptrain.model.potential import Potential
 from dptrain.train.optim import AsyncScalar
 
@@ -64,6 +66,20 @@ class _GradientErrors(NamedTuple):
     rounding: float
 
 
+class _SeriesTail(nn.Module):
+    """Computes the relative size of a table's last coefficients, for the worst of all nets, used or not."""
+
+    def __init__(self, model: Potential) -> None:
+        super().__init__()
+        self.descriptor = model.descriptor
+
+    @torch.no_grad()
+    def forward(self, *grid: Tensor) -> tuple[Tensor]:
+        series = self.descriptor.series(Grid(*grid))
+        shares = series[:, -BLOCK:].norm(dim=(1, 2)) / series.norm(dim=(1, 2))
+        return (shares.max(),)
+
+
 @dataclass
 class Tabulation:
     """Chooses the size of a run's table, and refines it as the nets change. The fields' names are stored.
@@ -85,7 +101,11 @@ class Tabulation:
     worst: float = 0.0
 
     def __post_init__(self) -> None:
+        self._compiled_tail: CompiledModule | None = None
         self._watched_tail: AsyncScalar | None = None
+        # The watch gives one answer for a whole step.
+        self._watched_step: int | None = None
+        self._has_tail_grown = False
 
     @property
     def is_in_use(self) -> bool:
@@ -104,18 +124,31 @@ class Tabulation:
         return batch.shortest >= self.reach
 
     def is_due(self, model: Potential, batch: Batch, step: int) -> bool:
-        """Tell whether the table has to be tuned before it is used on this batch."""
+        """Tell whether the table has to be tuned before it is used on this batch.
+
+        Within a step the answer stays the same, until the table has been tuned.
+        """
         if not self.is_in_use:
             return False
         if not self.covers(batch) or (step > 0 and step % _CHECK_EVERY == 0):
             return True
-        if step % _WATCH_EVERY == 0:
-            self._watched_tail = AsyncScalar(self._tail(model))
-        if self._watched_tail is None or not self._watched_tail.has_arrived():
-            return False
-        tail = self._watched_tail.read()
-        self._watched_tail = None
-        return tail > _TAIL_GROWTH * self.tail
+        if step != self._watched_step:
+            self._watched_step = step
+            self._has_tail_grown = self._watch(model, step)
+        return self._has_tail_grown
+
+    def compile_watch(self, model: Potential, options: Mapping[str, Any]) -> None:
+        """Compile the look at the series' tail, for tables of any size. Raises `CompileError`."""
+        tail = _SeriesTail(model)
+        grid = make_grid(SIZES[0], self.reach, model.device)
+        varying = [() if tensor is grid.reach else tuple(range(tensor.dim())) for tensor in grid]
+        compiled = CompiledModule(tail, grid, options, varying)
+        with failures_explained("check"):
+            (actual,) = compiled(*grid)
+            (expected,) = tail(*grid)
+            if not torch.isclose(actual, expected, rtol=1e-3, atol=_tail_of_rounding(SIZES[0])):
+                raise CompileError("the tail of its table differs from eager mode's")
+        self._compiled_tail = compiled
 
     def tune(self, model: Potential, batch: Batch, gradient: Gradient) -> bool:
         """Refine the table until the batch's gradient is right, and give it up if no size will do.
@@ -193,6 +226,7 @@ class Tabulation:
         for field in fields(self):
             setattr(self, field.name, state[field.name])
         self._watched_tail = None
+        self._has_tail_grown = False
 
     def _record(self, errors: _GradientErrors) -> None:
         self.worst = max(self.worst, errors.table)
@@ -212,16 +246,31 @@ class Tabulation:
         table_error = _relative_error(gradient(self.apply(graph)), reference)
         return _GradientErrors(table_error, coarser_error, rounding_error)
 
-    def _remember_tail(self, model: Potential) -> None:
-        self.tail = float(self._tail(model))
+    def _watch(self, model: Potential, step: int) -> bool:
+        """Tell whether the tail has grown. A GPU's answer is taken in whichever step finds it there."""
+        if step % _WATCH_EVERY == 0:
+            self._watched_tail = AsyncScalar(self._tail(model))
+        if self._watched_tail is None or not self._watched_tail.has_arrived():
+            return False
+        tail = max(self._watched_tail.read(), _tail_of_rounding(self.points))
         self._watched_tail = None
+        return tail > _TAIL_GROWTH * self.tail
+
+    def _remember_tail(self, model: Potential) -> None:
+        self.tail = max(float(self._tail(model)), _tail_of_rounding(self.points))
+        self._watched_tail = None
+        self._has_tail_grown = False
 
     def _tail(self, model: Potential) -> Tensor:
-        """Return the relative size of the last coefficients, for the worst of all nets, used or not."""
-        with torch.no_grad():
-            series = model.descriptor.series(make_grid(self.points, self.reach, model.device))
-        shares = series[:, -BLOCK:].norm(dim=(1, 2)) / series.norm(dim=(1, 2))
-        return shares.max().clamp(min=10 * torch.finfo(torch.float64).eps * self.points)
+        grid = make_grid(self.points, self.reach, model.device)
+        if self._compiled_tail is not None and self._compiled_tail.accepts(*grid):
+            return self._compiled_tail(*grid)[0]
+        return _SeriesTail(model).forward(*grid)[0]
+
+
+def _tail_of_rounding(points: int) -> float:
+    """Return the relative size of the tail that rounding alone can give a series."""
+    return 10 * torch.finfo(torch.float64).eps * points
 
 
 def most_points(model: Potential, edges_per_batch: float) -> int:

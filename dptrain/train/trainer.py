@@ -1,8 +1,8 @@
 """The `train` command and its loop: steps, logs and checkpoints, until the end or a reason to stop.
 
 To follow one step, read `Trainer._run_steps`, then `Run.next_batches` and `Run.train_step` in `run.py`. Those
-lead to `loader.py` and `task.py` for the batches, `step.py` and `loss.py` for the gradient, and `optim.py`
-for the update.
+lead to `agreement.py`, `loader.py` and `task.py` for the batches, `step.py` and `loss.py` for the gradient,
+and `optim.py` for the update.
 """
 
 import json
@@ -22,11 +22,12 @@ from dptrain.formats.checkpoint import Checkpoint
 from dptrain.job import Job
 from dptrain.model.device import is_out_of_memory, keep_freed_memory, memory_advice, memory_errors_explained
 from dptrain.stop import Stop
+from dptrain.train.agreement import Requests, StepInput
 from dptrain.train.checkpoints import CheckpointManager
 from dptrain.train.distributed import LostPeerError, SharedError, process_group
 from dptrain.train.divergence import DivergenceGuard
 from dptrain.train.logs import RunLogger, summary_writer_class
-from dptrain.train.run import NotFiniteError, Requests, Run, StepInput
+from dptrain.train.run import NotFiniteError, Run
 from dptrain.train.setup.build import build_run
 from dptrain.train.setup.compilation import compile_in_turn, compile_run
 from dptrain.train.setup.resume import find_start
@@ -141,6 +142,8 @@ class Trainer:
                 return None
             if step_input.requests.stop is not None:
                 return step_input.requests.stop
+            if run.is_validation_due:  # a request has interrupted it, after this step's message had left
+                return str(next(filter(None, self._ranks.all_gather_json(self._stop.reason))))
 
             # Once the table has been given up, the exact form needs a program. A stop does not wait for that.
             must_recompile = run.runner.is_tabulated and not run.table.is_in_use

@@ -67,7 +67,7 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process_on_the_same_frames(
         before, after = (read_checkpoint(folder / f"model.ckpt-{n}.pt") for n in (step - 1, step))
         task = Task("", config, before.models[""], open_data(config, seed))
         batch = task.make_batch([frame for draw in draws for frame in draw.read()])
-        optimizer = Optimizer(before.models, config)
+        optimizer = Optimizer({"": task}, config)
         train_step = TrainStep(ModelRunner(config.training), Tabulation(), optimizer, Ranks(Job()))
         train_step([batch], batch.counts, Schedule(config.learning_rate, 32)(step - 1), 0)
         for name, moments in optimizer.state_dict().items():

@@ -1,7 +1,8 @@
-"""Muon and the moving average."""
+"""The update: Adam, Muon and the moving average, in the forms for a CPU and for a device."""
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,12 +16,49 @@ from inputs import (
     weights,
     whole_input,
 )
-from models import model_section, random_model
+from models import DESCRIPTORS, model_section, random_model, random_structure
 
+from dptrain.graph.build import build_batch
+from dptrain.model.forces import differentiate
+from dptrain.model.gradients import GradientLayout
 from dptrain.train.muon import orthogonalised
-from dptrain.train.optim import Optimizer, lerp_on_device
+from dptrain.train.optim import Optimizer
 
 MUON = {"type": "HybridMuon"}
+
+
+@pytest.fixture(params=["cpu", "device"])
+def form(request, monkeypatch):
+    """Both forms of the update run on the CPU here. The buckets are small, so that a model has several."""
+    monkeypatch.setattr("dptrain.train.update.takes_device_form", lambda _: request.param == "device")
+    monkeypatch.setattr("dptrain.model.gradients._SMALLEST_FULL_BUCKET", 1)
+
+
+def optimizer_of(models, options, **training):
+    """Return an optimiser, and a function that gives it a gradient for each weight of one model."""
+    config = parse_input(whole_input(["x"], **training) | {"optimizer": options}, "in")[0]
+    tasks = {}
+    for name, model in models.items():
+        trained = list(model.parameters())
+        tasks[name] = SimpleNamespace(
+            model=model, view=model, weights=trained, layout=GradientLayout(trained)
+        )
+    optimizer = Optimizer(tasks, config)
+
+    def step(grads, task="", lr=0.01):
+        loss = torch.zeros((), dtype=torch.float64)
+        return optimizer.step(task, tasks[task].layout.flatten(grads), lr, loss).read()
+
+    return optimizer, step
+
+
+def random_grads(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(w.shape, generator=generator, dtype=w.dtype) for w in model.parameters()]
+
+
+def copies(model):
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
 
 
 def polar(matrix):
@@ -46,25 +84,23 @@ def test_a_matrix_of_low_rank_does_not_blow_up():
 
 
 @pytest.mark.parametrize("options", [{}, {"lr_adjust": 10.0, "magma_muon": False, "weight_decay": 0.5}])
-def test_matrices_follow_muon_and_the_rest_adam(options):
+def test_matrices_follow_muon_and_the_rest_adam(form, options):
     """Against the definitions, with the SVD and torch's own Adam."""
-    config = parse_input(whole_input(["x"]) | {"optimizer": MUON | {"enable_gram": False} | options}, "in")[0]
     model = random_model("se_e2_a")
     lr = 0.01
-    generator = torch.Generator().manual_seed(0)
-    optimizer = Optimizer({"": model}, config)
+    expected = copies(model)
+    _, step = optimizer_of({"": model}, MUON | {"enable_gram": False} | options)
     named = dict(model.named_parameters())
-    expected = {name: weight.detach().clone() for name, weight in named.items()}
     matrices = [name for name, weight in named.items() if name.endswith(".w") and min(weight.shape[-2:]) > 1]
     rest = [weight for name, weight in expected.items() if name not in matrices]
     adam = torch.optim.Adam(rest, lr / options.get("lr_adjust", 1), (0.9, 0.95), eps=1e-20)
     momentum = dict.fromkeys(matrices, 0)
     score = dict.fromkeys(matrices, 0.5)
-    for _ in range(3):
-        for name, weight in named.items():
-            weight.grad = torch.randn(weight.shape, generator=generator, dtype=torch.float64)
-            expected[name].grad = weight.grad.clone()
-        optimizer.step(lr, torch.zeros(()))
+    for seed in range(3):
+        grads = random_grads(model, seed)
+        for weight, grad in zip(expected.values(), grads, strict=True):
+            weight.grad = grad.clone()
+        step(grads, lr=lr)
         adam.step()
         for name in matrices:
             grad = expected[name].grad
@@ -81,34 +117,113 @@ def test_matrices_follow_muon_and_the_rest_adam(options):
     torch.testing.assert_close(named, expected, rtol=0, atol=2e-5)
 
 
-def test_from_a_step_that_is_not_finite_on_nothing_changes():
-    config = parse_input(whole_input(["x"], enable_ema=True, ema_decay=0.5) | {"optimizer": MUON}, "in")[0]
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"type": "Adam", "adam_beta1": 0.0},
+        {"type": "Adam", "weight_decay": 0.3},
+        {"type": "AdamW", "weight_decay": 0.3, "adam_beta1": 0.8},
+    ],
+)
+@pytest.mark.parametrize("max_norm", [None, 2.0, 1e6])
+def test_adam_with_clipping_equals_torchs_in_a_model_of_two_precisions(form, options, max_norm):
     model = random_model("dpa1_plain")
-    optimizer = Optimizer({"": model}, config)
+    model.fitting.float()
+    expected = copies(model)
+    _, step = optimizer_of({"": model}, options, **({"gradient_max_norm": max_norm} if max_norm else {}))
+    adam = getattr(torch.optim, options["type"])(
+        expected.values(),
+        betas=(options.get("adam_beta1", 0.9), 0.999),
+        weight_decay=options.get("weight_decay", 0),
+    )
+    for seed, lr in enumerate([0.01, 0.03, 0.002]):
+        grads = [(seed + 1) * grad for grad in random_grads(model, seed)]
+        for weight, grad in zip(expected.values(), grads, strict=True):
+            weight.grad = grad.clone()
+        assert not step(grads, lr=lr)
+        torch.nn.utils.clip_grad_norm_(expected.values(), max_norm or math.inf)
+        adam.param_groups[0]["lr"] = lr
+        adam.step()
+    torch.testing.assert_close(copies(model), expected)
 
-    def step(value):
-        for weight in model.parameters():
-            weight.grad = value * weight.detach().cos()
-        refused = optimizer.step(0.01, torch.zeros(())).read()
-        memory = [moment for state in optimizer.state_dict().values() for moment in state.values()]
-        return refused, [
-            tensor.clone() for tensor in (*model.parameters(), *memory, *optimizer.ema.state_dict().values())
-        ]
 
-    (first, before), *later = step(1.0), step(math.nan), step(1.0)
-    assert not first
-    for refused, after in later:
-        assert refused
-        torch.testing.assert_close(after, before, rtol=0, atol=0)
+def test_a_weight_that_a_restart_adds_counts_its_own_steps(form):
+    model = random_model("se_e2_a")
+    before, step = optimizer_of({"": model}, MUON)
+    step(random_grads(model, 0))
+    after, step = optimizer_of({"": model}, {"type": "Adam"})
+    after.load_state_dict(before.state_dict())
+    start = copies(model)
+    grads = dict(zip(start, random_grads(model, 1), strict=True))
+    step(list(grads.values()))
+    for name, weight in copies(model).items():
+        is_new = "momentum" in before.state_dict()[name]
+        assert after.state_dict()[name]["step"] == (1 if is_new else 2)
+        # Adam's first step has the length of the rate.
+        assert torch.allclose(start[name] - weight, 0.01 * grads[name].sign(), atol=1e-5) == is_new
 
 
-@pytest.mark.parametrize(("share", "tolerance"), [(0.3, 1e-6), (0.0, 0)])
-def test_the_form_of_the_average_for_devices_is_a_lerp(share, tolerance):
-    generator = torch.Generator().manual_seed(0)
-    starts, ends = ([torch.randn(shape, generator=generator) for shape in (3, (2, 5))] for _ in range(2))
-    expected = [start.lerp(end, share) for start, end in zip(starts, ends, strict=True)]
-    lerp_on_device(starts, ends, torch.tensor(share))
-    torch.testing.assert_close(starts, expected, rtol=0, atol=tolerance)
+@pytest.mark.parametrize("options", [MUON, {"type": "AdamW"}, {"type": "Adam", "weight_decay": 0.1}])
+@pytest.mark.parametrize("sound_steps", [0, 1])
+def test_from_a_step_that_is_not_finite_on_nothing_changes(form, options, sound_steps):
+    model = random_model("dpa1_plain")
+    optimizer, step = optimizer_of({"": model}, options, enable_ema=True, ema_decay=0.5, gradient_max_norm=1)
+
+    def state():
+        memory = [moment for state in optimizer._moments.values() for moment in state.values()]
+        averages = optimizer.ema.state_dict().values()
+        return [tensor.clone() for tensor in (*model.parameters(), *memory, *averages)]
+
+    for _ in range(sound_steps):
+        assert not step(random_grads(model, 0))
+    before = state()
+    for factor in (math.nan, 1.0):
+        assert step([factor * grad for grad in random_grads(model, 1)])
+        torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_a_step_leaves_the_weights_of_other_tasks_but_moves_their_average(form):
+    models = {name: random_model("dpa1_plain") for name in "ab"}
+    models["b"].descriptor = models["a"].descriptor
+    optimizer, step = optimizer_of(models, MUON, enable_ema=True, ema_decay=0.5)
+    first = copies(models["b"])
+    step(random_grads(models["b"], 0), "b")
+    assert not any(name.startswith("a/fitting") for name in optimizer.state_dict())
+    second = copies(models["b"])
+    step(random_grads(models["a"], 1), "a")
+    for name, weight in copies(models["b"]).items():
+        assert torch.equal(weight, second[name]) == name.startswith("fitting")
+        if name.startswith("fitting"):
+            assert optimizer.state_dict()[f"b/{name}"].get("step", 1) == 1
+            average = optimizer.ema.state_dict()[f"b/{name}"]
+            torch.testing.assert_close(average, 0.25 * first[name] + 0.75 * weight)
+
+
+@pytest.mark.parametrize("name", DESCRIPTORS)
+def test_the_weights_that_change_are_those_that_have_a_gradient(name):
+    model = random_model(name)
+    graph = build_batch([random_structure(12, periodic=True)], model.graph_spec).graph
+    loss = sum(term.square().sum() for term in differentiate(model, graph, training=True))
+    grads = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+    before = copies(model)
+    _, step = optimizer_of({"": model}, {"type": "AdamW"})
+    step(random_grads(model, 0))
+    has_changed = [not torch.equal(weight, before[name]) for name, weight in copies(model).items()]
+    assert has_changed == [grad is not None for grad in grads]
+
+
+def test_the_weights_are_aligned_and_stay_in_place_under_their_average():
+    model = random_model("dpa2", precision="float32")
+    first = copies(model)
+    optimizer, step = optimizer_of({"": model}, MUON, enable_ema=True, ema_decay=0.5)
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    assert all(address % 16 == 0 for address in addresses)
+    step(random_grads(model, 0))
+    second = copies(model)
+    with optimizer.ema.applied():
+        assert [weight.data_ptr() for weight in model.parameters()] == addresses
+        torch.testing.assert_close(copies(model), {name: (first[name] + second[name]) / 2 for name in first})
+    torch.testing.assert_close(copies(model), second, rtol=0, atol=0)
 
 
 def test_the_average_follows_its_definition_and_has_files_of_its_own(systems):
