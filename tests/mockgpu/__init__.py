@@ -2,8 +2,8 @@
 
 torch's real CUDA code runs on the host: dispatch, device checks, allocators, streams, graphs and Inductor's
 Triton back end. Below it, `driver.c` stands in for CUDA and counts what it is asked for. The values come from
-`operators.py` and `kernels.py`, which do each piece of work again on the CPU. docs/gpu.md says what the mock
-can show, and what it cannot.
+`operators.py`, `kernels.py` and `packages.py`, which do each piece of work again on the CPU. docs/gpu.md says
+what the mock can show, and what it cannot.
 
 This module is all that a test needs. It can be imported without the mock.
 """

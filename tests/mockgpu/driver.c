@@ -375,8 +375,18 @@ int cudaLaunchKernel(void *kernel, Dim grid, Dim block, void **arguments, size_t
 int cudaLaunchKernelExC(const Launch *config) { return launch(config->grid, config->stream, LAUNCHES); }
 int mock_launch_triton(Stream *stream) { return submit(stream, TRITON); }
 
+/* A package's kernels and operators go to packages.py. run.py has each `aoti_torch_cuda_*` call the second. */
+static int (*interpret)(const char *path, void **arguments, void *stream);
+int (*mock_call_operator)(const char *name, const char *declaration, void **arguments);
+
+void mock_set_package_calls(void *for_kernels, void *for_operators) {
+  interpret = for_kernels;
+  mock_call_operator = for_operators;
+}
+
 CUresult cuLaunchKernel(CUfunction kernel, unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y,
                         unsigned block_z, unsigned shared, CUstream stream, void **arguments, void **extra) {
+  if (interpret) return interpret((char *)kernel, arguments, stream) ? CUDA_ERROR_LAUNCH_FAILED : 0;
   return launch((Dim){x, y, z}, (Stream *)stream, TRITON);
 }
 
@@ -385,8 +395,14 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction kernel, void 
                         arguments, extra);
 }
 
+/* The handle of a module, and of its one kernel, is the path of its file. */
+CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name) {
+  *kernel = (CUfunction)module;
+  return 0;
+}
+
 CUresult cuModuleLoad(CUmodule *module, const char *path) {
-  *module = (CUmodule)16;
+  *module = (CUmodule)strdup(path);
   return access(path, R_OK) ? CUDA_ERROR_FILE_NOT_FOUND : 0;
 }
 

@@ -14,7 +14,7 @@ from triton.language import core  # noqa: F401, for `_prepare_interpreter`
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from mockgpu import MODE, driver
+from mockgpu import MODE, driver, packages
 from mockgpu.work import is_capturing, on_host, submit
 
 # The functions of libdevice, which the interpreter lacks, that NumPy has under the same name.
@@ -39,7 +39,9 @@ def install():
         _compile_one_configuration()
     else:
         _prepare_interpreter()
-        CachingAutotuner.run = _interpret
+        CachingAutotuner.run = _run
+        CachingAutotuner.interpret = _interpret
+    packages.install(interprets=MODE != "null")
 
 
 def _counted_as_compiled(call):
@@ -90,22 +92,26 @@ def _on_triton_tensors(function):
     return call
 
 
-def _interpret(kernel, *args, stream, **kwargs):
+def _run(kernel, *args, stream):
     """Stand in for `CachingAutotuner.run`."""
-    if sys._getframe(1).f_code.co_filename == "<string>":
-        return  # a trial run on random numbers, while Inductor compiles
+    if sys._getframe(1).f_code.co_filename == "<string>":  # a trial run, while AOTInductor compiles
+        packages.store_as_source(kernel)
+        return
     if not all(value.is_cuda for value in args if isinstance(value, torch.Tensor)):
         raise ValueError("A Triton kernel was given a tensor of the host.")
     if is_capturing(stream) and len(kernel.configs) > 1 and not hasattr(kernel, "has_run"):
         torch.cuda.synchronize()  # as the timing of its configurations would
     kernel.has_run = True
-    driver().mock_launch_triton(ctypes.c_void_p(stream))
+    _interpret(kernel, args, stream)
 
+
+def _interpret(kernel, args, stream):
+    driver().mock_launch_triton(ctypes.c_void_p(stream))
     config = kernel.configs[0]
     if kernel.inductor_meta["grid_type"] != "MixOrderReductionGrid":
         _enlarge_blocks(config.kwargs, dict(zip(kernel.fn.arg_names, args, strict=False)))
     args, grid = kernel._interpret_args_grid(args, config)
-    constants = kwargs | config.kwargs
+    constants = dict(config.kwargs)
     with torch._C._DisableTorchDispatch():
         host_args = on_host(args)
 

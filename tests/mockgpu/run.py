@@ -94,7 +94,7 @@ def environment(prefix, library, cache):
 def build_driver(site_packages, folder):
     """Return the path of libcuda.so.1 for the torch in `site_packages`, which is built if it is missing."""
     source = (HERE / "driver.c").read_text()
-    digest = hashlib.sha256(repr((source, _BODIES)).encode()).hexdigest()[:12]
+    digest = hashlib.sha256((source + Path(__file__).read_text()).encode()).hexdigest()[:12]
     library = folder / f"driver-{digest}" / "libcuda.so.1"
     if library.exists():
         return library
@@ -106,6 +106,7 @@ def build_driver(site_packages, folder):
         if not re.search(rf"\b{name}\(", source):
             body = next(body for pattern, body in _BODIES.items() if re.search(pattern, name))
             lines.append(f"int {name}{body}")
+    lines += _operator_calls(site_packages)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         rest = Path(scratch, "rest.c")
         rest.write_text("\n".join(lines))
@@ -117,6 +118,21 @@ def build_driver(site_packages, folder):
         link.replace(library.with_name(link.name))
         built.replace(library)
     return library
+
+
+def _operator_calls(site_packages):
+    """Return C that sends each operator which a package can call to `mock_call_operator`."""
+    header = site_packages / "torch/include/torch/csrc/inductor/aoti_torch/generated/c_shim_cuda.h"
+    lines = [
+        "#include <stdint.h>",
+        "typedef void *AtenTensorHandle, *AtenGeneratorHandle;",
+        "extern int (*mock_call_operator)(const char *, const char *, void **);",
+    ]
+    for name, declaration in re.findall(r"aoti_torch_cuda_(\w+)\((.+)\);", header.read_text()):
+        addresses = ", ".join(f"&{parameter.split()[-1]}" for parameter in declaration.split(", "))
+        call = f'mock_call_operator("{name}", "{declaration}", (void *[]){{{addresses}}})'
+        lines.append(f"int aoti_torch_cuda_{name}({declaration}) {{ return {call}; }}")
+    return lines
 
 
 def _called_names(site_packages, headers):

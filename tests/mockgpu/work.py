@@ -30,6 +30,12 @@ def on_host(value):
     return None if isinstance(value, torch.Generator) else value
 
 
+def memory_at(address, dtype):
+    """Return a tensor of one element at an address, which is all that the interpreter needs of a pointer."""
+    alias = torch._C._construct_storage_from_data_pointer(address, _CPU, dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(alias)
+
+
 def current_stream():
     return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
 
@@ -47,15 +53,27 @@ def submit(stream, work):
         work()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_long)
+def callback(*parameters):
+    """Make a function one that the driver can call. An exception is printed, and becomes the status 1."""
+
+    def decorate(function):
+        def call(*args):
+            try:
+                function(*args)
+            except Exception:
+                traceback.print_exc()
+                return 1
+            return 0
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(call)
+
+    return decorate
+
+
+@callback(ctypes.c_long)
 def _replay(number):
-    try:
-        with torch._C._DisableTorchDispatch(), torch.inference_mode():
-            _recorded[number]()
-    except Exception:  # it cannot pass through C, so the driver reports a failed launch
-        traceback.print_exc()
-        return 1
-    return 0
+    with torch._C._DisableTorchDispatch(), torch.inference_mode():
+        _recorded[number]()
 
 
 driver().mock_set_runner(_replay)
