@@ -83,7 +83,7 @@ class _Blocks:
 
     def cut(self, x: Tensor) -> Tensor:
         """Return (blocks, length, channels). Slots beyond the last vector repeat it."""
-        return x.flatten(0, -2)[self._vector.clamp(max=self._n_vectors - 1)]
+        return x.flatten(0, -2)[self._vector.clamp(0, self._n_vectors - 1)]
 
     def is_own(self) -> Tensor:
         """Return (blocks, length): whether a slot holds a vector of its block's group."""
