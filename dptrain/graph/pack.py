@@ -69,24 +69,21 @@ def listed_pairs(coord: Tensor, neighbors: Tensor, rcut: float) -> Pairs:
         coord: (all atoms, 3) positions in Å and float64, with the ghosts at their images.
         neighbors: (own atoms, width) indices into `coord`, padded with −1. They may reach into a skin.
     """
+    # A compiler vectorises each axis along the pairs, and does far worse along the three axes of one pair.
+    axes = torch.cat([coord, coord.new_zeros(1, 3)]).unbind(1)
     own = torch.arange(neighbors.shape[0], device=coord.device)
     other = neighbors.clamp(min=0)
-    x, y, z = (take(axis, other) - take(axis, own)[:, None] for axis in coord.unbind(1))
+    x, y, z = (take(axis, other) - take(axis, own)[:, None] for axis in axes)
     is_near = (neighbors >= 0) & (x * x + y * y + z * z <= (rcut + BORDER) ** 2)
-    near = indices_of(is_near.flatten())
-    neighbor = take(neighbors.flatten(), near)
-    # A compiler vectorises this division, unlike one of integers.
-    center = ((near.double() + 0.5) / neighbors.shape[1]).long()
 
-    far = (rcut + 1) * (torch.arange(3, device=coord.device) == 0).to(coord.dtype)
-    vector = torch.cat([far.expand(MIN_SIZE, 3), take(coord, neighbor) - take(coord, center)])
-    first_atom = center.new_zeros(MIN_SIZE)
-    return Pairs(
-        center=torch.cat([first_atom, center]),
-        neighbor=torch.cat([first_atom, neighbor]),
-        vector=vector,
-        distance=(vector * vector).sum(1).sqrt(),
-    )
+    near = indices_of(is_near.flatten())
+    row = ((near.double() + 0.5) / neighbors.shape[1]).long()  # faster than a division of integers
+    first_atom = near.new_zeros(MIN_SIZE)
+    center = torch.cat([first_atom, row])
+    neighbor = torch.cat([first_atom, take(neighbors.flatten(), near)])
+    x, y, z = (take(axis, neighbor) - take(axis, center) for axis in axes)
+    x = torch.where(torch.arange(x.shape[0], device=coord.device) < MIN_SIZE, rcut + 1, x)
+    return Pairs(center, neighbor, torch.stack([x, y, z]).T, (x * x + y * y + z * z).sqrt())
 
 
 def pack(
