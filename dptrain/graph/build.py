@@ -8,7 +8,7 @@ import torch
 from dptrain.errors import UserError
 from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.graph import MIN_SIZE, Batch, ExtraInput, GraphSpec
-from dptrain.graph.layout import take
+from dptrain.graph.layout import pick
 from dptrain.graph.pack import Pairs, pack
 from dptrain.graph.padding import round_up
 from dptrain.graph.structure import CHARGES, SPINS, Floats, Structure
@@ -60,7 +60,7 @@ def build_batch(
     # There are no ghosts, so neighbours can go by their places in the graph. Padding has not moved.
     place = torch.cat([position, torch.arange(n_own, n_atoms)])
     for name, rows in graph.neighbor_lists.items():
-        graph.neighbor_lists[name] = rows._replace(neighbor=take(place, rows.neighbor))
+        graph.neighbor_lists[name] = rows._replace(neighbor=pick(place, rows.neighbor))
     batch = Batch(graph, position, torch.from_numpy(frame), len(sizes), shortest)
     return batch if device == _CPU else batch.to(device)
 

@@ -28,12 +28,16 @@ class Runs(NamedTuple):
     Attributes:
         pair: Indices of pairs, at least one. The edges of a run are adjacent in it.
         begin: (runs,) where each run begins in `pair`.
-        count: (runs,) how many edges it has, perhaps none.
+        length: (runs,) how many edges it has, perhaps none.
+        center: (runs,) the place of its centre in the graph.
+        neighbor_type: (runs,) the type of its neighbours, in a list by type.
     """
 
     pair: Tensor
     begin: Tensor
-    count: Tensor
+    length: Tensor
+    center: Tensor
+    neighbor_type: Tensor | None = None
 
 
 class Slots(NamedTuple):
@@ -50,11 +54,14 @@ class Slots(NamedTuple):
     run: Tensor
 
 
-def take(table: Tensor, index: Tensor) -> Tensor:
-    """Return `table[index]`, with a backward pass that is fast and deterministic on a CPU."""
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """Return `values[index]`, for a flat index or else for flat values and an index of two axes.
+
+    Eager indexing takes three times as long, and a flattened index leaves divisions in compiled loops.
+    """
     if index.dim() == 1:
-        return table.index_select(0, index)
-    return table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
+        return values.index_select(0, index)
+    return values.expand(index.shape[0], -1).gather(1, index)
 
 
 def indices_of(mask: Tensor) -> Tensor:
@@ -85,22 +92,25 @@ def _promise(condition: bool) -> None:
         torch._check(condition)
 
 
-def runs_by_center(member: Tensor, count: Tensor, order: Tensor) -> Runs:
+def runs_by_center(member: Tensor, center: Tensor, order: Tensor) -> Runs:
     """Return one run for each atom of the graph.
 
     Args:
-        member: (pairs,) which of the pairs, sorted by centre, are edges of the list.
-        count: (atoms,) how many of those each centre has.
+        member: (pairs,) which of the pairs are edges of the list.
+        center: (pairs,) their centres, which are sorted.
         order: (atoms,) the centre at each place of the graph.
     """
-    pair = torch.cat([indices_of(member), count.new_zeros(1)])
-    return Runs(pair, take(count.cumsum(0) - count, order), take(count, order))
+    n_atoms = order.shape[0]
+    length = count_by(center, member, n_atoms)
+    pair = torch.cat([indices_of(member), center.new_zeros(1)])
+    place = torch.arange(n_atoms, device=order.device)
+    return Runs(pair, pick(length.cumsum(0) - length, order), pick(length, order), place)
 
 
 def runs_by_type(
     member: Tensor, center: Tensor, neighbor_type: Tensor, position: Tensor, n_types: int
-) -> tuple[Runs, Tensor, Tensor]:
-    """Return a run for each neighbour type and centre that occur together, and that type and that centre.
+) -> Runs:
+    """Return a run for each neighbour type and centre that occur together.
 
     The runs are sorted by neighbour type and then by the centre's place in the graph.
 
@@ -111,23 +121,22 @@ def runs_by_type(
     # Pairs outside the list sort last. torch sorts integers by radix, in one pass for each byte.
     narrow = torch.uint8 if n_types <= torch.iinfo(torch.uint8).max else torch.int32
     sorted_type, pair = torch.where(member, neighbor_type.to(narrow), n_types).sort(stable=True)
-    sorted_center = take(center, pair)
+    sorted_center = pick(center, pair)
     changes = (sorted_type[1:] != sorted_type[:-1]) | (sorted_center[1:] != sorted_center[:-1])
     outer_bound = changes.new_ones(1)
     bounds = indices_of(torch.cat([outer_bound, changes, outer_bound]))
     _promise(bounds.shape[0] >= MIN_SIZE)
     begin = bounds[:-1]
 
-    run_type = take(sorted_type, begin).long()
+    run_type = pick(sorted_type, begin).long()
     is_listed = run_type < n_types
-    count = (bounds[1:] - begin) * is_listed
+    length = (bounds[1:] - begin) * is_listed
     # The runs of pairs outside the list are empty, and go by the last type and the last atom.
     n_atoms = position.shape[0]
-    run_center = torch.where(is_listed, take(position, take(sorted_center, begin)), n_atoms - 1)
+    run_center = torch.where(is_listed, pick(position, pick(sorted_center, begin)), n_atoms - 1)
     run_type = run_type.clamp(max=n_types - 1)
     by_row = (run_type * n_atoms + run_center).argsort(stable=True)
-    runs = Runs(pair, take(begin, by_row), take(count, by_row))
-    return runs, take(run_type, by_row), take(run_center, by_row)
+    return Runs(pair, *(pick(column, by_row) for column in (begin, length, run_center, run_type)))
 
 
 def cheapest_width(count: Tensor, *, padded: bool) -> int:
@@ -141,7 +150,7 @@ def cheapest_width(count: Tensor, *, padded: bool) -> int:
         widths = lengths.new_tensor(PADDED_WIDTHS)
     n_rows = ((lengths / widths[:, None]).ceil() * runs_by_length).sum(1)
     cheapest = (n_rows * (widths + _ROW_COST)).argmin(0, keepdim=True)
-    return read_size(take(widths, cheapest).long().squeeze(0))
+    return read_size(pick(widths, cheapest).long().squeeze(0))
 
 
 def rows_for(count: Tensor, width: int) -> Tensor:
@@ -150,16 +159,15 @@ def rows_for(count: Tensor, width: int) -> Tensor:
 
 
 def one_row_each(runs: Runs, width: int) -> Slots:
-    """Give every run one row, of a width that the longest fits in."""
-    run = torch.arange(runs.count.shape[0], device=runs.count.device)
-    return _slots(runs.pair, runs.begin, runs.count, run, width)
+    """Give each of the `runs_by_center` one row, of a width that the longest fits in."""
+    return _slots(runs.pair, runs.begin, runs.length, runs.center, width)
 
 
 def rows_as_needed(runs: Runs, rows_per_run: Tensor, n_rows: int, width: int) -> Slots:
     """Give every run as many rows as it needs, perhaps none, and pad the rows to `n_rows`."""
     run, rank = spread(rows_per_run, n_rows)
     done = rank * width
-    return _slots(runs.pair, take(runs.begin, run) + done, take(runs.count, run) - done, run, width)
+    return _slots(runs.pair, pick(runs.begin, run) + done, pick(runs.length, run) - done, run, width)
 
 
 def tiles(slots: Slots, rows_per_run: Tensor, n_tiles: int) -> tuple[Tensor, Tensor]:
@@ -167,10 +175,10 @@ def tiles(slots: Slots, rows_per_run: Tensor, n_tiles: int) -> tuple[Tensor, Ten
 
     The last row must be dead, since it is the first row of the tiles of padding.
     """
-    first, rank = spread(take(rows_per_run, slots.run) * slots.live[:, 0], n_tiles)
+    first, rank = spread(pick(rows_per_run, slots.run) * slots.live[:, 0], n_tiles)
     first_row_of_run = rows_per_run.cumsum(0) - rows_per_run
-    second = take(first_row_of_run, take(slots.run, first)) + rank
-    return first, torch.where(take(slots.live[:, 0], first), second, first)
+    second = pick(first_row_of_run, pick(slots.run, first)) + rank
+    return first, torch.where(pick(slots.live[:, 0], first), second, first)
 
 
 def spread(counts: Tensor, n_items: int) -> tuple[Tensor, Tensor]:
@@ -181,11 +189,11 @@ def spread(counts: Tensor, n_items: int) -> tuple[Tensor, Tensor]:
     begin = counts.cumsum(0) - counts
     item = torch.arange(n_items, device=counts.device)
     owner = torch.searchsorted(begin, item, right=True) - 1
-    return owner, item - take(begin, owner)
+    return owner, item - pick(begin, owner)
 
 
 def _slots(pair: Tensor, begin: Tensor, count: Tensor, run: Tensor, width: int) -> Slots:
     """Fill each row with up to `count` of the entries of `pair` from `begin` on."""
     column = torch.arange(width, device=pair.device)
     live = column < count[:, None]
-    return Slots(take(pair, (begin[:, None] + column) * live), live, run)
+    return Slots(pick(pair, (begin[:, None] + column) * live), live, run)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dptrain.graph import layout
 from dptrain.graph.graph import MIN_SIZE, Graph, GraphSpec, ListSpec, Rows, TypePairs
-from dptrain.graph.layout import Slots, count_by, indices_of, read_size, take
+from dptrain.graph.layout import Runs, Slots, count_by, indices_of, pick, read_size
 from dptrain.graph.structure import BORDER
 
 # The width of a list that forms angles. In water, rows as wide as the fullest atom would pad the angles by
@@ -60,6 +60,14 @@ class _Atoms(NamedTuple):
     atype: Tensor
 
 
+class _MainList(NamedTuple):
+    """Which pairs the main list holds, where each of its runs begins among those, and its width."""
+
+    member: Tensor
+    begin: Tensor
+    width: int
+
+
 def listed_pairs(coord: Tensor, neighbors: Tensor, rcut: float) -> Pairs:
     """Return the pairs within `rcut` from an MD engine's list, after two pairs beyond it.
 
@@ -73,15 +81,15 @@ def listed_pairs(coord: Tensor, neighbors: Tensor, rcut: float) -> Pairs:
     axes = torch.cat([coord, coord.new_zeros(1, 3)]).unbind(1)
     own = torch.arange(neighbors.shape[0], device=coord.device)
     other = neighbors.clamp(min=0)
-    x, y, z = (take(axis, other) - take(axis, own)[:, None] for axis in axes)
+    x, y, z = (pick(axis, other) - pick(axis, own)[:, None] for axis in axes)
     is_near = (neighbors >= 0) & (x * x + y * y + z * z <= (rcut + BORDER) ** 2)
 
     near = indices_of(is_near.flatten())
     row = ((near.double() + 0.5) / neighbors.shape[1]).long()  # faster than a division of integers
     first_atom = near.new_zeros(MIN_SIZE)
     center = torch.cat([first_atom, row])
-    neighbor = torch.cat([first_atom, take(neighbors.flatten(), near)])
-    x, y, z = (take(axis, neighbor) - take(axis, center) for axis in axes)
+    neighbor = torch.cat([first_atom, pick(neighbors.flatten(), near)])
+    x, y, z = (pick(axis, neighbor) - pick(axis, center) for axis in axes)
     x = torch.where(torch.arange(x.shape[0], device=coord.device) < MIN_SIZE, rcut + 1, x)
     return Pairs(center, neighbor, torch.stack([x, y, z]).T, (x * x + y * y + z * z).sqrt())
 
@@ -111,61 +119,63 @@ def pack(
     last_type = atype.new_full((n_padding,), spec.n_types - 1)
     all_types = torch.cat([atype, last_type])
     index = torch.arange(n_own + n_padding, device=atype.device)
-    own_types = torch.where(index < n_own, take(all_types, index), spec.n_types - 1)
+    own_types = torch.where(index < n_own, pick(all_types, index), spec.n_types - 1)
     sorted_types, order = own_types.sort(stable=True)
     atoms = _Atoms(order, order.argsort(stable=True), sorted_types)
 
     def in_graph_order(values: Tensor) -> Tensor:
-        return take(torch.cat([values, values.new_zeros(n_padding, *values.shape[1:])]), order)
+        return pick(torch.cat([values, values.new_zeros(n_padding, *values.shape[1:])]), order)
 
     graph = Graph(
-        neighbor_lists=_pack_lists(pairs, take(all_types, pairs.neighbor), own_types, atoms, spec, padded),
+        neighbor_lists=_pack_lists(pairs, pick(all_types, pairs.neighbor), atoms, spec, padded),
         atype=sorted_types,
-        first_type=take(all_types, index * 0) if first_type is None else in_graph_order(first_type),
+        first_type=pick(all_types, index * 0) if first_type is None else in_graph_order(first_type),
         group_sizes=count_by(sorted_types, torch.ones_like(sorted_types), spec.n_types),
         grid=None,
         **{name: in_graph_order(values) for name, values in (extras or {}).items()},
     )
-    return Packed(graph, order, take(atoms.position, torch.arange(n_own, device=atype.device)))
+    return Packed(graph, order, pick(atoms.position, torch.arange(n_own, device=atype.device)))
 
 
 def _pack_lists(
-    pairs: Pairs, neighbor_type: Tensor, own_types: Tensor, atoms: _Atoms, spec: GraphSpec, padded: bool
+    pairs: Pairs, neighbor_type: Tensor, atoms: _Atoms, spec: GraphSpec, padded: bool
 ) -> dict[str, Rows]:
     """Choose the edges of each list, and lay them out."""
-    n_atoms = own_types.shape[0]
+    n_atoms = atoms.order.shape[0]
     # Ranks come before exclusions: an excluded edge has used up its place in a list that is cut.
     rank = _rank_by_distance(pairs, neighbor_type, n_atoms, spec) if spec.truncate else None
-    is_kept = _is_allowed(spec.removed_pairs, pairs, neighbor_type, own_types, spec.n_types)
-    is_heard = _is_allowed(spec.silent_pairs, pairs, neighbor_type, own_types, spec.n_types)
+    is_kept = _is_allowed(spec.removed_pairs, pairs, neighbor_type, atoms, spec.n_types)
+    is_heard = _is_allowed(spec.silent_pairs, pairs, neighbor_type, atoms, spec.n_types)
 
     neighbor_lists: dict[str, Rows] = {}
-    members = []
+    main_list: _MainList | None = None
     for name, list_spec in spec.neighbor_lists.items():
-        member = _is_within(pairs, list_spec)
+        occupied = _is_within(pairs, list_spec)
         if rank is not None:
-            member = member & (rank < list_spec.capacity)
+            occupied = occupied & (rank < list_spec.capacity)
         if is_kept is not None:
-            member = member & is_kept
-        empty = take(_count_empty(member, pairs, neighbor_type, n_atoms, list_spec), atoms.order)
-        if is_heard is not None:
-            member = member & is_heard
-        members.append(member)
+            occupied = occupied & is_kept
+        member = occupied if is_heard is None else occupied & is_heard
 
         if list_spec.by_type:
-            slots, indices = _rows_by_type(member, pairs, neighbor_type, atoms, spec.n_types, padded)
-        elif list_spec.angles:
-            slots, indices = _rows_of_arms(member, pairs, atoms, padded)
-            main_width = next(iter(neighbor_lists.values())).live.shape[1]
-            indices["link"] = _link(slots, members[0], pairs, atoms, main_width)
+            runs = layout.runs_by_type(member, pairs.center, neighbor_type, atoms.position, spec.n_types)
+            slots, indices = _rows_by_type(runs, atoms, spec.n_types, padded)
         else:
-            runs = _runs_by_center(member, pairs, atoms)
-            slots = layout.one_row_each(runs, read_size(runs.count.max(), padded=padded))
-            indices = {}
-        center = take(atoms.order, indices["center"]) if indices else atoms.order
+            runs = layout.runs_by_center(member, pairs.center, atoms.order)
+            slots, indices = _rows_of_arms(runs, padded) if list_spec.angles else _row_per_atom(runs, padded)
+        if main_list is None:
+            main_list = _MainList(member, runs.begin, slots.live.shape[1])
+        if list_spec.angles:
+            indices["link"] = _link(slots, main_list)
+
+        if is_heard is None:
+            empty = _count_empty(runs.length, runs.center, runs.neighbor_type, n_atoms, list_spec)
+        else:
+            empty = pick(_count_empty(occupied, pairs.center, neighbor_type, n_atoms, list_spec), atoms.order)
+        center = pick(atoms.order, indices["center"]) if indices else atoms.order
         neighbor_lists[name] = Rows(
             vector=_vectors(slots, pairs, list_spec.rcut, spec.dtype),
-            neighbor=torch.where(slots.live, take(pairs.neighbor, slots.pair), center[:, None]),
+            neighbor=torch.where(slots.live, pick(pairs.neighbor, slots.pair), center[:, None]),
             live=slots.live,
             empty=empty,
             **indices,
@@ -180,25 +190,27 @@ def _is_within(pairs: Pairs, list_spec: ListSpec) -> Tensor:
 
 
 def _is_allowed(
-    excluded: TypePairs, pairs: Pairs, neighbor_type: Tensor, own_types: Tensor, n_types: int
+    excluded: TypePairs, pairs: Pairs, neighbor_type: Tensor, atoms: _Atoms, n_types: int
 ) -> Tensor | None:
     """Return (pairs,), false where the two types are `excluded` in either order, or None if none are."""
     if not excluded:
         return None
     both_orders = {*excluded, *((second, first) for first, second in excluded)}
-    entries = own_types.new_tensor(sorted(first * n_types + second for first, second in both_orders))
+    entries = neighbor_type.new_tensor(sorted(first * n_types + second for first, second in both_orders))
     allowed = count_by(entries, torch.ones_like(entries), n_types**2) == 0
-    return take(allowed, take(own_types, pairs.center) * n_types + neighbor_type)
+    center_type = pick(pick(atoms.atype, atoms.position), pairs.center)
+    return pick(allowed, center_type * n_types + neighbor_type)
 
 
 def _count_empty(
-    occupied: Tensor, pairs: Pairs, neighbor_type: Tensor, n_atoms: int, list_spec: ListSpec
+    n_edges: Tensor, center: Tensor, neighbor_type: Tensor | None, n_atoms: int, list_spec: ListSpec
 ) -> Tensor:
-    """Return `Rows.empty`, in the atoms' given order, if the `occupied` pairs take a slot each."""
+    """Return `Rows.empty`, if each entry of `center` and `neighbor_type` takes `n_edges` of the slots."""
     if isinstance(list_spec.sel, int):
-        return list_spec.sel - count_by(pairs.center, occupied, n_atoms)[:, None]
+        return list_spec.sel - count_by(center, n_edges, n_atoms)[:, None]
+    assert neighbor_type is not None, "a list with a capacity for each type is laid out by type"
     n_types = len(list_spec.sel)
-    used = count_by(pairs.center * n_types + neighbor_type, occupied, n_atoms * n_types)
+    used = count_by(center * n_types + neighbor_type, n_edges, n_atoms * n_types)
     return used.new_tensor(list_spec.sel) - used.view(n_atoms, n_types)
 
 
@@ -209,20 +221,20 @@ def _rank_by_distance(pairs: Pairs, neighbor_type: Tensor, n_atoms: int, spec: G
     """
     main_list = spec.main_list
     empty = [
-        _count_empty(_is_within(pairs, list_spec), pairs, neighbor_type, n_atoms, list_spec)
+        _count_empty(_is_within(pairs, list_spec), pairs.center, neighbor_type, n_atoms, list_spec)
         for list_spec in spec.neighbor_lists.values()
     ]
     overfills = torch.cat(empty, 1).amin(1) < 0
-    crowded = indices_of(take(overfills, pairs.center) & _is_within(pairs, main_list))
+    crowded = indices_of(pick(overfills, pairs.center) & _is_within(pairs, main_list))
     crowded = _nearest_first(crowded, pairs, main_list.rcut)
-    center = take(pairs.center, crowded)
+    center = pick(pairs.center, crowded)
     rank = _rank_among_equals(center)
     if isinstance(main_list.sel, tuple):
-        crowded_type = take(neighbor_type, crowded)
+        crowded_type = pick(neighbor_type, crowded)
         key, by_type = (center * spec.n_types + crowded_type).sort(stable=True)
-        has_room = _rank_among_equals(key) < take(key.new_tensor(main_list.sel), take(crowded_type, by_type))
-        crowded = take(crowded, by_type)
-        rank = torch.where(has_room, take(rank, by_type), main_list.capacity)
+        has_room = _rank_among_equals(key) < pick(key.new_tensor(main_list.sel), pick(crowded_type, by_type))
+        crowded = pick(crowded, by_type)
+        rank = torch.where(has_room, pick(rank, by_type), main_list.capacity)
     return count_by(crowded, rank, pairs.center.shape[0])
 
 
@@ -232,9 +244,9 @@ def _nearest_first(chosen: Tensor, pairs: Pairs, rcut: float) -> Tensor:
     So neither rounding nor the order of the search settles a tie.
     """
     n_steps = math.ceil((rcut + BORDER) / _LENGTH_STEP) + 1
-    key = take(pairs.center, chosen) * n_steps + _in_steps(take(pairs.distance, chosen))
+    key = pick(pairs.center, chosen) * n_steps + _in_steps(pick(pairs.distance, chosen))
     key, by_key = key.sort(stable=True)
-    chosen = take(chosen, by_key)
+    chosen = pick(chosen, by_key)
 
     # Ties are rare outside perfect lattices, so only they go through the four further sorts.
     no_key = key.new_full((1,), -1)
@@ -242,9 +254,9 @@ def _nearest_first(chosen: Tensor, pairs: Pairs, rcut: float) -> Tensor:
     tied = indices_of((key == beside[:-2]) | (key == beside[2:]))
     settled = tied
     for axis in pairs.vector.unbind(1):
-        settled = take(settled, _in_steps(take(axis, take(chosen, settled))).argsort(stable=True))
-    settled = take(settled, take(key, settled).argsort(stable=True))
-    return chosen.index_add(0, tied, take(chosen, settled) - take(chosen, tied))
+        settled = pick(settled, _in_steps(pick(axis, pick(chosen, settled))).argsort(stable=True))
+    settled = pick(settled, pick(key, settled).argsort(stable=True))
+    return chosen.index_add(0, tied, pick(chosen, settled) - pick(chosen, tied))
 
 
 def _in_steps(length: Tensor) -> Tensor:
@@ -256,48 +268,41 @@ def _rank_among_equals(key: Tensor) -> Tensor:
     return torch.arange(key.shape[0], device=key.device) - torch.searchsorted(key, key)
 
 
-def _runs_by_center(member: Tensor, pairs: Pairs, atoms: _Atoms) -> layout.Runs:
-    return layout.runs_by_center(member, count_by(pairs.center, member, atoms.order.shape[0]), atoms.order)
+def _row_per_atom(runs: Runs, padded: bool) -> tuple[Slots, dict[str, Tensor]]:
+    """Lay out a list with one row for each atom. Its `Rows` have no further fields."""
+    return layout.one_row_each(runs, read_size(runs.length.max(), padded=padded)), {}
 
 
-def _rows_by_type(
-    member: Tensor, pairs: Pairs, neighbor_type: Tensor, atoms: _Atoms, n_types: int, padded: bool
-) -> tuple[Slots, dict[str, Tensor]]:
-    """Lay out a list by type, and return its slots and the fields of `Rows` that only this layout has."""
-    runs, run_type, run_center = layout.runs_by_type(
-        member, pairs.center, neighbor_type, atoms.position, n_types
-    )
-    width = layout.cheapest_width(runs.count, padded=padded)
-    rows_per_run = layout.rows_for(runs.count, width)
+def _rows_by_type(runs: Runs, atoms: _Atoms, n_types: int, padded: bool) -> tuple[Slots, dict[str, Tensor]]:
+    """Lay out a list by type, and return its slots and the further fields of its `Rows`."""
+    assert runs.neighbor_type is not None
+    width = layout.cheapest_width(runs.length, padded=padded)
+    rows_per_run = layout.rows_for(runs.length, width)
     slots = layout.rows_as_needed(runs, rows_per_run, read_size(rows_per_run.sum(), padded=padded), width)
-    row_type = take(run_type, slots.run)
-    center = take(run_center, slots.run)
-    group = row_type * n_types + take(atoms.atype, center)
+    row_type = pick(runs.neighbor_type, slots.run)
+    center = pick(runs.center, slots.run)
+    group = row_type * n_types + pick(atoms.atype, center)
     group_sizes = count_by(group, torch.ones_like(group), n_types**2)
     return slots, {"center": center, "neighbor_type": row_type, "group_sizes": group_sizes}
 
 
-def _rows_of_arms(
-    member: Tensor, pairs: Pairs, atoms: _Atoms, padded: bool
-) -> tuple[Slots, dict[str, Tensor]]:
+def _rows_of_arms(runs: Runs, padded: bool) -> tuple[Slots, dict[str, Tensor]]:
     """Lay out a list that forms angles, and return its slots and the centres and tiles of its `Rows`."""
-    runs = _runs_by_center(member, pairs, atoms)
-    rows_per_run = layout.rows_for(runs.count, _TILE_WIDTH)
+    rows_per_run = layout.rows_for(runs.length, _TILE_WIDTH)
     n_tiles = read_size((rows_per_run * rows_per_run).sum(), padded=padded)
-    # With padding, the rows are bounded by Cauchy and Schwarz: a derived size adds no shapes.
-    most_rows = math.isqrt(n_tiles * atoms.order.shape[0]) if padded else read_size(rows_per_run.sum())
+    # With padding, the rows get the bound of Cauchy and Schwarz, since a derived size adds no shapes.
+    most_rows = math.isqrt(n_tiles * runs.length.shape[0]) if padded else read_size(rows_per_run.sum())
     n_rows = most_rows + 1  # a dead row, for the tiles of padding
     slots = layout.rows_as_needed(runs, rows_per_run, n_rows, _TILE_WIDTH)
     first, second = layout.tiles(slots, rows_per_run, n_tiles)
     return slots, {"center": slots.run, "first": first, "second": second}
 
 
-def _link(arms: Slots, in_main_list: Tensor, pairs: Pairs, atoms: _Atoms, main_width: int) -> Tensor:
+def _link(arms: Slots, main_list: _MainList) -> Tensor:
     """Return the place of each arm in the flattened main list, which has one row for each atom."""
-    count = count_by(pairs.center, in_main_list, atoms.order.shape[0])
-    edges_before_row = take(count.cumsum(0) - count, take(atoms.order, arms.run))
-    column = take(in_main_list.cumsum(0), arms.pair) - 1 - edges_before_row[:, None]
-    return (arms.run * main_width)[:, None] + column * arms.live
+    edges_before = pick(main_list.member.cumsum(0), arms.pair) - 1
+    column = edges_before - pick(main_list.begin, arms.run)[:, None]
+    return (arms.run * main_list.width)[:, None] + column * arms.live
 
 
 def _vectors(slots: Slots, pairs: Pairs, rcut: float, dtype: torch.dtype) -> Tensor:
@@ -305,7 +310,7 @@ def _vectors(slots: Slots, pairs: Pairs, rcut: float, dtype: torch.dtype) -> Ten
     # A zero vector in a dead slot would give NaN gradients, however the result is masked.
     beyond_cutoff = (rcut + 1, 0.0, 0.0)
     components = [
-        torch.where(slots.live, take(axis, slots.pair).to(dtype), dead)
+        torch.where(slots.live, pick(axis, slots.pair).to(dtype), dead)
         for axis, dead in zip(pairs.vector.unbind(1), beyond_cutoff, strict=True)
     ]
     return torch.stack(components, 1)

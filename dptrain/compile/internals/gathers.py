@@ -1,0 +1,52 @@
+"""Keeping Inductor from vectorising the loops on a CPU that only gather, as those of the packer do.
+
+Inductor 2.11 to 2.14 writes a vector gather as a store of the indices, a scalar loop and a load, and its
+estimate of the cost misses that. Such a loop then takes several times as long as its scalar form.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor.codegen.cpp import TilingSelect
+from torch._inductor.codegen.cpp_utils import _get_loop_body
+from torch._inductor.loop_body import LoopBody
+from torch._inductor.virtualized import V
+
+
+@contextmanager
+def scalar_gathers() -> Iterator[None]:
+    """Leave a loop scalar if it gathers along the axis that would be vectorised, and reads no float32.
+
+    Loops that read float32 are a model's, and have enough arithmetic to pay for their gathers.
+    """
+    original: Any = TilingSelect._select_tiling_indices
+
+    def vectorised_axes(selector: TilingSelect, functions: Any, *rest: Any) -> list[int]:
+        axes: list[int] = original(selector, functions, *rest)
+        bodies = _get_loop_body(functions)  # type: ignore[no-untyped-call]
+        gathers = any(_gathers_along(body, axis) for body in bodies for axis in axes)
+        return [] if gathers and not any(map(_reads_float32, bodies)) else axes
+
+    with mock.patch.object(TilingSelect, "_select_tiling_indices", vectorised_axes):
+        yield
+
+
+def _gathers_along(body: LoopBody, axis: int) -> bool:
+    """Tell whether a loop computes an index from values that change along one of its axes."""
+    variable = set([*body.iter_vars, *body.reduce_vars][axis : axis + 1])
+    changing = set()
+    for node in body.get_nodes():
+        reads_variable = (
+            node.target == "get_index" and variable & body.indexing_exprs[node.args[0]].free_symbols
+        )
+        if reads_variable or changing.intersection(node.all_input_nodes):
+            changing.add(node)
+    return any(str(node.target).startswith("set_indirect") for node in changing)
+
+
+def _reads_float32(body: LoopBody) -> bool:
+    loads = (node for node in body.get_nodes() if node.target == "load")
+    return any(V.graph.get_dtype(node.args[1]) == torch.float32 for node in loads)
