@@ -25,15 +25,14 @@ _CPU_BATCH_SLOTS = 20_000
 # The atoms that are searched before any of them is evaluated, which also bounds a batch.
 _CPU_CHUNK_ATOMS = 2_000
 _GPU_CHUNK_ATOMS = 20_000
-# The shares of the free memory that are planned for. A frame that is evaluated whole may take more if the
-# model passes messages, since in domains it would take several times as long.
+# The share of the free memory that is planned for. A model that passes messages may have all of it for a
+# frame that then stays whole, since in domains that would take several times as long.
 _USUAL_SHARE = 0.5
-_LARGEST_SHARE = 0.8
 # On a CPU, domains of more bytes than these are no faster.
 _CPU_DOMAIN_BYTES = 2**30
 
 _PROBED_SLOTS = 3_000
-# The peak of a pass, in units of what it saves for its gradient.
+# The peak of a pass, in units of what it saves for its gradient. The benchmark's models have 1.1 to 1.6.
 _PEAK_PER_SAVED = 2.0
 # One measurement serves all lists whose widths are within this factor of one another.
 _WIDTH_STEP = 1.25
@@ -67,7 +66,7 @@ class MemoryPlan:
         domain_bytes = _USUAL_SHARE * self._free_bytes
         if not self._is_on_gpu:
             domain_bytes = min(domain_bytes, _CPU_DOMAIN_BYTES)
-        whole_bytes = _LARGEST_SHARE * self._free_bytes if self._model.descriptor.exchanges else domain_bytes
+        whole_bytes = self._free_bytes if self._model.descriptor.exchanges else domain_bytes
         if neighbors.n_own * atom_bytes <= whole_bytes:
             return None
         return max(1, int(domain_bytes / atom_bytes))

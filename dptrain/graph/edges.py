@@ -1,5 +1,7 @@
 """Neighbour search, and refusing the structures whose search would fail or mean nothing."""
 
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from dptrain.graph.structure import (
     Structure,
     completed,
     shortened,
+    volume_and_faces,
     wrapped,
 )
 
@@ -88,12 +91,12 @@ def refuse_crowding(structure: Structure, box: Floats, pbc: Periodicity, rcut: f
         )
     images = 1.0
     if any(pbc):
-        volume = abs(np.linalg.det(box))
+        volume, face_areas = volume_and_faces(box)
         ball = 4 / 3 * np.pi * rcut**3
         too_small = volume == 0 or (all(pbc) and len(coord) * ball > MAX_NEIGHBORS * volume)
         if not too_small:
-            inverse_heights = np.linalg.norm(np.linalg.inv(box), axis=0)
-            images = np.prod(2 * rcut * inverse_heights * pbc + 1)
+            periodic_faces = itertools.compress(face_areas, pbc)
+            images = math.prod(2 * rcut * area / volume + 1 for area in periodic_faces)
         if too_small or images > MAX_IMAGES:
             raise UserError(
                 f"{structure.origin}: a cell of {volume:.3g} Å³ is too small or too flat for a cutoff of "

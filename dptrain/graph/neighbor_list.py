@@ -4,6 +4,7 @@ A *ghost* is a copy of an atom at the position of one of its periodic images. Th
 list are the *own* ones. Each atom of a list, own or ghost, has an *owner*: the structure's atom that it is.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -80,10 +81,10 @@ def find_neighbors(structure: Structure, rcut: float) -> NeighborList:
     coord = wrapped(structure.coord, box, pbc) if any(pbc) else structure.coord
     n_atoms = len(coord)
     if n_atoms <= _SEARCHED_ATOMS:
-        return _search_block(structure, coord, np.arange(n_atoms), n_atoms, rcut)
+        return _search_block(structure, coord, box, pbc, np.arange(n_atoms), n_atoms, rcut)
 
     blocks = [
-        _search_block(structure, coord, np.concatenate([own, others]), len(own), rcut)
+        _search_block(structure, coord, box, pbc, np.concatenate([own, others]), len(own), rcut)
         for own, others in _blocks(coord, box, pbc, rcut)
     ]
     return _join_blocks(blocks, coord)
@@ -113,29 +114,51 @@ def _join_blocks(blocks: Sequence[NeighborList], coord: Floats) -> NeighborList:
     )
 
 
-def _search_block(structure: Structure, coord: Floats, atoms: Ints, n_own: int, rcut: float) -> NeighborList:
+def _search_block(
+    structure: Structure, coord: Floats, box: Floats, pbc: Periodicity, atoms: Ints, n_own: int, rcut: float
+) -> NeighborList:
     """Search among some `atoms` of a structure, and return the list in which the first `n_own` are own."""
-    box, pbc = whole_cell(structure)
     center, neighbor, shift, distance = search(coord[atoms], box, pbc, rcut, "ijSd")
     refuse_coinciding(structure, center, neighbor, distance, atoms)
     bounds = np.searchsorted(center, np.arange(n_own + 1))
     n_pairs = bounds[-1]
 
-    # Each image of each atom gets a number, in which the shift's components are digits.
-    # The search lists each pair with both signs, so the largest shift bounds the smallest too.
-    digits = [2 * int(component.max(initial=0)) + 1 for component in shift.T]
-    origin = np.array(digits) // 2
-    image = (shift[:n_pairs, 0] * digits[1] + shift[:n_pairs, 1]) * digits[2] + shift[:n_pairs, 2]
-    n_images = digits[0] * digits[1] * digits[2]
-    home = n_images // 2 * len(atoms)
-    named = neighbor[:n_pairs] + image.astype(np.int64) * len(atoms) + home
-    kept, neighbor = _own_first(home + np.arange(n_own), named, n_images * len(atoms))
+    if any(pbc):
+        kept, kept_shift, neighbor = _name_images(neighbor, shift, n_pairs, n_own, len(atoms))
+        kept_coord = coord.take(atoms.take(kept), axis=0) + kept_shift @ box
+    else:
+        kept, neighbor = _own_first(np.arange(n_own), neighbor[:n_pairs], len(atoms))
+        kept_coord = coord.take(atoms.take(kept), axis=0)
+    return NeighborList(
+        coord=kept_coord,
+        owner=atoms.take(kept),
+        first=bounds[:-1],
+        count=bounds[1:] - bounds[:-1],
+        neighbor=neighbor,
+        rcut=rcut,
+        shortest=float(distance.min(initial=np.inf)),
+    )
 
-    *kept_shift, kept_atom = np.unravel_index(kept, (*digits, len(atoms)))
-    owner = atoms[kept_atom]
-    kept_coord = coord[owner] + (np.array(kept_shift).T - origin) @ box
-    shortest = float(distance.min(initial=np.inf))
-    return NeighborList(kept_coord, owner, bounds[:-1], bounds[1:] - bounds[:-1], neighbor, rcut, shortest)
+
+def _name_images(
+    neighbor: Ints, shift: NDArray[np.int32], n_pairs: int, n_own: int, n_atoms: int
+) -> tuple[Ints, Ints, NDArray[np.int32]]:
+    """List the own atoms and then each image that the first `n_pairs` pairs of a search name.
+
+    Returns:
+        The atom and the shift of each entry of that list, and the entry of each pair's neighbour.
+    """
+    # Each image of each atom gets a number, whose digits are the shift's components and the atom. The search
+    # has each pair with both signs, so the largest shift bounds the smallest too.
+    components = np.ascontiguousarray(shift.T, np.int64)
+    reach = components.max(axis=1, initial=0)
+    digits = (*(2 * reach + 1).tolist(), n_atoms)
+    x, y, z = components[:, :n_pairs]
+    home = math.prod(digits[:3]) // 2 * n_atoms
+    named = ((x * digits[1] + y) * digits[2] + z) * n_atoms + neighbor[:n_pairs] + home
+    kept, entry = _own_first(np.arange(home, home + n_own), named, math.prod(digits))
+    *kept_shift, kept_atom = np.unravel_index(kept, digits)
+    return kept_atom, np.array(kept_shift).T - reach, entry
 
 
 def _blocks(coord: Floats, box: Floats, pbc: Periodicity, rcut: float) -> Iterator[tuple[Ints, Ints]]:

@@ -49,13 +49,23 @@ class Structure:
     pbc: Periodicity = (True, True, True)
 
 
+def volume_and_faces(box: Floats) -> tuple[float, list[float]]:
+    """Return the volume of a cell and, for each lattice vector, the area of the face that the others span."""
+    # In plain Python, since this runs for every frame and NumPy's calls would take ten times as long.
+    (a, b, c), (d, e, f), (g, h, i) = box.tolist()
+    normals = [
+        (e * i - f * h, f * g - d * i, d * h - e * g),
+        (h * c - i * b, i * a - g * c, g * b - h * a),
+        (b * f - c * e, c * d - a * f, a * e - b * d),
+    ]
+    x, y, z = normals[0]
+    return abs(a * x + b * y + c * z), [math.hypot(*normal) for normal in normals]
+
+
 def has_volume(box: Floats) -> bool:
     """Tell whether three lattice vectors span a cell that is not flat."""
-    # In plain Python, since this runs for every frame and NumPy's calls would take ten times as long.
-    rows = box.tolist()
-    (a, b, c), (d, e, f), (g, h, i) = rows
-    volume = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
-    return bool(abs(volume) > _FLAT * math.prod(math.hypot(*row) for row in rows))
+    volume, _ = volume_and_faces(box)
+    return volume > _FLAT * math.prod(math.hypot(*row) for row in box.tolist())
 
 
 def completed(box: Floats, pbc: Periodicity) -> Floats:
