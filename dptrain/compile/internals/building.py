@@ -20,6 +20,7 @@ from torch._inductor.cpu_vec_isa import VecISA
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.runtime.cache_dir_utils import cache_dir, temporary_cache_dir
 
+from dptrain.compile.internals.triton_folder import are_for_triton, triton_folder
 from dptrain.compile.scratch import plain_aliases, scratch_folder
 
 
@@ -112,8 +113,8 @@ def collecting_libraries(device: torch.device) -> Iterator[dict[str, bytes]]:
     """Have Inductor build in a scratch folder, and yield a table that receives each library it loads."""
     libraries: dict[str, bytes] = {}
     if device.type != "cpu":
-        # The code for a GPU is Python and Triton. Their files appear by a rename, and are read again later.
-        yield libraries
+        with triton_folder({}) as libraries:
+            yield libraries
         return
     original = vars(CppCodeCache)["load_async"].__func__
 
@@ -141,8 +142,9 @@ def supplying_libraries(libraries: Mapping[str, bytes]) -> Iterator[None]:
 
     It would run the compiler even to find a library in its own cache, whose key holds the compiler's flags.
     """
-    if not libraries:
-        yield
+    if are_for_triton(libraries):
+        with triton_folder(libraries):
+            yield
         return
 
     def load_async(cls: Any, source: str, *_: Any, **named: Any) -> Callable[[], Any]:
