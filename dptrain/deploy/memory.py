@@ -5,6 +5,7 @@ any of them. What a slot costs depends on the networks, and with attention or an
 is measured, on a few atoms of the structure at hand.
 """
 
+import logging
 import math
 import resource
 from functools import cached_property
@@ -19,6 +20,8 @@ from dptrain.graph.neighbor_list import NeighborList
 from dptrain.graph.structure import Structure
 from dptrain.model.potential import Potential
 from dptrain.model.prediction import PredictionFunction
+
+log = logging.getLogger(__name__)
 
 # On a CPU, batches of more slots than these are no faster. They are about 200 atoms of water.
 _CPU_BATCH_SLOTS = 20_000
@@ -49,6 +52,7 @@ class MemoryPlan:
         self._model = model
         self._is_on_gpu = model.device.type == "cuda"
         self._slot_bytes: dict[tuple[float, int], float] = {}
+        self._has_warned = False
         self.chunk_atoms = _GPU_CHUNK_ATOMS if self._is_on_gpu else _CPU_CHUNK_ATOMS
 
     def batch_slots(self, structure: Structure, neighbors: NeighborList) -> int:
@@ -69,6 +73,13 @@ class MemoryPlan:
         whole_bytes = self._free_bytes if self._model.descriptor.exchanges else domain_bytes
         if neighbors.n_own * atom_bytes <= whole_bytes:
             return None
+        if self._model.descriptor.exchanges and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{structure.origin} could take {neighbors.n_own * atom_bytes / 1e9:.2g} GB, and "
+                f"{self._free_bytes / 1e9:.2g} GB are free. It is evaluated in parts and uncompiled, which "
+                "gives the same results and takes several times as long."
+            )
         return max(1, int(domain_bytes / atom_bytes))
 
     @cached_property

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dptrain.graph.edges import MIN_DISTANCE
 from dptrain.graph.ghosts import EngineInputs
 from dptrain.graph.graph import Graph, Grid
+from dptrain.graph.layout import pick
 from dptrain.graph.pack import Packed, listed_pairs, pack
 from dptrain.graph.structure import CHARGES, SPINS
 from dptrain.model.descriptors.base import Descriptor
@@ -180,7 +181,7 @@ class PredictionFunction(nn.Module):
             # With the ghosts' owners as neighbours, the graph is that of training.
             first_own = _count(inputs.mapping.shape[0], atoms.own)[:, None] * inputs.nlist.shape[1]
             owner = graph_atom((inputs.mapping + first_own).flatten())
-            return _renumbered(packed.graph, partial(take, owner)), None
+            return _renumbered(packed.graph, partial(pick, owner)), None
 
         def extend(features: Tensor) -> Tensor:
             assert exchange is not None
@@ -276,17 +277,18 @@ def _join_frames(inputs: EngineInputs) -> _Atoms:
     first_three = _count(3, frame)
     last_three = first_three + (columns.shape[1] - 3)
     is_annotated = last_three[0] > 0
-    weight, parameter_row, first_type = columns.index_select(1, last_three).unbind(1)
-    first_type = torch.where(is_annotated, first_type.long(), take(atype, frame_of_atom * n_all))
+    annotations = columns.index_select(1, last_three)
+    weight, _, given_type = take(annotations, own).unbind(1)
+    first_type = take(atype, take(frame_of_atom, own) * n_all)
     return _Atoms(
         coord=columns.index_select(1, first_three),
         atype=atype.clamp(min=0),
         own=own,
         nlist=nlist,
         is_real=take(atype, own) >= 0,
-        weight=torch.where(is_annotated, take(weight, own), 1.0),
-        first_type=take(first_type, own).clamp(min=0),
-        parameter_row=torch.where(is_annotated, parameter_row.long(), frame_of_atom),
+        weight=torch.where(is_annotated, weight, 1.0),
+        first_type=torch.where(is_annotated, given_type.long(), first_type.clamp(min=0)),
+        parameter_row=torch.where(is_annotated, annotations[:, 1].long(), frame_of_atom),
         is_annotated=is_annotated,
     )
 
