@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.compile.cache import entry_path, load_entry, save_entry, source_hash
-from dptrain.compile.errors import failures_explained
+from dptrain.compile.errors import failures_explained, require_tools
 from dptrain.compile.internals.program import Program
 from dptrain.compile.internals.symbolic import Varying, trace_symbolically
 from dptrain.compile.options import decompositions, with_defaults
@@ -71,6 +71,7 @@ class CompiledModule:
             path = entry_path(facts)
             program = load_entry(path, lambda files: Program.from_files(files, options))
             if program is None:
+                require_tools(device)
                 program = Program.compile(traced, inputs, varying, options, decompositions(device))
                 save_entry(path, program.to_files())
         self._program = program

@@ -20,6 +20,7 @@ from dptrain.model.forces import differentiate
 from dptrain.model.sharing import trained_weights
 from dptrain.train.adam import AdamGroup
 from dptrain.train.muon import MuonGroup, muon_matrices
+from dptrain.train.replay import Replay
 from dptrain.train.task import Task
 from dptrain.train.update import SharedInputs, TaskUpdate
 from dptrain.train.weight_groups import ALIGNMENT_BYTES, EMA, WeightGroup
@@ -58,6 +59,7 @@ class Optimizer:
         groups = _group_weights(tasks, config.optimizer)
         self.ema = EMA(list(groups) if config.training.enable_ema else [])
         shared = SharedInputs([task.layout for task in tasks.values()])
+        self._device = shared.device
         self._updates = {}
         for name, task in tasks.items():
             own = [group for group, users in groups.items() if name in users]
@@ -79,8 +81,9 @@ class Optimizer:
         Args:
             replays: Whether the compiled updates are to be replayed as CUDA graphs.
         """
+        replay = Replay(self._device, "the update") if replays else None
         for update in self._updates.values():
-            update.compile(options, replays=replays)
+            update.compile(options, replay)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the moments of each weight, by the weight's name."""

@@ -122,7 +122,7 @@ class TaskUpdate(nn.Module):
         if self._replay is None:
             self._apply_joined(loss)
         else:
-            self._replay(None, self._apply_joined, loss, state=self._state)
+            self._replay(self, self._apply_joined, loss, state=self._state)
         return self.halted
 
     def forward(self, loss: Tensor, *gradients: Tensor) -> tuple[Tensor]:
@@ -142,15 +142,17 @@ class TaskUpdate(nn.Module):
             self._step_on_cpu(gradients)
         return (norm,)
 
-    def compile(self, options: Mapping[str, Any], *, replays: bool) -> None:
-        """Compile the form for a device, and compare it with eager mode. Raises `CompileError`."""
+    def compile(self, options: Mapping[str, Any], replay: Replay | None) -> None:
+        """Compile the form for a device, check it, and from now on run it through `replay`, if there is one.
+
+        Raises `CompileError` if it cannot be compiled, or differs from eager mode.
+        """
         loss = torch.zeros_like(self.lr)
         compiled = CompiledModule(self, [loss, *self._joined.values()], options)
         with failures_explained("check"), full_precision():
             self._check(compiled)
         self._call = compiled
-        if replays:
-            self._replay = Replay(self.lr.device, "the update")
+        self._replay = replay
 
     def _apply_joined(self, loss: Tensor) -> Sequence[Tensor]:
         return self._call(loss, *self._joined.values())
