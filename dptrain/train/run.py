@@ -127,7 +127,7 @@ class Run:
         return not (self.has_steps_left or self.is_validation_due)
 
     def compile_update(self) -> None:
-        """On a GPU, compile what a step computes beside the gradient: the update and the table's watch."""
+        """Compile the update and the table's watch for a GPU. A CPU runs both eagerly."""
         if self.ranks.device.type == "cpu":
             return
         options = self.config.training
@@ -158,7 +158,6 @@ class Run:
         if self.ranks.size > 1 and not self._will_tune_table(step_input):
             self._agreement.send_ahead()
         errors, skipped = self.stepper(batches, step_input.total_counts, lr, self.step)
-        self._agreement.send_ahead()
         if skipped is not None:
             recent_errors = {name: task.recent_errors for name, task in self.tasks.items()}
             self._unchecked.append(
@@ -167,6 +166,7 @@ class Run:
         step_input.task.record_step(batches, errors)
         self.step += 1
         self.loader.position = step_input.after
+        self._agreement.send_ahead()
         self.check_finite(self._lag)
         return errors
 

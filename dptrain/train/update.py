@@ -107,8 +107,8 @@ class TaskUpdate(nn.Module):
                 self._joined[dtype] = shared.gradient(dtype, size)
             starts = _starts_by_dtype(layout.weights)
             for number, group in enumerate(groups):
-                index = shared.gradient_index(group, tuple(starts[each] for each in group.members.values()))
-                self.register_buffer(f"index{number}", index)
+                own_starts = tuple(starts[member] for member in group.members.values())
+                self.register_buffer(f"index{number}", shared.gradient_index(group, own_starts))
 
     def run(self, gradients: Sequence[Tensor], lr: float, loss: Tensor) -> Tensor:
         """Apply a gradient that is in the buckets of the task's layout, and return `halted`."""

@@ -5,13 +5,14 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+import torch
 from inputs import assert_same_run, whole_input, with_edits
 from processes import assert_ends, folder_with, free_port, ranks, running
 
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.job import Job
-from dptrain.train import watchdog
+from dptrain.train import distributed, watchdog
 
 # As Slurm 22.05 sets them for task 0 of `srun -n 4`.
 SRUN = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_TASKS_PER_NODE": 4, "SLURM_STEP_NODELIST": "n1"}
@@ -67,6 +68,22 @@ def test_processes_that_mpirun_has_bound_use_all_their_cores(monkeypatch, tmp_pa
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64 if process else 32))
     monkeypatch.setattr("dptrain.job._QUOTA", tmp_path / "absent")
     assert job_with(monkeypatch, open_mpi(1)).cores() == 32
+
+
+@pytest.mark.parametrize(
+    ("variables", "n_gpus", "visible"),
+    [
+        ({}, 4, "1,2,3,0"),
+        ({"CUDA_VISIBLE_DEVICES": "5,2"}, 2, "2,5"),
+        ({"CUDA_VISIBLE_DEVICES": "3"}, 1, "3"),
+    ],
+)
+def test_each_rank_sees_its_own_gpu_first(monkeypatch, variables, n_gpus, visible):
+    job = job_with(monkeypatch, open_mpi(1) | variables)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: n_gpus)
+    monkeypatch.setattr(distributed, "choose_device", lambda: torch.device("cuda"))
+    assert distributed.Ranks(job).device == torch.device("cuda", 0)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
 
 
 @pytest.mark.slow

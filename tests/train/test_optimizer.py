@@ -1,6 +1,7 @@
 """The update: Adam, Muon and the moving average, in the forms for a CPU and for a device."""
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from inputs import (
 )
 from models import DESCRIPTORS, model_section, random_model, random_structure
 
+from dptrain.compile.errors import CompileError
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import differentiate
 from dptrain.model.gradients import GradientLayout
@@ -224,6 +226,29 @@ def test_the_weights_are_aligned_and_stay_in_place_under_their_average():
         assert [weight.data_ptr() for weight in model.parameters()] == addresses
         torch.testing.assert_close(copies(model), {name: (first[name] + second[name]) / 2 for name in first})
     torch.testing.assert_close(copies(model), second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fault", [None, "weights", "exp_avg_sq", "trust", "average", "halted"])
+def test_a_compiled_update_is_refused_if_any_of_its_results_is_wrong(monkeypatch, fault):
+    class LosingAWrite:
+        """Stands in for the compiler, and leaves the tensors that are named `fault` as they were."""
+
+        def __init__(self, module, *_):
+            self.module = module
+
+        def call_with_state(self, state, *arguments):
+            lost = {name: tensor.clone() for name, tensor in state.items() if name.split(".")[-1] == fault}
+            torch.func.functional_call(self.module, state | lost, arguments)
+
+    monkeypatch.setattr("dptrain.train.update.takes_device_form", lambda _: True)
+    monkeypatch.setattr("dptrain.train.update.CompiledModule", LosingAWrite)
+    model = random_model("se_e2_a")
+    before = copies(model)
+    optimizer, _ = optimizer_of({"": model}, MUON, enable_ema=True)
+    with pytest.raises(CompileError, match="differs from eager") if fault else nullcontext():
+        optimizer.compile({}, replays=False)
+    torch.testing.assert_close(copies(model), before, rtol=0, atol=0)
+    assert not any(moments.get("step") for moments in optimizer._moments.values())
 
 
 def test_the_average_follows_its_definition_and_has_files_of_its_own(systems):
