@@ -82,6 +82,14 @@ _VERSION = click.option(
 )
 @_VERSION
 @click.option("--pt", "--pytorch", is_flag=True, help="As in `dp --pt`: freeze writes a .pth by default.")
-@click.option("-b", "--backend", type=click.Choice(["pt", "pytorch"]), hidden=True)
-def main(pt: bool, backend: str | None) -> None:  # `options.model_suffix` reads these two
+@click.option(
+    "--pt-expt",
+    "--pytorch-exportable",
+    is_flag=True,
+    help="As in `dp --pt-expt`: freeze writes a .pt2 by default.",
+)
+@click.option(
+    "-b", "--backend", type=click.Choice(["pt", "pytorch", "pt-expt", "pytorch-exportable"]), hidden=True
+)
+def main(pt: bool, pt_expt: bool, backend: str | None) -> None:  # `options.model_suffix` reads these
     """Train Deep Potential models, compiled, from DeePMD-kit's inputs and data."""

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from dptrain.cli.common import PATH, logged
 from dptrain.cli.options import DATAFILE, HEAD, LABEL_KEYS, SYSTEM, check_file, data_paths, model_suffix
@@ -20,12 +21,25 @@ from dptrain.errors import UserError
     help="A checkpoint, or a run's folder.",
 )
 @click.option(
-    "-o", "--output", type=PATH, help="Ends in .dp (default), .pth (default after --pt), .pt2 or .pb."
+    "-o", "--output", type=PATH, help="Ends in .dp (default), .pt2 (for LAMMPS and ASE), .pth or .pb."
 )
-@click.option("--tabulate", is_flag=True, help="In a .pt2, replace the embedding nets by a faster table.")
+@click.option(
+    "--tabulate/--no-tabulate",
+    default=None,
+    help="Whether a faster table replaces the embedding nets in a .pt2. By default it does where it can.",
+)
+@click.option(
+    "--cpu",
+    metavar="LEVEL",
+    help="Build a .pt2 for an older CPU: x86-64-v2, x86-64-v3 (AVX2) or x86-64-v4 (AVX-512).",
+)
+# DP-GEN passes this. `nlist` is DeePMD-kit's name for the inputs that every package takes.
+@click.option("--lower-kind", type=click.Choice(["nlist"]), hidden=True, expose_value=False)
 @HEAD
 @logged
-def freeze(checkpoint: Path, output: Path | None, tabulate: bool, head: str | None) -> None:
+def freeze(
+    checkpoint: Path, output: Path | None, tabulate: bool | None, cpu: str | None, head: str | None
+) -> None:
     """Write a checkpoint's model as a file for testing and molecular dynamics."""
     from dptrain.deploy.freeze import freeze
 
@@ -33,7 +47,7 @@ def freeze(checkpoint: Path, output: Path | None, tabulate: bool, head: str | No
         output = Path(output or ".", "frozen_model")
     if not output.suffix:
         output = Path(f"{output}{model_suffix()}")
-    freeze(checkpoint, output, head, tabulate=tabulate)
+    freeze(checkpoint, output, head, tabulate=tabulate, cpu=cpu)
 
 
 @click.command()
@@ -50,7 +64,9 @@ def convert(source: Path, target: Path, head: str | None) -> None:
 
 @click.command()
 @click.option("-i", "--input", "source", type=PATH, default="frozen_model", help="Any model file.")
-@click.option("-o", "--output", type=PATH, default="frozen_model_compressed.pth", help="The .pth to write.")
+@click.option(
+    "-o", "--output", type=PATH, default="frozen_model_compressed", help="The .pth or .pt2 to write."
+)
 @click.option(
     "-s", "--step", type=click.FloatRange(0, min_open=True), default=0.01, help="The table's spacing."
 )
@@ -81,14 +97,17 @@ def compress(
     training_script: Path | None,
     head: str | None,
 ) -> None:
-    """Have DeePMD-kit's `dp compress` tabulate a model's embedding nets, for faster MD in LAMMPS."""
+    """Tabulate a model's embedding nets: in a .pth by `dp compress`, and in a .pt2 as freeze does."""
     if not math.isfinite(step):
         raise click.UsageError("--step must be a finite number.")
     if not output.suffix:
-        output = Path(f"{output}.pth")
-    if output.suffix != ".pth":
-        raise UserError(f"{output}: the name of a compressed model must end in .pth.")
+        output = Path(f"{output}{'.pt2' if model_suffix() == '.pt2' else '.pth'}")
+    if output.suffix not in (".pth", ".pt2"):
+        raise UserError(f"{output}: the name of a compressed model must end in .pth or .pt2.")
     check_file(output)
+    if output.suffix == ".pt2":
+        _compress_as_package(source, output, head)
+        return
     options = [f"--step={step}", f"--extrapolate={extrapolate}", f"--frequency={frequency}"]
     if training_script is not None:
         options.append(f"--training-script={training_script.resolve(strict=True)}")
@@ -96,6 +115,20 @@ def compress(
     from dptrain.deploy.freeze import compress
 
     compress(source, output, options, head)
+
+
+def _compress_as_package(source: Path, output: Path, head: str | None) -> None:
+    """Freeze a package with a table, and refuse the options that describe DeePMD-kit's table."""
+    context = click.get_current_context()
+    for name in ("step", "extrapolate", "frequency", "training_script"):
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            flag = name.replace("_", "-")
+            raise click.UsageError(f"--{flag} is for a .pth. The table of a .pt2 chooses its own size.")
+
+    from dptrain.deploy.freeze import freeze
+    from dptrain.formats.any_model import locate_model
+
+    freeze(locate_model(source, ".pt2"), output, head, tabulate=True)
 
 
 def _parse_energies(text: str) -> list[float]:

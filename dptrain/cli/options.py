@@ -113,8 +113,10 @@ def data_section(
 
 
 def model_suffix() -> str:
-    """Return the suffix of a model named without one. After `--pt` it is DeePMD-kit's, as DP-GEN expects."""
+    """Return the suffix of a model named without one. It follows `--pt` or `--pt-expt`, as DP-GEN expects."""
     main_options = click.get_current_context().find_root().params
+    if main_options.get("pt_expt") or main_options.get("backend") in ("pt-expt", "pytorch-exportable"):
+        return ".pt2"
     return ".pth" if main_options.get("pt") or main_options.get("backend") else ".dp"
 
 

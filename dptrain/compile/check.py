@@ -11,10 +11,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dptrain.compile.aot import Package, ProgramResults
 from dptrain.compile.errors import CompileError
 from dptrain.graph.graph import Graph
-from dptrain.model.forces import AtomTerms, ForceField, differentiate_weighted, eager
+from dptrain.model.forces import AtomTerms, ForceField, eager
 from dptrain.model.potential import Potential
 
 
@@ -65,38 +64,7 @@ def check_against_eager(compiled: Compiled, graph: Graph) -> float:
     with torch.enable_grad():
         expected = _training_results(eager(model, training=True), model, graph)
         actual = _training_results(compiled, model, graph)
-    return _compare(expected, actual, model.config.precision)
-
-
-def check_package(package: Package, model: Potential, graph: Graph) -> float:
-    """Raise `CompileError` unless every output of each program of a package agrees with `model`.
-
-    It returns the largest error of any kind of result, relative to its size.
-    """
-    generator = torch.Generator().manual_seed(0)
-    atom_weights = torch.rand(len(graph.atype), generator=generator).to(model.bias)
-    forms = [graph]
-    if package.table is not None:
-        # An example may have closer pairs than the model's data, and a table means nothing beyond its reach.
-        shortest = float(graph.main_list.vector.norm(dim=1).min())
-        forms.append(graph.with_table(package.table.points, min(package.table.reach, shortest)))
-    errors = []
-    for form in forms:
-        eager_outputs = ProgramResults.from_flat(differentiate_weighted(model, form, atom_weights))
-        expected = _package_results(eager_outputs, model, form)
-        actual = _package_results(package.run(form, atom_weights), model, form)
-        errors.append(_compare(expected, actual, model.config.precision))
-    return max(errors)
-
-
-def _package_results(outputs: ProgramResults, model: Potential, graph: Graph) -> _Results:
-    terms = outputs.terms
-    derivatives = {"the forces": terms.force, "the virials": terms.virial}
-    for index, gradient in enumerate(outputs.edge_gradients):
-        derivatives[f"the gradients of list {index}"] = gradient
-    # The 1 gives a scale to a lone atom's energy, which can be all rounding without the bias.
-    energy = _without_bias(terms.energy, model, graph) + 1
-    return [derivatives, {"the atomic energies": energy}, {"its descriptors": outputs.descriptor}]
+    return compare(expected, actual, model.config.precision)
 
 
 def _training_results(force_field: ForceField, model: Potential, graph: Graph) -> _Results:
@@ -127,7 +95,7 @@ def _without_bias(energy: Tensor, model: Potential, graph: Graph) -> Tensor:
     return energy - model.bias[graph.atype] * model.counted[graph.atype]
 
 
-def _compare(expected: _Results, actual: _Results, precision: str) -> float:
+def compare(expected: _Results, actual: _Results, precision: str) -> float:
     """Raise `CompileError` for a tensor beyond the tolerance, or else return the largest relative error."""
     tolerance = _TOLERANCES[precision]
     worst = 0.0

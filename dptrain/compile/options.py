@@ -57,12 +57,6 @@ CUDA_OPTIONS: Mapping[str, Any] = {
     "triton.max_tiles": 1,
 }
 
-PACKAGE_OPTIONS: Mapping[str, Any] = {
-    # A package takes as many threads as its process has. The count here only decides which loops to share.
-    "cpp.dynamic_threads": True,
-    "cpp.threads": 8,
-}
-
 
 def use_lasting_cache() -> Path:
     """Choose the folder of the compile cache, unless the user has placed it, and return it.

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from dptrain.compile.internals.symbolic import trace_symbolically
+from dptrain.compile.internals.symbolic import Varying, trace_symbolically
 from dptrain.graph.graph import Graph
-from dptrain.model.forces import differentiate, differentiate_weighted
+from dptrain.model.forces import differentiate
 from dptrain.model.potential import Potential
 
 aten = torch.ops.aten
@@ -58,11 +58,6 @@ def trace(model: Potential, example: Graph) -> fx.GraphModule:
     return _trace(partial(differentiate, training=True), model, example)
 
 
-def trace_weighted(model: Potential, example: Graph, weights: Tensor) -> fx.GraphModule:
-    """Return a function from `graph_inputs` and `weights` to the results of `differentiate_weighted`."""
-    return _trace(differentiate_weighted, model, example, weights)
-
-
 def _trace(
     function: Callable[..., Sequence[Tensor]], model: Potential, example: Graph, *per_atom: Tensor
 ) -> fx.GraphModule:
@@ -79,8 +74,15 @@ def _trace(
 
     inputs = [*graph_inputs(model, example), *per_atom]
     varying = varying_inputs(model, example) + [PER_ATOM] * len(per_atom)
+    return trace_function(run, inputs, varying)
+
+
+def trace_function(
+    function: Callable[..., Any], inputs: Sequence[Tensor], varying: Varying
+) -> fx.GraphModule:
+    """Record a function of tensors that runs a model; the axes `varying[k]` of input k are symbolic."""
     decompositions = KEEP_SECOND_DERIVATIVE | {aten.mm.default: _thin_product}
-    traced = trace_symbolically(run, inputs, varying, decompositions)
+    traced = trace_symbolically(function, inputs, varying, decompositions)
     for node in traced.graph.nodes:
         # A view that suited the strides seen here may not suit those that the compiler chooses.
         if node.target in (aten.view.default, aten._unsafe_view.default):

@@ -23,16 +23,26 @@ from dptrain.model.potential import Potential
 log = logging.getLogger(__name__)
 
 
-def freeze(source: Path, target: Path, head: str | None = None, *, tabulate: bool = False) -> None:
+def freeze(
+    source: Path,
+    target: Path,
+    head: str | None = None,
+    *,
+    tabulate: bool | None = None,
+    cpu: str | None = None,
+) -> None:
     """Write any model file as `target`, in the format that its suffix names.
 
     Args:
         head: The branch of a multi-task checkpoint.
-        tabulate: Give a package a table in place of its embedding nets.
+        tabulate, cpu: For a package; see `freeze_package`.
     """
-    check_target(target, tabulate=tabulate)
+    if (tabulate or cpu) and target.suffix != pt2.SUFFIX:
+        flag = "--tabulate" if tabulate else "--cpu"
+        raise UserError(f"{target}: {flag} needs an output that ends in .pt2.")
+    check_target(target)
     file = identify(source)
-    write_model(file.read(head), file.path, target, tabulate=tabulate)
+    write_model(file.read(head), file.path, target, tabulate=tabulate, cpu=cpu)
 
 
 def compress(source: Path, target: Path, options: list[str], head: str | None) -> None:
@@ -59,26 +69,26 @@ def compress(source: Path, target: Path, options: list[str], head: str | None) -
     log.info(f"Wrote {target}, which DeePMD-kit has compressed from {source}.")
 
 
-def check_target(target: Path, *, tabulate: bool = False) -> None:
+def check_target(target: Path) -> None:
     """Refuse a target that `write_model` could not write, before any work is done."""
     if target.suffix not in (".dp", pt2.SUFFIX, *deepmd.WRITABLE):
         raise UserError(
             f"{target}: the suffix picks the format, and must be .dp, .pt2, {' or '.join(deepmd.WRITABLE)}."
         )
-    if tabulate and target.suffix != pt2.SUFFIX:
-        raise UserError(f"{target}: --tabulate needs an output that ends in .pt2.")
     if target.suffix in deepmd.WRITABLE:
         deepmd.find_dp(target.suffix)
     if target.suffix == pt2.SUFFIX:
         use_lasting_cache()
 
 
-def write_model(stored: StoredModel, source: Path, target: Path, *, tabulate: bool = False) -> None:
+def write_model(
+    stored: StoredModel, source: Path, target: Path, *, tabulate: bool | None = None, cpu: str | None = None
+) -> None:
     """Write the model as `target` if, read back, it gives the same results. `source` names it in messages."""
     if target.suffix == pt2.SUFFIX:
         from dptrain.deploy.package import freeze_package  # Inductor takes seconds to import
 
-        freeze_package(stored, source, target, tabulate=tabulate)
+        freeze_package(stored, source, target, tabulate=tabulate, cpu=cpu)
         return
     stored = _adapted_to_deepmd(stored, source, target)
     with replacing(target) as scratch:
@@ -114,7 +124,7 @@ def _adapted_to_deepmd(stored: StoredModel, source: Path, target: Path) -> Store
                 f"DeePMD-kit would drop neighbours that the model in {source} was trained with: {error}.\n"
                 "Either set model.truncate_neighbors: true in the input, and adapt the model to the cut by "
                 f"training in another folder with --init-model {source.absolute()}; or train a new model "
-                "with a larger sel. For use in dptrain and ASE, freeze a .dp or .pt2."
+                "with a larger sel. A .pt2 keeps every neighbour, and runs in LAMMPS too."
             ) from error
         log.warning(f"Run {target} only with dptrain. DeePMD-kit would drop neighbours: {error}.")
     else:

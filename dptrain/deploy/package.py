@@ -1,59 +1,54 @@
 """The compiled form of a model: freezing it as a `.pt2`, opening one, and compiling for `compile=True`.
 
-All three use the same cached program, and compare its results with eager mode before anyone can use them.
-This module also chooses the size of the table that `--tabulate` puts in a package.
+All three take their program from the same cache, and compare it with eager mode before anyone can use it.
 """
 
 import logging
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from dptrain.compile.aot import Package, TableSize, build_package
-from dptrain.compile.check import check_package
-from dptrain.compile.errors import CompileError
-from dptrain.compile.example import example_graph, example_structure
+from dptrain.compile.aot import (
+    Machine,
+    Package,
+    build_program,
+    build_program_for_ranks,
+    write_package,
+)
+from dptrain.compile.errors import CompileError, failures_explained
+from dptrain.compile.native import standalone
+from dptrain.compile.package_check import check_briefly, check_program, check_program_for_ranks
+from dptrain.compile.package_trace import TableSize
+from dptrain.deploy.table_size import NoTableError, choose_table
 from dptrain.errors import UserError
 from dptrain.files import drop_partial, replacing
-from dptrain.formats.pt2 import read_packaged_model
+from dptrain.formats import pt2
 from dptrain.formats.stored import StoredModel
-from dptrain.graph.build import build_batch
-from dptrain.graph.graph import REACH, SIZES, Graph, make_grid
-from dptrain.model.device import choose_device, keep_freed_memory
-from dptrain.model.forces import differentiate
+from dptrain.model.device import choose_device
 from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
 
 
-class _TableTolerance(NamedTuple):
-    """The largest relative errors of a table: of any net anywhere in it, and of the forces on the probes."""
-
-    net: float
-    force: float
-
-
-_TABLE_TOLERANCES = {"float64": _TableTolerance(1e-9, 1e-8), "float32": _TableTolerance(1e-6, 1e-4)}
-_SHORT_BOND = 0.75  # to H, in Å; it stands in for a shortest distance that is unknown
-_N_PROBED_PAIRS = 200
-
-
-def freeze_package(stored: StoredModel, source: Path, target: Path, *, tabulate: bool) -> None:
+def freeze_package(
+    stored: StoredModel, source: Path, target: Path, *, tabulate: bool | None, cpu: str | None
+) -> None:
     """Write the model as the package `target`, if its code gives the model's results at several sizes.
 
     Args:
         source: Names the model in messages.
-        tabulate: Add a second program, with a table in place of the embedding nets.
+        tabulate: Whether a table replaces the embedding nets. With None it does where it can.
+        cpu: The level of instructions to build for, if not this machine's.
     """
     model = stored.model.to(choose_device())
-    table = choose_table(model, stored.neighbor_stats.shortest, source) if tabulate else None
+    level = _checked_level(cpu, model.device)
+    table = _table_for(stored, source, tabulate)
     drop_partial(target.parent, re.escape(target.name))
     try:
         with replacing(target) as scratch, TemporaryDirectory() as folder:
@@ -62,61 +57,68 @@ def freeze_package(stored: StoredModel, source: Path, target: Path, *, tabulate:
             scratch.unlink()
             # The package is built and checked elsewhere, so that a kill leaves nothing beside the target.
             built = Path(folder, target.name)
-            build_package(built, stored, table)
-            package = Package(built, read_packaged_model(built).model)
-            with _several_threads():
-                error = max(check_package(package, model, graph) for graph in _graphs_of_other_sizes(model))
+            error = _build_and_check(built, stored, table, level)
             scratch.write_bytes(built.read_bytes())
     except CompileError as failure:
         raise UserError(f"{target} was not written: {failure}. A .dp file needs no compiling.") from failure
+    hardware = f"{level} CPUs" if model.device.type == "cpu" else "this kind of GPU"
     log.info(
-        f"Wrote {target} from {source}, for this kind of {model.device.type.upper()} and torch "
-        f"{torch.__version__}. Read back, it agrees to {error:.0e} on 1 to 150 atoms."
+        f"Wrote {target} from {source}, for {hardware}. Read back, it agrees with eager mode to "
+        f"{error:.0e} on 0 to 150 atoms."
     )
+    if (obstacle := model.obstacle_to_ranks) is not None:
+        log.warning(f"LAMMPS will run {target} on one MPI rank only, since {obstacle}.")
 
 
-def open_package(path: Path, model: Potential, device: str | None) -> Package:
-    """Load the code of a package that this version of dptrain built. `model` is the one in the file."""
-    package = Package(path, model, device)
+def _checked_level(cpu: str | None, device: torch.device) -> str:
+    """Return the level of instructions to build for. This machine must run it, to check the package."""
+    if cpu is None:
+        return standalone.this_cpu()
+    if device.type != "cpu":
+        raise UserError("--cpu is for a package that runs on a CPU. Set CUDA_VISIBLE_DEVICES= to build one.")
+    levels = [level for level in standalone.CPU_LEVELS if standalone.runs_here(level)]
+    if cpu not in levels:
+        choices = f"one of {', '.join(levels)}" if levels else "nothing"
+        raise UserError(f'--cpu takes {choices} on this machine, and not "{cpu}".')
+    return cpu
+
+
+def _table_for(stored: StoredModel, source: Path, tabulate: bool | None) -> TableSize | None:
+    """Return the size of a package's table, or None for the exact form alone."""
+    if tabulate is False or (tabulate is None and not stored.model.descriptor.tabulated_nets):
+        return None
     try:
-        _prepare_for_use(package, example_graph(model, cells=2))
-    except CompileError as failure:
-        raise package.refusal(f"cannot be trusted here: {failure}") from failure
-    return package
+        return choose_table(stored.model, stored.neighbor_stats.shortest, source)
+    except NoTableError as error:
+        if tabulate:
+            raise
+        log.info(f"{error} The package has the exact form alone.")
+        return None
 
 
-def compile_model(stored: StoredModel, source: Path, device: str | None) -> Package:
-    """Return the package that freezing the model would give, and leave no file outside the cache.
-
-    A compiler is needed only if the cache lacks the program. `source` names the model in messages.
-    """
-    model = stored.model.to(choose_device(device))
-    try:
-        with TemporaryDirectory() as folder:
-            built = Path(folder, "compiled.pt2")  # torch loads programs only from an archive
-            build_package(built, stored, table=None)
-            package = Package(built, model, device, name=source)
-        _prepare_for_use(package, example_graph(model, cells=3, seed=1))
-    except CompileError as failure:
-        raise UserError(f"{source} cannot be compiled: {failure}.") from failure
-    return package
-
-
-def _prepare_for_use(package: Package, example: Graph) -> None:
-    """Raise `CompileError` unless the code agrees with eager mode on `example`; then tune the allocator."""
-    check_package(package, package.model, example)
-    if package.model.device.type == "cpu":
-        keep_freed_memory()  # page faults would take a fifth to two fifths of each call
+def _build_and_check(path: Path, stored: StoredModel, table: TableSize | None, cpu: str) -> float:
+    """Write a package, and return the largest relative error of its programs against eager mode."""
+    # A copy, since the file records which weights are trainable.
+    model = deepcopy(stored.model).requires_grad_(False)
+    program = build_program(model, table, cpu)
+    for_ranks = build_program_for_ranks(model, table, cpu)
+    write_package(path, stored, table, cpu, program, for_ranks)
+    # The check runs the model as it was read back, so it covers the file's copy too.
+    read_back = pt2.read_packaged_model(path).model.to(model.device).requires_grad_(False)
+    with _several_threads():
+        package = Package(path, read_back, table)
+        error = check_program(package)
+        if for_ranks is not None and model.obstacle_to_ranks is None:
+            error = max(error, check_program_for_ranks(_loaded(for_ranks, read_back, table)))
+    return error
 
 
-def _graphs_of_other_sizes(model: Potential) -> Iterator[Graph]:
-    """Yield a lone atom, a cluster, and cells that are smaller and larger than the traced one."""
-    small = example_structure(model, cells=2, seed=1)
-    large = example_structure(model, cells=5, seed=2)
-    lone = replace(small, coord=small.coord[:1], atype=small.atype[:1], box=None)
-    cluster = replace(small, box=None)
-    for structures in ([lone], [cluster], [small, lone, cluster], [large]):
-        yield build_batch(structures, model.graph_spec, model.device).graph
+def _loaded(program: pt2.Program, model: Potential, table: TableSize | None) -> Package:
+    """Load a program from its files. torch loads programs only from an archive."""
+    with failures_explained("load"), TemporaryDirectory() as folder:
+        path = Path(folder, "program.pt2")
+        path.write_bytes(pt2.program_archive(program, {}))
+        return Package(path, model, table)
 
 
 @contextmanager
@@ -130,69 +132,54 @@ def _several_threads() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def choose_table(model: Potential, shortest: float | None, source: Path) -> TableSize:
-    """Return the smallest table whose errors are within the tolerances of the model's precision.
+def open_package(path: Path, stored: StoredModel, device: str | None) -> Package | None:
+    """Return the program of the package at `path`, whose model is `stored`, and move that to its device.
+
+    Code that cannot run here is built again from the model. If that fails too, as it does without a
+    compiler, the result is None and the caller runs the model eagerly.
 
     Args:
-        shortest: The shortest distance in training, in Å, if it is known.
-        source: Names the model in messages.
+        device: By default the CPU for a package that was built for one, and else a GPU if there is one.
     """
-    if not model.descriptor.tabulated_nets:
-        raise UserError(
-            f"The {model.config.descriptor.type} in {source} has no embedding that a table can replace: "
-            "that takes a net whose outputs are only summed over the neighbours. Leave out --tabulate."
-        )
-    reach = REACH * min(shortest or _SHORT_BOND, model.graph_spec.rcut)
-    tolerance = _TABLE_TOLERANCES[model.config.precision]
-    probes = _table_probes(model, reach)
-    exact = differentiate(model, probes, training=False)
-    largest_force = max(float(exact.force.abs().max()), 1e-10)
-    for points in SIZES:
-        table = TableSize(points, reach)
-        error = _largest_net_error(model, table)
-        if not error <= tolerance.net:  # written so that NaN fails
-            continue
-        tabulated = differentiate(model, probes.with_table(*table), training=False)
-        energy_error = float((tabulated.energy - exact.energy).abs().max())
-        force_error = float((tabulated.force - exact.force).abs().max())
-        error = force_error / largest_force
-        if error <= tolerance.force:
-            log.info(
-                f"The table has {points} points. On test structures, its largest errors are "
-                f"{energy_error:.0e} eV in an atom's energy and {force_error:.0e} eV/Å in a force. A "
-                f"structure with atoms closer than {reach:.3g} Å gets the exact form."
-            )
-            return table
-    raise UserError(
-        f"The embedding in {source} is not smooth enough for a table: {SIZES[-1]} points leave a relative "
-        f"error of {error:.0e}. Leave out --tabulate."
-    )
+    manifest = pt2.read_manifest(path)
+    if device is None and manifest["machine"]["device"] == "cpu":
+        device = "cpu"
+    model = stored.model.to(choose_device(device)).requires_grad_(False)
+    has_table = manifest["table"] is not None
+    if manifest["format"] < pt2.FORMAT:
+        obstacle: str | None = "was built by an earlier dptrain"
+    else:
+        obstacle = Machine(**manifest["machine"]).misfit(model.device)
+    if obstacle is None:
+        try:
+            package = Package(path, model, TableSize(**manifest["table"]) if has_table else None)
+            check_briefly(package)
+            return package
+        except CompileError as failure:
+            obstacle = f"cannot be used as it is ({failure})"
+
+    command = shlex.join(["dptrain", "freeze", "-c", str(path), "-o", "new.pt2"])
+    log.warning(f"{path} {obstacle}, so its code is built again. `{command}` writes a package for here.")
+    try:
+        return _compiled(model, _table_for(stored, path, tabulate=None if has_table else False))
+    except CompileError as failure:
+        log.warning(f"{path} runs uncompiled: {failure}.")
+        return None
 
 
-@torch.no_grad()
-def _largest_net_error(model: Potential, table: TableSize) -> float:
-    """Return a bound on the relative error of the worst net, over the table's whole range.
+def compile_model(stored: StoredModel, source: Path, device: str | None) -> Package:
+    """Return the program of the model's exact form, and leave no file outside the cache.
 
-    A series of twice the points is taken as exact. No polynomial of a series exceeds 1, so the differences
-    of the coefficients add up to a bound.
+    A compiler is needed only if the cache lacks the program. `source` names the model in messages.
     """
-    coarse = model.descriptor.series(make_grid(table.points, table.reach, model.device)).double()
-    fine = model.descriptor.series(make_grid(2 * table.points, table.reach, model.device)).double()
-    difference = fine - torch.nn.functional.pad(coarse, (0, 0, 0, table.points))
-    error = difference.norm(dim=2).sum(1)
-    size = fine.norm(dim=2).sum(1)
-    return float((error / size.clamp(min=1e-300)).max())
+    try:
+        return _compiled(stored.model.to(choose_device(device)).requires_grad_(False), table=None)
+    except CompileError as failure:
+        raise UserError(f"{source} cannot be compiled: {failure}.") from failure
 
 
-def _table_probes(model: Potential, reach: float) -> Graph:
-    """Return pairs of atoms of any types at distances all through the table, and a cell if that covers it."""
-    spec = model.graph_spec
-    rng = np.random.default_rng(0)
-    cell = example_structure(model, cells=3, seed=1)
-    structures = []
-    for distance in np.geomspace(reach, spec.rcut, _N_PROBED_PAIRS):
-        coord = np.array([[0, 0, 0], [distance, 0, 0]])
-        structures.append(replace(cell, coord=coord, atype=rng.integers(spec.n_types, size=2), box=None))
-    if build_batch([cell], spec).shortest >= reach:
-        structures.append(cell)
-    return build_batch(structures, spec, model.device).graph
+def _compiled(model: Potential, table: TableSize | None) -> Package:
+    """Build, load and check the program of a model for this process."""
+    package = _loaded(build_program(model, table, standalone.this_cpu()), model, table)
+    check_program(package)
+    return package

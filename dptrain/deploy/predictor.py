@@ -4,8 +4,6 @@ A model runs in one of two ways: eagerly, or through the program of a `Package`.
 `.pt2` file or, for `compile=True`, from the compile cache.
 """
 
-import logging
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +22,6 @@ from dptrain.deploy.domains import Domains, Evaluation, Program, evaluate_whole
 from dptrain.deploy.memory import MemoryPlan
 from dptrain.errors import UserError
 from dptrain.formats.any_model import ModelFormat, identify
-from dptrain.formats.pt2 import is_from_this_dptrain, read_manifest
 from dptrain.graph.ghosts import engine_inputs
 from dptrain.graph.neighbor_list import NeighborList, find_neighbors
 from dptrain.graph.padding import split_by_padding
@@ -35,8 +32,6 @@ from dptrain.model.prediction import PredictionFunction
 
 if TYPE_CHECKING:
     from dptrain.compile.aot import Package
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -162,7 +157,7 @@ class Predictor:
 
     def _plan(self, structures: Sequence[Structure], found: Sequence[NeighborList]) -> Evaluation:
         """Return the evaluation of a batch: in one call, or in domains if it is one very large structure."""
-        program: Program = self.package if callable(self.package) else self._eager
+        program: Program = self.package or self._eager
         if len(structures) == 1 and (max_atoms := self.memory.domain_atoms(structures[0], found[0])):
             return Domains(self.model, program, structures[0], found[0], max_atoms)
         inputs = engine_inputs(structures, self.model.graph_spec, self.model.device, found=found)
@@ -248,39 +243,19 @@ def open_predictor(
 ) -> Predictor:
     """Open a model file of any format; `dptrain.load` describes the arguments.
 
-    A package runs its own code, whatever `compiled` says. If another version of dptrain built it, that code
-    is left alone, and the model inside is treated like any other.
+    A package runs compiled code, whatever `compiled` says.
     """
-    if compiled:
-        use_lasting_cache()  # before anything imports Inductor, which would choose a folder of its own
     file = identify(Path(path))
     stored = file.read(head)
-    model = stored.model
+    if file.format is not ModelFormat.PACKAGE and not compiled:
+        return Predictor(stored.model.to(choose_device(device)).requires_grad_(False))
+
+    use_lasting_cache()  # before anything imports Inductor, which would choose a folder of its own
+    from dptrain.deploy.package import compile_model, open_package  # Inductor takes seconds to import
+
     if file.format is ModelFormat.PACKAGE:
-        manifest = read_manifest(file.path)
-        if is_from_this_dptrain(manifest):
-            from dptrain.deploy.package import open_package  # Inductor takes seconds to import
-
-            return Predictor(model, open_package(file.path, model, device))
-        if device is None and manifest["machine"]["device"] == "cpu":
-            device = "cpu"
-        if not compiled:
-            _advise_freezing_again(file.path, tabulated=manifest["table"] is not None)
-    if compiled:
-        from dptrain.deploy.package import compile_model
-
-        return Predictor(model, compile_model(stored, file.path, device))
-    return Predictor(model.to(choose_device(device)).requires_grad_(False))
-
-
-def _advise_freezing_again(path: Path, *, tabulated: bool) -> None:
-    command = ["dptrain", "freeze", "-c", str(path), "-o", "new.pt2"]
-    if tabulated:
-        command.append("--tabulate")
-    log.warning(
-        f"{path} was built by another version of dptrain, so its model runs uncompiled; "
-        f"`{shlex.join(command)}` restores the speed."
-    )
+        return Predictor(stored.model, open_package(file.path, stored, device))
+    return Predictor(stored.model, compile_model(stored, file.path, device))
 
 
 def to_structures(

@@ -1,18 +1,24 @@
 """Reading and writing a `.pt2` package, without running any of its code.
 
-A package is torch's archive of AOTInductor programs, with dptrain's own files in its `extra` folder.
+A package is torch's archive of one AOTInductor program, in the form that DeePMD-kit loads. All its members
+lie in the folder `model`.
 
-| File | Content |
+| Member | Content |
 | --- | --- |
-| `extra/dptrain.json` | The manifest: the format, and what the programs need of the machine and the inputs |
-| `extra/model.dp` | The whole model. The programs take its weights as inputs. |
-| `extra/kernels.so` | dptrain's C++ operators, in a package for a CPU |
-| `data/aotinductor/NAME/` | A program |
+| `data/aotinductor/model/` | The program: its library, its weights and the libraries that it needs |
+| `extra/metadata.json` | What DeePMD-kit has to know of the model and the program |
+| `dptrain/dptrain.json` | The manifest: the format, the machine that built the code, and the table's size |
+| `dptrain/model.dp` | The whole model, from which the code can be built again |
+| `dptrain/extra/forward_lower_with_comm.pt2` | The archive of the program for several ranks, if any |
+
+torch reads every member of `extra` as text, so binary files lie elsewhere. DeePMD-kit finds its members by
+the ends of their paths. Format 1 had the manifest and the model in `archive/extra`.
 """
 
 import io
 import json
 import lzma
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -25,13 +31,24 @@ from dptrain.data.faults import cause
 from dptrain.errors import UserError
 from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.dp.model import read_dp, write_dp
-from dptrain.formats.stored import THIS_PROGRAM, StoredModel
+from dptrain.formats.stored import StoredModel
+from dptrain.graph.graph import MIN_SIZE
+from dptrain.model.potential import Potential
 
 SUFFIX = ".pt2"
-FORMAT = 1
-# Programs call dptrain's operators by name. Raise this number whenever the arguments or the meaning of one
-# change. The manifests of dptrain 0.2.0 have no such number.
-OPERATORS = 2
+FORMAT = 2
+PROGRAM = "model"  # the name under which DeePMD-kit asks for a program
+CONSTANTS_SUFFIX = ".blob"  # of the file in which a program has its weights
+# DeePMD-kit's names for the fields of `EngineOutputs`. It passes over the last two.
+OUTPUT_KEYS = (
+    "energy_redu",
+    "energy_derv_r",
+    "energy_derv_c_redu",
+    "energy",
+    "energy_derv_c",
+    "dptrain_descriptor",
+    "dptrain_position",
+)
 
 # The exceptions that come of a damaged archive, or of one whose content is not as expected.
 ZIP_ERRORS = (
@@ -47,38 +64,93 @@ ZIP_ERRORS = (
     OverflowError,
 )
 
-_EXTRA = "archive/extra/"  # torch gives the name "archive" to one that it writes to memory
+_OWN_FOLDER = "model/dptrain/"
+_OWN_FOLDER_IN_FORMAT_1 = "archive/extra/"
 _MANIFEST = "dptrain.json"
 _MODEL = "model.dp"
-_KERNELS = "kernels.so"
+# Atoms in an Å³. Diamond has 0.18.
+_HIGHEST_DENSITY = 0.3
+# The pair style loads no model without a default. A program stops at this one, whose spin is out of range.
+_NO_CHARGE_SPIN = (0, -1)
+
+# The content of each file of a program, by its name.
+Program = Mapping[str, bytes]
 
 
 def write_package(
-    path: Path,
-    stored: StoredModel,
-    manifest: Mapping[str, Any],
-    programs: Mapping[str, Mapping[str, bytes]],
-    kernels: bytes | None,
+    path: Path, stored: StoredModel, manifest: Mapping[str, Any], program: Program, for_ranks: Program | None
 ) -> None:
     """Write a model and its compiled code as a package.
 
     Args:
-        programs: For the name of each program, the content of each of its files.
+        for_ranks: The program that LAMMPS runs in place of `program` if it has several ranks.
+    """
+    metadata = engine_metadata(stored.model, has_program_for_ranks=for_ranks is not None)
+    with TemporaryDirectory() as folder:
+        write_dp(Path(folder, _MODEL), stored)
+        members = {
+            "model/extra/metadata.json": json.dumps(metadata, ensure_ascii=False).encode(),
+            _OWN_FOLDER + _MANIFEST: json.dumps({"format": FORMAT, **manifest}).encode(),
+            _OWN_FOLDER + _MODEL: Path(folder, _MODEL).read_bytes(),
+        }
+    if for_ranks is not None:
+        members[_OWN_FOLDER + "extra/forward_lower_with_comm.pt2"] = program_archive(for_ranks, {})
+    path.write_bytes(program_archive(program, members))
+
+
+def program_archive(program: Program, other_members: Mapping[str, bytes]) -> bytes:
+    """Return an archive from which torch can load `program`.
+
+    The other members are not compressed, since DeePMD-kit reads them with a ZIP reader that cannot inflate.
     """
     from torch.export.pt2_archive import PT2ArchiveWriter  # takes a second to import
 
+    # torch's writer supplies the members that mark its format. It cannot name the folder or compress.
+    empty = io.BytesIO()
+    with PT2ArchiveWriter(empty):
+        pass
     buffer = io.BytesIO()
-    numbers = {"format": FORMAT, "operators": OPERATORS}
-    with TemporaryDirectory() as folder, PT2ArchiveWriter(buffer) as archive:
-        write_dp(Path(folder, _MODEL), stored)
-        archive.write_file(f"extra/{_MODEL}", str(Path(folder, _MODEL)))
-        archive.write_string(f"extra/{_MANIFEST}", json.dumps({**numbers, **manifest}))
-        if kernels is not None:
-            archive.write_bytes(f"extra/{_KERNELS}", kernels)
-        for program, files in programs.items():
-            for name, content in files.items():
-                archive.write_bytes(f"data/aotinductor/{program}/{name}", content)
-    path.write_bytes(buffer.getvalue())
+    with zipfile.ZipFile(empty) as marks, zipfile.ZipFile(buffer, "w") as archive:
+        for name in marks.namelist():
+            archive.writestr(f"model/{name.partition('/')[2]}", marks.read(name))
+        for name, content in other_members.items():
+            archive.writestr(name, content)
+        for name, content in program.items():
+            # Weights hardly shrink.
+            method = zipfile.ZIP_STORED if name.endswith(CONSTANTS_SUFFIX) else zipfile.ZIP_DEFLATED
+            archive.writestr(f"model/data/aotinductor/{PROGRAM}/{name}", content, method, compresslevel=1)
+    return buffer.getvalue()
+
+
+def engine_metadata(model: Potential, *, has_program_for_ranks: bool) -> dict[str, Any]:
+    """Return `metadata.json`, from which DeePMD-kit learns how to call a package's programs."""
+    spec = model.graph_spec
+    widths = {name: extra.width for name, extra in spec.extras.items()}
+    defaults = {name: extra.default for name, extra in spec.extras.items() if extra.default is not None}
+    # DeePMD-kit's Python cuts its lists at `sel`, and the program is to see every neighbour.
+    most_neighbors = math.ceil(_HIGHEST_DENSITY * 4 / 3 * math.pi * spec.rcut**3)
+    energy = {"reducible": True, "r_differentiable": True, "c_differentiable": True}
+    metadata = {
+        "rcut": spec.rcut,
+        "type_map": list(model.config.type_map),
+        "sel": [max(most_neighbors, 2 * spec.main_list.capacity)],
+        "mixed_types": True,
+        "nnei": MIN_SIZE,  # the least width of LAMMPS's list
+        "dim_fparam": widths.get("fparam", 0),
+        "dim_aparam": widths.get("aparam", 0),
+        "dim_chg_spin": widths.get("charge_spin", 0),
+        "has_default_fparam": "fparam" in defaults,
+        "output_keys": OUTPUT_KEYS,
+        "fitting_output_defs": [{"name": "energy", "shape": [1], **energy}],
+        "do_atomic_virial": True,
+        "has_message_passing": model.descriptor.exchanges > 0,
+        "has_comm_artifact": has_program_for_ranks,
+    }
+    if "fparam" in defaults:
+        metadata["default_fparam"] = defaults["fparam"]
+    if "charge_spin" in widths:
+        metadata["default_chg_spin"] = defaults.get("charge_spin", _NO_CHARGE_SPIN)
+    return metadata
 
 
 def is_package(path: Path) -> bool:
@@ -86,13 +158,13 @@ def is_package(path: Path) -> bool:
     if path.suffix != SUFFIX or is_hdf5(path):
         return False
     with _open_archive(path) as archive:
-        return _EXTRA + _MANIFEST in archive.namelist()
+        return _own_folder(archive) + _MANIFEST in archive.namelist()
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
     """Return the manifest of a package, once its format and all its checksums have been checked."""
     with _open_archive(path) as archive:
-        manifest = json.loads(archive.read(_EXTRA + _MANIFEST))
+        manifest = json.loads(archive.read(_own_folder(archive) + _MANIFEST))
         if manifest["format"] > FORMAT:
             raise UserError(
                 f"{path} has format {manifest['format']}, from a newer dptrain; upgrade to read it."
@@ -102,25 +174,20 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def is_from_this_dptrain(manifest: Mapping[str, Any]) -> bool:
-    """Return whether this version of dptrain built the package. The code of any other must not be loaded."""
-    return manifest.get("operators") == OPERATORS and manifest["machine"]["program"] == THIS_PROGRAM
-
-
 def read_packaged_model(path: Path) -> StoredModel:
     """Return the model inside a package, whichever machine and version of dptrain built its code."""
     read_manifest(path)
     with _open_archive(path) as archive:
-        content = archive.read(_EXTRA + _MODEL)
+        content = archive.read(_own_folder(archive) + _MODEL)
     with TemporaryDirectory() as folder:
         Path(folder, _MODEL).write_bytes(content)
         return read_dp(Path(folder, _MODEL), name=path)
 
 
-def read_kernels(path: Path) -> bytes:
-    """Return the library of C++ operators in a package for a CPU."""
-    with _open_archive(path) as archive:
-        return archive.read(_EXTRA + _KERNELS)
+def _own_folder(archive: zipfile.ZipFile) -> str:
+    """Return the folder that holds the manifest and the model."""
+    has_format_1 = _OWN_FOLDER_IN_FORMAT_1 + _MANIFEST in archive.namelist()
+    return _OWN_FOLDER_IN_FORMAT_1 if has_format_1 else _OWN_FOLDER
 
 
 @contextmanager

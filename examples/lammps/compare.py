@@ -13,4 +13,4 @@ theirs, calculator = atoms.get_forces(), Calculator(model)
 error = np.abs(calculator.get_forces(atoms) - theirs).max()
 print(f"The forces of LAMMPS, up to {np.abs(theirs).max():.2f} eV/Å, are dptrain's to {error:.1e} eV/Å.")
 if not error < (1e-6 if calculator.predictor.config.precision == "float64" else 1e-3):
-    sys.exit("That is too far. Has an atom more neighbours than the model's sel, or are the types mixed up?")
+    sys.exit("That is too far. Are the types mixed up?")

@@ -13,7 +13,7 @@ fi
 model=$1
 shift
 
-dptrain freeze -c "$model" -o model.pth
+dptrain freeze -c "$model" -o model.pt2
 # Of two values for a variable, LAMMPS takes the first.
 lmp -in "$example/in.lammps" "$@" -var structure "$example/water.lmp"
 python "$example/compare.py" "$model" first.dump

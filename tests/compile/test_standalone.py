@@ -10,10 +10,11 @@ import pytest
 import torch
 from torch.export.pt2_archive import PT2ArchiveWriter
 
+from dptrain.compile.aot import PACKAGE_OPTIONS
 from dptrain.compile.internals.ahead import compile_ahead
 from dptrain.compile.internals.symbolic import trace_symbolically
 from dptrain.compile.native import standalone
-from dptrain.compile.options import PACKAGE_OPTIONS, with_defaults
+from dptrain.compile.options import with_defaults
 from dptrain.model import table
 from dptrain.model.grouped import grouped_matmul
 
@@ -55,7 +56,7 @@ def files():
     graph = trace_symbolically(every_operator, inputs_of(9), varying, {})
     options = with_defaults(PACKAGE_OPTIONS, torch.device("cpu"))
     with standalone.linked_kernels("x86-64-v3") as native_options, torch.no_grad():
-        return compile_ahead(graph, inputs_of(9), varying, options | native_options, {})[0]
+        return compile_ahead(graph, inputs_of(9), varying, ["sums", "counts"], options | native_options, {})
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -17,15 +18,19 @@ from models import awkward_batches, model_section, random_model, random_structur
 from paths import STORED
 
 import dptrain
-from dptrain.compile import aot as ahead
-from dptrain.compile.aot import TableSize
+from dptrain.compile import aot, package_trace
+from dptrain.compile.errors import CompileError
 from dptrain.compile.internals import building
-from dptrain.compile.internals.ahead import LoadedProgram
-from dptrain.deploy.package import choose_table
+from dptrain.compile.internals.ahead import LoadedProgram, refuse_guards
+from dptrain.compile.native import standalone
+from dptrain.compile.package_trace import TableSize
+from dptrain.compile.trace import trace_function
 from dptrain.deploy.predictor import Predictor
+from dptrain.deploy.table_size import choose_table
 from dptrain.errors import UserError
 from dptrain.formats import deepmd
 from dptrain.formats.dp.model import write_dp
+from dptrain.formats.pt2 import read_manifest
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.build import build_batch
 from dptrain.graph.neighbor_stats import NeighborStats
@@ -37,6 +42,7 @@ SMALL = "se_e2_a_one_side"
 EVERYTHING = {"atom_virial": True, "descriptor": True}
 ALL = pytest.mark.skipif(not os.environ.get("DPTRAIN_TEST_ALL"), reason="compiles for a minute or more")
 CHARGED = {"add_chg_spin_ebd": True, "default_chg_spin": [1, 2]}
+MANIFEST = "model/dptrain/dptrain.json"
 CELL = random_structure(20, periodic=True)
 
 
@@ -49,7 +55,8 @@ def on_cell(model):
     return model.predict(CELL.coord, CELL.atype, CELL.box, **EVERYTHING)
 
 
-def assert_same(actual, expected, tolerance=1e-10):
+def assert_same(actual, expected, tolerance=1e-8):
+    """By default, the tolerance is that of a table."""
     for name, value in vars(expected).items():
         atol = tolerance * max(1, np.abs(value).max())
         np.testing.assert_allclose(getattr(actual, name), value, rtol=0, atol=atol, err_msg=name)
@@ -68,13 +75,20 @@ def package(built, scratch):
     return Path("model.pt2")
 
 
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """Catches what opening a package logs. After a command has run, it would not reach `caplog`."""
+    monkeypatch.setattr(logging.getLogger("dptrain.deploy.package"), "handlers", [caplog.handler])
+    return caplog
+
+
 def edit(path, change):
     """Rewrite a package, with `change` applied to its manifest."""
     with zipfile.ZipFile(path) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
-    change(manifest := json.loads(files["archive/extra/dptrain.json"]))
+    change(manifest := json.loads(files[MANIFEST]))
     with zipfile.ZipFile(path, "w") as archive:
-        for name, content in (files | {"archive/extra/dptrain.json": json.dumps(manifest)}).items():
+        for name, content in (files | {MANIFEST: json.dumps(manifest)}).items():
             archive.writestr(name, content)
 
 
@@ -106,7 +120,6 @@ def test_package_frozen_model_and_checkpoint_agree_at_every_size(name, options):
                 torch.set_num_threads(before)
             for pair in zip(actual, expected, strict=True):
                 assert_same(*pair)
-    assert compiled.package.eager_calls == 0
     assert np.abs(expected[0].force).max() > 1e-3
 
 
@@ -117,16 +130,38 @@ def test_every_output_comes_from_the_compiled_code(package):
         assert_same(on_cell(model), on_cell(dptrain.load("model.dp")))
 
 
-def test_freezing_again_gives_the_new_weights(package):
+def test_freezing_a_model_that_differs_in_every_tensor_compiles_nothing(package):
+    """Inductor writes constants of one element into the code if it may, such as the table's reach."""
     old = dptrain.load(package)
     model = random_model(SMALL)
     with torch.no_grad():
         for tensor in model.state_dict().values():
-            tensor *= 1.1
-    assert "Compiling" not in dptrain_command("convert", frozen(model, "new.dp"), package)
-    new = on_cell(dptrain.load(package))
-    assert_same(new, on_cell(Predictor(model)))
-    assert np.abs(on_cell(old).force - new.force).max() > 1e-3  # the open one keeps its own
+            tensor.mul_(0.6).add_(0.01)
+    assert "Compiling" not in dptrain_command("convert", frozen(model, "new.dp", shortest=1.2), package)
+    new = dptrain.load(package)
+    before, after = (package_trace.constants_of(each.model, each.package.table) for each in (old, new))
+    assert [name for name in before if torch.equal(before[name], after[name])] == ["model.counted"]
+
+    # The table is wrong below its reach, so these pairs show on which side the program takes it to end.
+    cluster = random_structure(8, periodic=False).coord + 1.5
+    for distance in (1.5, 1.03, 1.01, old.package.table.reach + 0.01, 0.3):
+        coord = np.vstack([[[0, 0, 0], [distance, 0, 0]], cluster])
+        outputs = [each.predict(coord, np.arange(10) % 3, **EVERYTHING) for each in (new, Predictor(model))]
+        assert_same(*outputs, tolerance=1e-8 if distance > 1.02 else 1e-12)
+    assert np.abs(on_cell(old).force - on_cell(new).force).max() > 1e-3  # the open one keeps its own
+
+
+def test_the_table_serves_within_its_reach_and_only_there(package, monkeypatch):
+    """A table of too few points is a little wrong wherever it is used."""
+    monkeypatch.setattr("dptrain.deploy.package.choose_table", lambda *_: TableSize(24, 0.1))
+    dptrain_command("convert", "model.dp", package)
+    models = [dptrain.load(path) for path in (package, "model.dp")]
+    errors = []
+    for distance in (0.11, 0.09):
+        coord = [[0, 0, 0], [distance, 0, 0], [0, 1.2, 0]]
+        coarse, exact = (model.predict(coord, [0, 1, 2]).force for model in models)
+        errors.append(np.abs(coarse - exact).max() / np.abs(exact).max())
+    assert errors[1] < 1e-11 and errors[0] > 1e-7
 
 
 def test_a_package_runs_with_no_compiler_and_no_cache(package):
@@ -138,7 +173,7 @@ def test_a_package_runs_with_no_compiler_and_no_cache(package):
     done = subprocess.run([sys.executable, "-c", code], env=bare, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     expected = dptrain.load("model.dp").predict([[0, 0, 0], [1, 0, 0]], [0, 1]).force
-    np.testing.assert_allclose(np.load("force.npy"), expected, atol=1e-12)
+    np.testing.assert_allclose(np.load("force.npy"), expected, atol=1e-8)
     assert not list(Path("cache").rglob("*.so"))
 
 
@@ -147,7 +182,7 @@ def test_every_command_takes_a_package(package):
     assert "se_e2_a" in dptrain_command("show", package)
     for name in ("model.pt2", "model.dp"):
         dptrain_command("test", "-m", name, "-s", system, "-d", name)
-    np.testing.assert_allclose(np.loadtxt("model.pt2.f.out"), np.loadtxt("model.dp.f.out"), atol=1e-12)
+    np.testing.assert_allclose(np.loadtxt("model.pt2.f.out"), np.loadtxt("model.dp.f.out"), atol=1e-8)
     dptrain_command("convert", package, "back.dp")
     torch.testing.assert_close(weights("back.dp"), weights("model.dp"), rtol=0, atol=0)
     train(whole_input([system], model_section(SMALL), numb_steps=0), "--init-frz-model", package)
@@ -157,32 +192,34 @@ def test_every_command_takes_a_package(package):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
+        ("program", "dptrain 0.0.1", "was built for dptrain 0.0.1"),
         ("torch", "2.1.0", "was built for torch 2.1.0, and this is torch 2"),
         ("system", "Linux on s390x", "was built for Linux on s390x"),
         ("device", "cuda 1.0", "was built for the device cuda 1.0"),
-        ("instructions", ["avx1024"], "a CPU with avx1024, which this one lacks"),
+        ("cpu", "x86-64-v9", "was built for a CPU of the level x86-64-v9"),
     ],
 )
-def test_a_package_that_does_not_fit_says_so_and_still_gives_its_model(package, key, value, message):
+def test_a_package_that_does_not_fit_is_built_again(package, key, value, message, logged, monkeypatch):
     edit(package, lambda manifest: manifest["machine"].update({key: value}))
-    with pytest.raises(UserError, match=f"model.pt2 .*{message}.*dptrain convert model.pt2 new.pt2"):
-        dptrain.load(package)
-    dptrain_command("convert", package, "new.dp")
-    assert_same(on_cell(dptrain.load("new.dp")), on_cell(dptrain.load("model.dp")))
+    loaded = []
+    monkeypatch.setattr(
+        aot, "LoadedProgram", lambda path, *rest: loaded.append(path) or LoadedProgram(path, *rest)
+    )
+    model = dptrain.load(package)
+    assert f"model.pt2 {message}" in logged.text
+    assert [path.name for path in loaded] == ["program.pt2"]
+    assert model.package.table is not None
+    assert_same(on_cell(model), on_cell(dptrain.load("model.dp")))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda manifest: manifest["machine"].update(program="dptrain 0.0.1"),
-        lambda manifest: manifest.pop("operators"),
-    ],
-)
-def test_the_code_of_another_dptrain_is_not_loaded(package, change):
-    edit(package, change)
+def test_a_package_that_does_not_fit_runs_eagerly_without_a_compiler(package, logged, monkeypatch):
+    edit(package, lambda manifest: manifest["machine"].update(torch="2.1.0"))
+    monkeypatch.setattr(aot, "load_entry", lambda *_: None)
+    monkeypatch.setattr(building, "has_cpp_compiler", lambda: False)
     model = dptrain.load(package)
     assert model.package is None
-    assert_same(on_cell(model), on_cell(dptrain.load("model.dp")))
+    assert "runs uncompiled: no C++ compiler was found" in logged.text
+    assert_same(on_cell(model), on_cell(dptrain.load("model.dp")), tolerance=1e-12)
 
 
 def test_a_package_of_0_2_0_predicts_from_its_model_and_can_be_frozen_again():
@@ -194,20 +231,19 @@ def test_a_package_of_0_2_0_predicts_from_its_model_and_can_be_frozen_again():
     expected = json.loads((STORED / "format-3" / SMALL / "expected.json").read_text())
     system = write_labelled("data", 4, 1, periodic=True)
     output = dptrain_command("predict", "-m", "old.pt2", "-s", system, "-o", "out")
-    assert "`dptrain freeze -c old.pt2 -o new.pt2` restores the speed" in output
-    dptrain_command("freeze", "-c", "old.pt2", "-o", "new.pt2")
+    assert "old.pt2 was built by an earlier dptrain, so its code is built again" in output
+    dptrain_command("freeze", "-c", "old.pt2", "-o", "new.pt2", "--no-tabulate")
+    assert [read_manifest(Path(name))["format"] for name in ("old.pt2", "new.pt2")] == [1, 2]
 
-    old = dptrain.load("old.pt2")
-    compiled = dptrain.load("old.pt2", compile=True)
-    new = dptrain.load("new.pt2")
-    assert old.package is None and compiled.package is not None and new.package is not None
-    for model in (old, compiled, new):
+    for model in (dptrain.load("old.pt2"), dptrain.load("new.pt2")):
+        assert model.package.table is None
         out = model.predict(expected["coord"], expected["atype"], expected["box"])
         np.testing.assert_allclose(out.force, expected["force"], rtol=1e-9, atol=1e-12)
         assert out.energy == pytest.approx(expected["energy"], rel=1e-12)
 
 
 def test_compile_runs_the_cached_program_of_a_package_without_a_compiler(package, monkeypatch):
+    dptrain_command("freeze", "-c", "model.dp", "-o", "exact.pt2", "--no-tabulate")
     monkeypatch.setattr(building, "has_cpp_compiler", lambda: False)
     other_weights = random_model(SMALL)
     with torch.no_grad():
@@ -215,7 +251,7 @@ def test_compile_runs_the_cached_program_of_a_package_without_a_compiler(package
             tensor *= 1.1
     model = dptrain.load(frozen(other_weights, "other.dp"), compile=True)
     model.model.forward = None  # so that nothing can come from eager mode
-    assert_same(on_cell(model), on_cell(Predictor(other_weights)))
+    assert_same(on_cell(model), on_cell(Predictor(other_weights)), tolerance=1e-12)
 
     system = write_labelled("data", 4, 2, periodic=True)
     for name, flags in {"eager": [], "compiled": ["--compile"]}.items():
@@ -225,23 +261,21 @@ def test_compile_runs_the_cached_program_of_a_package_without_a_compiler(package
         np.testing.assert_allclose(np.load(f"compiled/set.000/{array}.npy"), expected, atol=1e-10)
 
 
-def test_code_for_other_inputs_or_from_a_newer_dptrain_is_refused(package):
-    edit(package, lambda manifest: manifest["programs"]["model"]["inputs"].reverse())
-    with pytest.raises(UserError, match="lays out its models in another way"):
-        dptrain.load(package)
+def test_a_package_from_a_newer_dptrain_is_refused(package):
     edit(package, lambda manifest: manifest.update(format=99))
     assert "from a newer dptrain" in dptrain_command("show", package, status=1)
 
 
-def test_sizes_that_the_compiler_ruled_out_run_eagerly(package):
-    edit(package, lambda manifest: manifest["programs"]["model"].update(guard="lambda n, *_: n < 15"))
-    model = dptrain.load(package)
-    assert model.package.eager_calls == 0
-    assert_same(on_cell(model), on_cell(dptrain.load("model.dp")))
-    assert model.package.eager_calls == 1
+@pytest.mark.parametrize("takes_short_way", [lambda n: n < 5000, lambda n: n % 2 == 0, lambda n: n > 3])
+def test_code_that_holds_only_for_some_sizes_is_refused(takes_short_way):
+    inputs = [torch.ones(10)]
+    varying = [(0,)]
+    graph = trace_function(lambda x: (x + 1 if takes_short_way(x.shape[0]) else x - 1,), inputs, varying)
+    with pytest.raises(CompileError, match="holds only if"):
+        refuse_guards(graph, inputs, varying)
 
 
-def test_wrong_code_is_neither_written_nor_opened(package, monkeypatch):
+def test_wrong_code_is_neither_written_nor_run(package, monkeypatch, logged):
     run = LoadedProgram.__call__
     before = package.read_bytes()
 
@@ -252,8 +286,8 @@ def test_wrong_code_is_neither_written_nor_opened(package, monkeypatch):
     monkeypatch.setattr(LoadedProgram, "__call__", slightly_wrong)
     assert "was not written: it disagrees" in dptrain_command("convert", "model.dp", package, status=1)
     assert package.read_bytes() == before and len(list(Path().iterdir())) == 2
-    with pytest.raises(UserError, match="cannot be trusted here"):
-        dptrain.load(package)
+    assert dptrain.load(package).package is None
+    assert "runs uncompiled: it disagrees" in logged.text
     with pytest.raises(UserError, match=r"model\.dp cannot be compiled: it disagrees"):
         dptrain.load("model.dp", compile=True)
 
@@ -305,13 +339,13 @@ def test_a_full_temporary_folder_is_named(package, monkeypatch):
 
 
 def test_a_kill_while_freezing_would_leave_nothing_beside_the_target(package, monkeypatch):
-    def build(*arguments):
-        ahead.build_package(*arguments)
+    def write(*arguments):
+        aot.write_package(*arguments)
         seen.extend(path.name for path in Path().iterdir())
 
     seen = []
     Path(".partial-0123abcd-new.pt2").write_text("left by a kill")
-    monkeypatch.setattr("dptrain.deploy.package.build_package", build)
+    monkeypatch.setattr("dptrain.deploy.package.write_package", write)
     dptrain_command("convert", "model.dp", "new.pt2")
     assert sorted(seen) == ["model.dp", "model.pt2"]
 
@@ -344,39 +378,42 @@ def test_a_table_that_cannot_be_had_is_refused(name, activation, target, message
     assert message in dptrain_command("freeze", "-c", source, "-o", target, "--tabulate", status=1)
 
 
-@ALL
-@pytest.mark.parametrize(
-    ("name", "precision", "tolerance"), [(SMALL, "float64", 1e-8), ("dpa1_plain", "float32", 1e-4)]
-)
-def test_a_tabulated_package_is_right_within_its_reach_and_beyond(name, precision, tolerance, monkeypatch):
-    source = frozen(random_model(name, precision=precision), shortest=1.0)
-    assert "closer than 0.85 Å" in dptrain_command("freeze", "-c", source, "-o", "model.pt2", "--tabulate")
-    exact = dptrain.load(source)
-    model = dptrain.load("model.pt2")
-    tabulated = []
-    run = model.package.run
-    monkeypatch.setattr(
-        model.package,
-        "run",
-        lambda graph, weights: tabulated.append(graph.grid is not None) or run(graph, weights),
-    )
-    for distance in (1.5, 0.86, 0.84, 0.3):
-        coord = np.vstack([[[0, 0, 0], [distance, 0, 0]], random_structure(8, periodic=False).coord + 1.5])
-        assert_same(
-            *(form.predict(coord, np.arange(10) % 3, **EVERYTHING) for form in (model, exact)), tolerance
-        )
-    assert tabulated == [True, True, False, False] and model.package.eager_calls == 0
-
-    metal = frozen(random_model(name, precision=precision), shortest=2.3)  # the checks have closer pairs
-    dptrain_command("freeze", "-c", metal, "-o", "metal.pt2", "--tabulate")
-    sparse = random_structure(8, periodic=True, spacing=3.5)
-    assert_same(
-        *(
-            dptrain.load(path).predict(sparse.coord, sparse.atype, sparse.box, **EVERYTHING)
-            for path in ("metal.pt2", metal)
+def test_options_for_a_package_are_refused_where_they_mean_nothing():
+    source = frozen(random_model(SMALL))
+    for arguments, message in [
+        (
+            ["freeze", "-c", source, "-o", "out.dp", "--cpu", "x86-64-v2"],
+            "--cpu needs an output that ends in",
         ),
-        tolerance,
-    )
+        (["freeze", "-c", source, "-o", "out.pt2", "--cpu", "pentium"], 'and not "pentium"'),
+    ]:
+        assert message in dptrain_command(*arguments, status=1)
+    assert "--step is for a .pth" in dptrain_command("compress", "-o", "out.pt2", "-s", "0.1", status=2)
+
+
+def test_the_commands_of_dp_gen_write_packages(package):
+    dptrain_command("--pt-expt", "freeze", "-c", "model.dp", "--lower-kind", "nlist")
+    dptrain_command("--pt-expt", "compress")
+    assert read_manifest(Path("frozen_model_compressed.pt2"))["table"] is not None
+
+
+@ALL
+def test_a_net_that_is_not_smooth_gets_the_exact_form_by_default():
+    source = frozen(random_model(SMALL, activation="relu"))
+    assert "The package has the exact form alone" in dptrain_command("convert", source, "model.pt2")
+    assert_same(on_cell(dptrain.load("model.pt2")), on_cell(dptrain.load(source)), tolerance=1e-12)
+
+
+@ALL
+@pytest.mark.skipif(not standalone.runs_here("x86-64-v3"), reason="needs a CPU with AVX2")
+def test_a_float32_package_for_an_older_cpu_has_no_avx_512():
+    source = frozen(random_model("dpa1_plain", precision="float32"), shortest=1.0)
+    dptrain_command("freeze", "-c", source, "-o", "model.pt2", "--cpu", "x86-64-v3")
+    assert_same(on_cell(dptrain.load("model.pt2")), on_cell(dptrain.load(source)), tolerance=1e-4)
+    with zipfile.ZipFile("model.pt2") as archive:
+        library = archive.extract(next(name for name in archive.namelist() if name.endswith(".so")))
+    code = subprocess.check_output(["objdump", "--disassemble", library], text=True)
+    assert "%ymm" in code and "%zmm" not in code
 
 
 def test_nothing_imports_dynamo_before_the_cache_is_placed():

@@ -1,0 +1,106 @@
+"""Choosing the size of the table that replaces the embedding nets in a package, by measuring its errors."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dptrain.compile.example import example_structure
+from dptrain.compile.package_trace import TableSize
+from dptrain.errors import UserError
+from dptrain.graph.build import build_batch
+from dptrain.graph.graph import REACH, SIZES, Graph, make_grid
+from dptrain.model.forces import differentiate
+from dptrain.model.potential import Potential
+
+log = logging.getLogger(__name__)
+
+
+class NoTableError(UserError):
+    """A model has no embedding that a table can replace, or none that is smooth enough."""
+
+
+class _TableTolerance(NamedTuple):
+    """The largest relative errors of a table: of any net anywhere in it, and of the forces on the probes."""
+
+    net: float
+    force: float
+
+
+_TABLE_TOLERANCES = {"float64": _TableTolerance(1e-9, 1e-8), "float32": _TableTolerance(1e-6, 1e-4)}
+_SHORT_BOND = 0.75  # to H, in Å; it stands in for a shortest distance that is unknown
+_N_PROBED_PAIRS = 200
+
+
+def choose_table(model: Potential, shortest: float | None, source: Path) -> TableSize:
+    """Return the smallest table whose errors are within the tolerances of the model's precision.
+
+    Args:
+        shortest: The shortest distance in training, in Å, if it is known.
+        source: Names the model in messages.
+
+    Raises:
+        NoTableError: If no table can stand in for the model's nets.
+    """
+    if not model.descriptor.tabulated_nets:
+        raise NoTableError(
+            f"The {model.config.descriptor.type} in {source} has no embedding that a table can replace: "
+            "that takes a net whose outputs are only summed over the neighbours."
+        )
+    reach = REACH * min(shortest or _SHORT_BOND, model.graph_spec.rcut)
+    tolerance = _TABLE_TOLERANCES[model.config.precision]
+    probes = _table_probes(model, reach)
+    exact = differentiate(model, probes, training=False)
+    largest_force = max(float(exact.force.abs().max()), 1e-10)
+    for points in SIZES:
+        table = TableSize(points, reach)
+        error = _largest_net_error(model, table)
+        if not error <= tolerance.net:  # written so that NaN fails
+            continue
+        tabulated = differentiate(model, probes.with_table(*table), training=False)
+        energy_error = float((tabulated.energy - exact.energy).abs().max())
+        force_error = float((tabulated.force - exact.force).abs().max())
+        error = force_error / largest_force
+        if error <= tolerance.force:
+            log.info(
+                f"The table has {points} points. On test structures, its largest errors are "
+                f"{energy_error:.0e} eV in an atom's energy and {force_error:.0e} eV/Å in a force. A "
+                f"structure with atoms closer than {reach:.3g} Å gets the exact form."
+            )
+            return table
+    raise NoTableError(
+        f"The embedding in {source} is not smooth enough for a table: {SIZES[-1]} points leave a relative "
+        f"error of {error:.0e}."
+    )
+
+
+@torch.no_grad()
+def _largest_net_error(model: Potential, table: TableSize) -> float:
+    """Return a bound on the relative error of the worst net, over the table's whole range.
+
+    A series of twice the points is taken as exact. No polynomial of a series exceeds 1, so the differences
+    of the coefficients add up to a bound.
+    """
+    coarse = model.descriptor.series(make_grid(table.points, table.reach, model.device)).double()
+    fine = model.descriptor.series(make_grid(2 * table.points, table.reach, model.device)).double()
+    difference = fine - torch.nn.functional.pad(coarse, (0, 0, 0, table.points))
+    error = difference.norm(dim=2).sum(1)
+    size = fine.norm(dim=2).sum(1)
+    return float((error / size.clamp(min=1e-300)).max())
+
+
+def _table_probes(model: Potential, reach: float) -> Graph:
+    """Return pairs of atoms of any types at distances all through the table, and a cell if that covers it."""
+    spec = model.graph_spec
+    rng = np.random.default_rng(0)
+    cell = example_structure(model, cells=3, seed=1)
+    structures = []
+    for distance in np.geomspace(reach, spec.rcut, _N_PROBED_PAIRS):
+        coord = np.array([[0, 0, 0], [distance, 0, 0]])
+        structures.append(replace(cell, coord=coord, atype=rng.integers(spec.n_types, size=2), box=None))
+    if build_batch([cell], spec).shortest >= reach:
+        structures.append(cell)
+    return build_batch(structures, spec, model.device).graph
