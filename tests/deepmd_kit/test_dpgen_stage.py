@@ -1,15 +1,17 @@
-"""Real training stages of DP-GEN. These run where `dpgen` and DeePMD-kit's `dp` are on the PATH."""
+"""Real stages of DP-GEN. These run where `dpgen` and DeePMD-kit's `dp` are on the PATH."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import ase
 import numpy as np
 import pytest
-from inputs import dptrain_command, mixed_systems, whole_input
-from models import TYPE_MAP
+from inputs import dptrain_command, mixed_systems, save_model, whole_input
+from models import TYPE_MAP, model_section, random_structure
 
 import dptrain
 
@@ -31,8 +33,8 @@ STARTS = {
 }
 
 
-def stage(folder, **keys):
-    """With no exploration to follow, `dpgen run` ends after its first training stage."""
+def stage(folder, label_command="false", **keys):
+    """Run DP-GEN, which ends after the first training that no exploration follows. Return its folder."""
     systems = mixed_systems(folder / "data")
     config = whole_input([])
     config["model"]["descriptor"]["sel"] = [20, 20, 20]
@@ -61,7 +63,7 @@ def stage(folder, **keys):
         },
         "resources": {"number_node": 1, "cpu_per_node": 1, "gpu_per_node": 0, "group_size": 4},
     }
-    commands = {"train": f"{sys.executable} -m dptrain", "model_devi": "false", "fp": "false"}
+    commands = {"train": f"{sys.executable} -m dptrain", "model_devi": "lmp", "fp": label_command}
     machine = {name: {"command": command, **local} for name, command in commands.items()}
     (folder / "remote").mkdir()
     (folder / "param.json").write_text(json.dumps(parameters | keys))
@@ -72,8 +74,9 @@ def stage(folder, **keys):
         [DPGEN, "run", "param.json", "machine.json"], cwd=folder, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert (folder / "record.dpgen").read_text().split()[-2:] == ["0", "2"]
-    return folder / "iter.000000/00.train"
+    last = len(keys.get("model_devi_jobs", []))
+    assert (folder / "record.dpgen").read_text().split()[-2:] == [str(last), "2"]
+    return folder / f"iter.{last:06}/00.train"
 
 
 @pytest.fixture(scope="module")
@@ -109,3 +112,45 @@ def test_a_stage_starts_from_an_earlier_model(first, flag, scratch):
     pair = [[0, 0, 0], [1, 0, 0]], [0, 1]
     before, after = (dptrain.load(each / "model.ckpt.pt").predict(*pair) for each in (first / "000", task))
     np.testing.assert_allclose(after.force, before.force, rtol=1e-6)
+
+
+@pytest.mark.skipif(not os.environ.get("DPTRAIN_TEST_ALL"), reason="DP-GEN waits half a minute at each stage")
+@pytest.mark.skipif(not shutil.which("lmp"), reason="needs lmp")
+def test_a_whole_iteration_explores_with_packages(scratch):
+    """A random model stands in for the DFT code."""
+    start = random_structure(20, periodic=True)
+    atoms = ase.Atoms(np.take(TYPE_MAP, start.atype), start.coord, cell=start.box, pbc=True)
+    atoms[np.argsort(start.atype)].write("POSCAR")
+    teacher = save_model(scratch / "teacher.dp")
+    config = whole_input([], model_section("se_e2_a_one_side"))
+    del config["training"]["validation_data"], config["model"]["type_map"]
+    job = {"sys_idx": [0], "temps": [300], "trj_freq": 2, "nsteps": 10, "ensemble": "nvt"}
+    files = {"input_fn": "frame", "output_fn": "labelled"}
+    second = stage(
+        scratch,
+        label_command=f"{sys.executable} -m dptrain predict -m {teacher} -s frame -o labelled",
+        train_backend="pytorch-exportable",
+        default_training_param=config,
+        dp_train_skip_neighbor_stat=True,
+        numb_models=2,
+        sys_configs=[[str(scratch / "POSCAR")]],
+        model_devi_jobs=[job],
+        model_devi_dt=0.0002,
+        model_devi_f_trust_lo=0.0,
+        model_devi_f_trust_hi=100.0,
+        fp_style="custom",
+        fp_params={"input_fmt": "deepmd/npy", "output_fmt": "deepmd/npy", **files},
+        fp_task_max=3,
+    )
+
+    iteration = scratch / "iter.000000"
+    explored = iteration / "01.model_devi/task.000.000000"
+    assert "graph.000.pt2" in (explored / "input.lammps").read_text()
+    checkpoints = [iteration / f"00.train/{task}/model.ckpt.pt" for task in ("000", "001")]
+    forces = [dptrain.load(path).predict(start.coord, start.atype, start.box).force for path in checkpoints]
+    deviation = np.linalg.norm(forces[0] - forces[1], axis=1) / 2
+    # LAMMPS gets the positions with ten decimals, and prints seven digits.
+    np.testing.assert_allclose(np.loadtxt(explored / "model_devi.out")[0, 4], deviation.max(), rtol=1e-5)
+    assert len(np.load(iteration / "02.fp/data.000/set.000/energy.npy")) == 3
+    assert "02.fp/data.000" in (second / "000/train.log").read_text()
+    assert dptrain.load(second / "graph.000.pt2").package is not None
