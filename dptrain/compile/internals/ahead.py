@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from dptrain.compile.errors import CompileError
 from dptrain.compile.internals.building import working_in
+from dptrain.compile.internals.gathers import scalar_gathers
 from dptrain.compile.internals.symbolic import (
     Decompositions,
     Varying,
@@ -168,6 +169,7 @@ def compile_ahead(
             torch._guards.tracing(torch._guards.TracingContext(mode)),
             mock.patch.dict(select_decomp_table(), decompositions),
             _sorting_without_guards(),
+            scalar_gathers(),
             same_sizes(),
             warnings.catch_warnings(),
             scratch_folder() as scratch,
