@@ -17,8 +17,8 @@ from dptrain.data.stress import check_stresses
 from dptrain.data.system import Frame, System, exclusion, together_or_alone
 from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
+from dptrain.model.loss import Loss
 from dptrain.train.datasets import check_coverage, check_labels, open_systems
-from dptrain.train.loss import Loss
 from dptrain.train.virials.check import check_virials
 
 log = logging.getLogger(__name__)

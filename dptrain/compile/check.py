@@ -6,15 +6,17 @@ is run once beside the eager model.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dptrain.compile.errors import CompileError
 from dptrain.graph.graph import Graph
-from dptrain.model.forces import AtomTerms, ForceField, eager
+from dptrain.model.loss import predicted_rows
+from dptrain.model.objective import Evaluator, LabelledGraph, Objective, Outputs
 from dptrain.model.potential import Potential
+from dptrain.targets import ATOM_ENERGY, ENERGY
 
 
 class _Tolerance(NamedTuple):
@@ -36,14 +38,6 @@ _TOLERANCES = {"float64": _Tolerance(1e-9, 1e-12), "float32": _Tolerance(2e-3, 1
 _Results = list[dict[str, Tensor]]
 
 
-class Compiled(Protocol):
-    """A compiled form of `model`, with a backward pass."""
-
-    model: Potential
-
-    def __call__(self, graph: Graph) -> AtomTerms: ...
-
-
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Switch off TF32, which would hide a fault from a check."""
@@ -55,39 +49,67 @@ def full_precision() -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-def check_against_eager(compiled: Compiled, graph: Graph) -> float:
+def check_against_eager(compiled: Evaluator, objective: Objective, inputs: LabelledGraph) -> float:
     """Raise `CompileError` unless the outputs and the weights' gradients agree with eager mode.
 
-    It returns the largest error of any kind of result, relative to its size. No weight's `grad` is touched.
+    Only the geometry and the sizes of `inputs` are used. It returns the largest error of any kind of result,
+    relative to its size.
     """
-    model = compiled.model
-    with torch.enable_grad():
-        expected = _training_results(eager(model, training=True), model, graph)
-        actual = _training_results(compiled, model, graph)
-    return compare(expected, actual, model.config.precision)
+    inputs, factors = _searching_inputs(objective, inputs)
+    expected = _training_results(objective.differentiate(inputs, factors), objective, inputs.graph)
+    actual = _training_results(compiled.differentiate(inputs, factors), objective, inputs.graph)
+    return compare(expected, actual, objective.model.config.precision)
 
 
-def _training_results(force_field: ForceField, model: Potential, graph: Graph) -> _Results:
-    """Run a force field, and find the gradient of a loss for each weight."""
-    energy, force, virial = force_field(graph)
-    energy = _without_bias(energy, model, graph)
-    # In a perfect crystal the forces cancel, so the virials have to give them a scale.
-    results = [
-        {"the forces": force.detach(), "the virials": virial.detach()},
-        {"the atomic energies": energy.detach()},
-    ]
+def _searching_inputs(objective: Objective, inputs: LabelledGraph) -> tuple[LabelledGraph, Tensor]:
+    """Return a batch with random labels, and factors for the loss, under which no fault can hide.
 
-    # A loss with random labels. Each part has the same size, so that none can hide a fault in another.
+    Each label is about as far from its prediction as predictions are from zero, and each term counts alike.
+    """
     generator = torch.Generator().manual_seed(0)
-    parts = []
-    for value, scaled_like in ((energy, energy), (force, virial), (virial, virial)):
-        label = torch.randn(value.shape, generator=generator).to(value)
-        scale = scaled_like.detach().abs().max().clamp(min=1e-10)
-        parts.append((value / scale - label).square().mean().double())
-    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    grads = torch.autograd.grad(torch.stack(parts).sum(), list(weights.values()), materialize_grads=True)
-    results.append({f"the gradient of {name}": grad for name, grad in zip(weights, grads, strict=True)})
-    return results
+
+    def uniform(low: float, high: float, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=like.dtype).uniform_(low, high, generator=generator).to(like)
+
+    # In a perfect crystal the forces and their gradients cancel, and only rounding would be left to compare.
+    graph = inputs.graph.with_vectors(
+        [vector * uniform(1, 1.02, vector) for vector in inputs.graph.vectors()]
+    )
+    labels = inputs.labels.with_tensors(inputs.labels.flatten())
+    for named in (labels.values, labels.masks, labels.weights):
+        named.update({name: uniform(0.5, 1.5, tensor) for name, tensor in named.items()})
+    inputs = inputs._replace(graph=graph, labels=labels)
+
+    loss = objective.loss
+    terms = objective.evaluate(inputs, loss.factors(1.0).to(labels.sizes)).terms
+    prediction = predicted_rows(terms, labels)
+    # A label's distance from the prediction has to stay far above the rounding of the bias.
+    least_energy = 1e-5 * terms.energy.abs().max()
+    energy_scale = _without_bias(terms.energy, objective.model, graph).abs().max().maximum(least_energy)
+    for term in loss.terms:
+        scale = energy_scale if term.target in (ENERGY, ATOM_ENERGY) else terms.virial.abs().max()
+        predicted = term.predicted(prediction, labels)
+        offset = scale.clamp(min=1e-10) * uniform(0.5, 1.5, predicted) * uniform(-1, 1, predicted).sign()
+        if term.target.extensive:
+            offset = offset * labels.sizes.view(-1, *(1 for _ in term.target.shape))
+        labels.values[term.target.name] = predicted + offset
+    values, errors = zip(*(term(prediction, labels) for term in loss.terms), strict=True)
+    return inputs, 1 / torch.stack([torch.stack(values), torch.stack(errors)])
+
+
+def _training_results(outputs: Outputs, objective: Objective, graph: Graph) -> _Results:
+    terms = outputs.terms
+    names: dict[Tensor, str] = {weight: name for name, weight in objective.model.named_parameters()}
+    layout = objective.layout
+    grads = zip(layout.weights, layout.unflatten(outputs.gradients), strict=True)
+    return [
+        # In a cell of one atom the forces cancel, so the virials have to give them a scale.
+        {"the forces": terms.force, "the virials": terms.virial},
+        # The 1 gives a scale to a lone atom's energy, which can be all rounding without the bias.
+        {"the atomic energies": _without_bias(terms.energy, objective.model, graph) + 1},
+        {"the loss": outputs.sums},
+        {f"the gradient of {names[weight]}": grad for weight, grad in grads},
+    ]
 
 
 def _without_bias(energy: Tensor, model: Potential, graph: Graph) -> Tensor:

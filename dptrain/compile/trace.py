@@ -1,19 +1,19 @@
-"""Recording energy, forces and virials as one flat graph with symbolic sizes.
+"""Recording a model, its forces and the loss as one flat graph with symbolic sizes.
 
 A force loss differentiates the energy twice, and `torch.compile` supports one backward pass. Once the
 first is recorded as ordinary operations, one is all that is left.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
 from dptrain.compile.internals.symbolic import Varying, trace_symbolically
-from dptrain.graph.graph import Graph
-from dptrain.model.forces import differentiate
+from dptrain.model.objective import LabelledGraph, Objective
 from dptrain.model.potential import Potential
 
 aten = torch.ops.aten
@@ -21,8 +21,6 @@ aten = torch.ops.aten
 # Autograd hands saved results, such as a sigmoid's, to the backward pass behind `detach`. Left in the
 # trace, that cuts the second derivative: forces stay right and their gradients are silently wrong.
 KEEP_SECOND_DERIVATIVE: dict[Any, Callable[..., Any]] = {aten.detach.default: aten.alias.default}
-# The varying axes of an input that has one number for each atom.
-PER_ATOM = (0,)
 
 
 def _thin_product(a: Tensor, b: Tensor) -> Any:
@@ -43,38 +41,70 @@ def model_state(model: Potential) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def graph_inputs(model: Potential, graph: Graph) -> list[Tensor]:
-    """Return the arguments of a trace: the model's own tensors, not copies, and then the graph's."""
-    return [*model.parameters(), *model.buffers(), *graph.flatten().values()]
+def trace_objective(objective: Objective, example: LabelledGraph, *, announces: bool) -> fx.GraphModule:
+    """Return a function from `objective_inputs` to the loss, the sums and the fields of `AtomTerms`.
 
+    Only the loss can be differentiated, and its gradient goes to the stand-ins of the buckets.
 
-def varying_inputs(model: Potential, graph: Graph) -> list[tuple[int, ...]]:
-    """Return, for each of `graph_inputs`, the axes that change size from batch to batch."""
-    return [()] * len(model_state(model)) + graph.varying_axes()
-
-
-def trace(model: Potential, example: Graph) -> fx.GraphModule:
-    """Return a function from `graph_inputs` to the fields of `AtomTerms`, which can be differentiated."""
-    return _trace(partial(differentiate, training=True), model, example)
-
-
-def _trace(
-    function: Callable[..., Sequence[Tensor]], model: Potential, example: Graph, *per_atom: Tensor
-) -> fx.GraphModule:
-    """Trace `function(model, graph, *per_atom)`, with every tensor that it reads as an input."""
-    state_names = list(model_state(model))
-    graph_names = list(example.flatten())
+    Args:
+        announces: Whether the backward pass hands each bucket to a listener as soon as it is complete.
+    """
+    state = model_state(objective.model)
+    n_buckets = len(objective.layout.buckets)
 
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-        rest = iter(tensors)
-        state = {name: next(rest) for name in state_names}
-        graph = example.with_tensors({name: next(rest) for name in graph_names})
-        model_with_state = partial(torch.func.functional_call, model, state)
-        return tuple(function(lambda graph: model_with_state((graph,)), graph, *rest))
+        rest = iter(tensors[n_buckets:])
+        model = partial(torch.func.functional_call, objective.model, {name: next(rest) for name in state})
+        factors = next(rest)
+        inputs = example.with_tensors(list(rest))
+        loss, outputs = objective.compute(lambda graph: model((graph,)), inputs, factors)
+        return loss, outputs.sums, *outputs.terms
 
-    inputs = [*graph_inputs(model, example), *per_atom]
-    varying = varying_inputs(model, example) + [PER_ATOM] * len(per_atom)
-    return trace_function(run, inputs, varying)
+    traced = trace_function(run, *objective_inputs(objective, example))
+    graph = traced.graph
+    placeholders = list(graph.find_nodes(op="placeholder"))
+    node_of = dict(zip(state.values(), placeholders[n_buckets:], strict=False))
+    for index, bucket in enumerate(objective.layout.buckets):
+        weights = [node_of[weight] for weight in bucket]
+        _pass_through_bucket(graph, weights, placeholders[index], index if announces else None)
+    output = graph.output_node()
+    loss, *others = cast(Sequence[fx.Node], output.args[0])
+    with graph.inserting_before(output):
+        output.args = ((loss, *(graph.call_function(aten.detach.default, (node,)) for node in others)),)
+    traced.recompile()
+    return traced
+
+
+def objective_inputs(objective: Objective, example: LabelledGraph) -> tuple[list[Tensor], Varying]:
+    """Return arguments for a trace of an objective, and the axes of each that vary from batch to batch.
+
+    They are the `stand_ins`, the model's state, the factors of the loss, and the batch's tensors.
+    """
+    state = [tensor.detach() for tensor in model_state(objective.model).values()]
+    fixed = [*stand_ins(objective), *state, objective.loss.factors(1.0).to(objective.model.device)]
+    return [*fixed, *example.flatten()], [*(() for _ in fixed), *example.varying_axes()]
+
+
+def stand_ins(objective: Objective) -> list[Tensor]:
+    """Return a vector for each bucket, to which a trace's backward pass gives the bucket's gradient."""
+    return [torch.empty_like(zeros).requires_grad_() for zeros in objective.layout.zeros()]
+
+
+def _pass_through_bucket(
+    graph: fx.Graph, weights: Sequence[fx.Node], stand_in: fx.Node, index: int | None
+) -> None:
+    """Put `into_bucket` between some weights and their uses.
+
+    It stands just before the first use. The backward pass goes in reverse order, so it then joins the
+    bucket's gradients as early as it can.
+    """
+    users = {user for weight in weights for user in weight.users}
+    first_use = next(node for node in graph.nodes if node in users or node.op == "output")
+    with graph.inserting_before(first_use):
+        bucket = graph.call_function(torch.ops.dptrain.into_bucket.default, (list(weights), stand_in, index))
+        for place, weight in enumerate(weights):
+            passed = graph.call_function(operator.getitem, (bucket, place))
+            weight.replace_all_uses_with(passed, delete_user_cb=lambda user: user is not bucket)
 
 
 def trace_function(

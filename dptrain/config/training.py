@@ -185,6 +185,11 @@ class TrainingConfig(Section):
     compile_options: Annotated[CompileOptions, FreeOnResume, ComparedWhole] = Field(
         {}, description="dptrain only. Options for Inductor, PyTorch's compiler."
     )
+    enable_cuda_graphs: Annotated[bool, FreeOnResume] = Field(
+        True,
+        description="dptrain only. On a GPU, pad batches to a few sizes and replay the compiled step as a "
+        "CUDA graph.",
+    )
     enable_tabulation: Annotated[bool, FreeOnResume] = Field(
         True,
         description="dptrain only. Replace the embedding net by a table during training, as long as the "

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dptrain.compile.force_field import check_options
+from dptrain.compile.objective import check_options
 from dptrain.config.input import Plan
 from dptrain.job import Job
 from dptrain.model.device import keep_freed_memory, memory_errors_explained
@@ -101,10 +101,10 @@ def flops_per_step(run: Run, batches: Sequence[LabelledBatch]) -> float:
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
         for batch in batches:
-            graph = run.table.apply(batch.on_device().inputs.graph)
-            terms = run.runner(batch.task.view, graph, training=True)
-            total = torch.stack([term.sum().double() for term in terms]).sum()
-            torch.autograd.grad(total, batch.task.weights, allow_unused=True)
+            inputs = batch.on_device()
+            inputs = inputs._replace(graph=run.table.apply(inputs.graph))
+            factors = batch.task.loss.factors(1.0).to(batch.task.model.device)
+            run.runner.differentiate(batch.task.objective, inputs, factors)
     return sum(2 * _multiplications(event.name, event.input_shapes) for event in profile.events() or ())
 
 

@@ -29,8 +29,8 @@ from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Ints
+from dptrain.model.loss import Loss
 from dptrain.targets import ATOM_ENERGY_COEFF
-from dptrain.train.loss import Loss
 
 log = logging.getLogger(__name__)
 

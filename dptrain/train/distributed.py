@@ -163,24 +163,6 @@ class Ranks:
                 self._wait(dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, async_op=True))
         return bytes(buffer)
 
-    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Sum each tensor over the ranks, in one message for each precision."""
-        totals = list(tensors)
-        if self.size == 1:
-            return totals
-        with self._collective():
-            for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-                alike = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
-                flat = torch.cat([tensor.flatten() for tensor in alike.values()])
-                if flat.is_cpu:
-                    self._wait(dist.all_reduce(flat, async_op=True))
-                else:
-                    dist.all_reduce(flat)  # only the device waits for it
-                parts = flat.split([tensor.numel() for tensor in alike.values()])
-                for index, part in zip(alike, parts, strict=True):
-                    totals[index] = part.view_as(alike[index])
-        return totals
-
     def start_all_reduce(self, tensor: Tensor) -> Any:
         """Begin to sum a tensor over several ranks, in place. Pass the result to `wait` before reading it."""
         with self._collective():

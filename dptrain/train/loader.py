@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from dptrain.data.orders import TASKS, generator
 from dptrain.data.sampling import Position
@@ -51,7 +52,12 @@ class Loader:
         self._tasks = [tasks[name] for name in sorted(tasks)]
         self._own_batches = own_batches
         self._seed = seed
-        self._pool = ThreadPoolExecutor(workers) if workers else None
+        self._pool = None
+        if workers:
+            # Each thread would start a team of its own for torch's operations. Asking for this thread's
+            # number first fixes it, so that the workers' setting does not reach it.
+            torch.get_num_threads()
+            self._pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,))
         self._queue: deque[PendingStep] = deque()
         self._queue_length = 1 + 2 * workers
         self._used_draws = 0

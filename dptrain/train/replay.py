@@ -96,7 +96,15 @@ class Replay:
         on_device = [tensor.to(self._device, non_blocking=True) for tensor in inputs]
         if capture is not None:
             return self._run_both_ways(capture, function, on_device, state)
-        outputs = function(*on_device)
+        try:
+            outputs = function(*on_device)
+        except torch.OutOfMemoryError:
+            if state or not self._captures:
+                raise
+            outputs = None  # the exception holds on to the memory until this block is left
+        if outputs is None:
+            self._give_up("a large batch needs their memory")
+            return function(*on_device)
         if hash(key) in self._seen and self._has_room():
             self._capture(key, _Capture(function, [tensor.clone() for tensor in on_device]))
         elif self._is_on and len(self._captures) < _MOST_CAPTURES:
@@ -113,14 +121,11 @@ class Replay:
         capture.parts.append(work)
         self._begin_graph(capture)
 
-    def give_up(self, reason: str) -> bool:
-        """Run plainly from here on. Return whether that has freed any captures."""
-        had_captures = bool(self._captures)
-        if self._is_on:
-            log.warning(f"CUDA graphs are switched off for {self._what}, which is slower: {reason}.")
+    def _give_up(self, reason: str) -> None:
+        """Run plainly from here on."""
+        log.warning(f"CUDA graphs are switched off for {self._what}, which is slower: {reason}.")
         self._is_on = False
         self.clear()
-        return had_captures
 
     def _has_room(self) -> bool:
         memory = torch.cuda.get_device_properties(self._device).total_memory
@@ -137,8 +142,9 @@ class Replay:
                     capture.outputs = capture.function(*capture.inputs)
                 finally:
                     self._end_graph()
-        except RuntimeError as error:
-            self.give_up(f"the capture failed ({str(error).strip().splitlines()[0]})")
+        except Exception as error:  # the same function has just run plainly, so the capture is to blame
+            first_line, *_ = str(error).strip().split("\n")
+            self._give_up(f"the capture failed ({first_line})")
         else:
             self._captures[key] = capture
 
@@ -179,7 +185,7 @@ class Replay:
         # The second term is for a tensor that cancels to zero, where nothing but rounding is left to compare.
         capture.is_trusted = bool((errors <= _TOLERANCE * (sizes + 1e-6 * sizes.max())).all())
         if not capture.is_trusted:
-            self.give_up("a replay gave other results than a plain run")
+            self._give_up("a replay gave other results than a plain run")
         return kept
 
 

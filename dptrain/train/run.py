@@ -22,8 +22,9 @@ from dptrain.train.distributed import Ranks, SharedError
 from dptrain.train.early_stopping import BestTracker
 from dptrain.train.loader import Loader, LoaderState
 from dptrain.train.optim import AsyncScalar, Optimizer, Schedule
+from dptrain.train.runner import ModelRunner
 from dptrain.train.stateful import Parts
-from dptrain.train.step import ModelRunner, TrainStep
+from dptrain.train.step import TrainStep
 from dptrain.train.table import Tabulation
 from dptrain.train.task import BatchErrors, ErrorAverages, Task
 
@@ -132,7 +133,7 @@ class Run:
             return
         options = self.config.training
         try:
-            self.optimizer.compile(options.compile_options, replays=True)
+            self.optimizer.compile(options.compile_options, replays=options.enable_cuda_graphs)
             if self.table.is_in_use:
                 self.table.compile_watch(next(iter(self.tasks.values())).view, options.compile_options)
         except CompileError as failure:
@@ -153,7 +154,7 @@ class Run:
 
     def train_step(self, step_input: StepInput, lr: float) -> BatchErrors:
         """Update the weights once, and return the errors of the step's batches before that."""
-        batches = [batch.on_device() for batch in step_input.batches]
+        batches = step_input.batches
         # The message for the next step holds the table, so it has to wait if this step is to tune that.
         if self.ranks.size > 1 and not self._will_tune_table(step_input):
             self._agreement.send_ahead()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dptrain.config.input import Input, task_suffix
@@ -17,13 +18,15 @@ from dptrain.graph.build import build_batch
 from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.graph import Batch
 from dptrain.graph.neighbor_stats import NeighborStats
-from dptrain.graph.structure import Structure, crop
-from dptrain.model.forces import Prediction
+from dptrain.graph.padding import split_frames
+from dptrain.graph.structure import crop
 from dptrain.model.gradients import GradientLayout
+from dptrain.model.loss import Loss
+from dptrain.model.objective import LabelledGraph, Objective, Outputs
 from dptrain.model.potential import Potential
 from dptrain.model.retype import narrowed
 from dptrain.train.datasets import TaskData
-from dptrain.train.loss import Labels, Loss, collate_labels
+from dptrain.train.parcel import Parcel
 
 log = logging.getLogger(__name__)
 
@@ -34,18 +37,21 @@ MeanErrors = dict[str, float]
 
 
 class LabelledBatch(NamedTuple):
-    """A batch as tensors, with its labels.
+    """A batch as tensors on the host, with its labels.
 
     Attributes:
         task: The task that is to learn from it.
-        inputs: What the task's model is given.
+        inputs: Its graph, and the way back from that to its frames.
+        tensors: All that the task's objective reads.
+        parcel: The same in one buffer, if the model is on a GPU.
         counts: For each term of the loss, how many frames or atoms count in it.
         neighbor_stats: Those of its frames, if they were asked for.
     """
 
     task: "Task"
     inputs: Batch
-    labels: Labels
+    tensors: LabelledGraph
+    parcel: Parcel | None
     frames: Sequence[Frame]
     counts: list[float]
     neighbor_stats: NeighborStats | None
@@ -55,11 +61,16 @@ class LabelledBatch(NamedTuple):
         """Whether any frame counts in any term of the loss."""
         return any(self.counts)
 
-    def on_device(self) -> "LabelledBatch":
-        device = self.task.model.device
-        if device.type == "cpu":
-            return self
-        return self._replace(inputs=self.inputs.to(device), labels=self.labels.to(device))
+    def shares_of(self, total_counts: Sequence[float]) -> list[float]:
+        """Return its share of each term's count in a larger batch, of which it is a part."""
+        return [count / (total or 1) for count, total in zip(self.counts, total_counts, strict=True)]
+
+    def on_device(self) -> LabelledGraph:
+        """Return `tensors` on the model's device, without waiting for the copy."""
+        if self.parcel is None:
+            return self.tensors
+        buffer = self.parcel.buffer.to(self.task.model.device, non_blocking=True)
+        return self.tensors.with_tensors(self.parcel.unpack(buffer))
 
 
 @dataclass(frozen=True)
@@ -76,8 +87,13 @@ class ErrorAverages:
         """Return the averages with one more batch."""
         sums = dict(self.sums)
         for name, error in errors.items():
-            total, total_weight = sums.get(name, (0.0, 0.0))
-            sums[name] = (total + weight * error, total_weight + weight)
+            # Each operation on an error would cost a GPU a launch in every step.
+            weighted = error if weight == 1 else weight * error
+            if name in sums:
+                total, total_weight = sums[name]
+                sums[name] = (total + weighted, total_weight + weight)
+            else:
+                sums[name] = (weighted, weight)
         return ErrorAverages(sums)
 
     def means(self) -> MeanErrors:
@@ -92,6 +108,8 @@ class Task:
         view: The model that computes. It is `model`, or a view of it that has only the types in the data.
         weights: The weights that are trained.
         layout: The buckets in which their gradient comes.
+        objective: The view with the loss.
+        pads_batches: Whether the sizes of its training batches are rounded up, for CUDA graphs.
         training, validation: The samplers of its data.
         share: The chance that a step belongs to this task.
         neighbor_stats: Those of the training frames that have been counted so far.
@@ -130,6 +148,8 @@ class Task:
             )
         self.layout = GradientLayout(self.weights)
         self.loss = Loss(config.loss)
+        self.objective = Objective(self.view, self.loss, self.layout)
+        self.pads_batches = False
         self.training = data.training
         self.validation = data.validation
         self.share = share
@@ -145,37 +165,58 @@ class Task:
 
     def read_batches(self, draws: Sequence[Draw]) -> list[LabelledBatch]:
         """Read training batches, and count their neighbours unless every frame has been counted."""
-        return [self.make_batch(draw.read(), count_neighbors=not self.is_fully_counted) for draw in draws]
+        options = {"count_neighbors": not self.is_fully_counted, "padded": self.pads_batches}
+        return [part for draw in draws for part in self.make_parts(draw.read(), **options)]
 
-    def make_batch(self, frames: Sequence[Frame], *, count_neighbors: bool = False) -> LabelledBatch:
-        """Make a batch on the host. This reads no weight, so any thread may call it."""
+    def make_parts(self, frames: Sequence[Frame], **options: bool) -> list[LabelledBatch]:
+        """Make a batch as `make_batch` does, in several parts if a dense frame would pad the others."""
+        spec = self.view.graph_spec
+        found = [find_edges(frame.structure, spec.rcut) for frame in frames]
+        parts = split_frames(found, [len(frame.structure.atype) for frame in frames], spec)
+        return [
+            self.make_batch([frames[index] for index in part], [found[index] for index in part], **options)
+            for part in parts
+        ]
+
+    def make_batch(
+        self,
+        frames: Sequence[Frame],
+        found: Sequence[Edges] | None = None,
+        *,
+        count_neighbors: bool = False,
+        padded: bool = False,
+    ) -> LabelledBatch:
+        """Make a batch on the host. This reads no weight, so any thread may call it.
+
+        Args:
+            found: The edges of each frame, if they have been searched already.
+        """
         config = self.model.config
-        structures = [frame.structure for frame in frames]
-        found = [find_edges(structure, self.view.graph_spec.rcut) for structure in structures]
+        found = found or [find_edges(frame.structure, self.view.graph_spec.rcut) for frame in frames]
         stats = None
         if count_neighbors:
             stats = NeighborStats()
-            for structure, edges in zip(structures, found, strict=True):
-                stats.add(structure, config.descriptor.neighbor_lists(), len(config.type_map), edges)
-        labels = collate_labels(frames, config.atom_exclude_types)
-        inputs = self._inputs(structures, found)
-        return LabelledBatch(self, inputs, labels, frames, self.loss.counts(labels), stats)
+            for frame, edges in zip(frames, found, strict=True):
+                stats.add(frame.structure, config.descriptor.neighbor_lists(), len(config.type_map), edges)
+        renumbered = [self._with_types_of_view(frame) for frame in frames]
+        inputs, tensors = self.objective.pack(renumbered, found, padded=padded)
+        device = self.model.device
+        parcel = None if device.type == "cpu" else Parcel.pack(tensors.flatten(), device)
+        return LabelledBatch(self, inputs, tensors, parcel, frames, self.loss.counts(tensors.labels), stats)
+
+    def cropped(self, frames: Sequence[Frame], n_atoms: int) -> list[Frame]:
+        """Return about `n_atoms` atoms of these frames, without labels."""
+        return [Frame(structure) for structure in crop([frame.structure for frame in frames], n_atoms)]
 
     def cropped_inputs(self, frames: Sequence[Frame], n_atoms: int) -> Batch:
-        """Return the model's inputs for about `n_atoms` atoms of these frames, on the device."""
-        structures = crop([frame.structure for frame in frames], n_atoms)
-        return self._inputs(structures).to(self.model.device)
+        """Return the view's inputs for the frames of `cropped`, on the device."""
+        structures = [self._with_types_of_view(frame).structure for frame in self.cropped(frames, n_atoms)]
+        return build_batch(structures, self.view.graph_spec, self.model.device)
 
-    def loss_and_errors(
-        self, prediction: Prediction, batch: LabelledBatch, lr: float, shares: Sequence[float] | None = None
-    ) -> tuple[Tensor, BatchErrors]:
-        """Compare a prediction with the batch's labels, under the prefactors that go with this `lr`.
-
-        Args:
-            shares: For a batch that is part of a larger one, its share of each term's count.
-        """
-        decay = lr / self.config.learning_rate.start_lr
-        return self.loss(prediction, batch.labels, batch.inputs, decay, shares)
+    def loss_factors(self, lr: float, shares: Sequence[float] | None = None) -> Tensor:
+        """Return the result of `Loss.factors` for this `lr`, on the host. It is pinned for a GPU."""
+        factors = self.loss.factors(lr / self.config.learning_rate.start_lr, shares)
+        return factors if self.model.device.type == "cpu" else factors.pin_memory()
 
     def record_step(self, batches: Sequence[LabelledBatch], errors: BatchErrors) -> None:
         """Note the neighbour counts and the errors of a training step."""
@@ -191,7 +232,7 @@ class Task:
         self.recent_errors = ErrorAverages()
         return means
 
-    def validate(self, predict: Callable[[LabelledBatch], Prediction], lr: float) -> MeanErrors | None:
+    def validate(self, predict: Callable[[LabelledBatch, Tensor], Outputs], lr: float) -> MeanErrors | None:
         """Return the errors of the next few validation batches, or None if there is no such data."""
         options = self.config.training.validation_data
         if self.validation is None or options is None:
@@ -199,9 +240,11 @@ class Task:
         averages = ErrorAverages()
         for _ in range(options.numb_btch):
             frames = self.validation.next_batch()
-            batch = self.make_batch(frames).on_device()
-            if batch.has_labels:
-                _, errors = self.loss_and_errors(predict(batch), batch, lr)
+            parts = [part for part in self.make_parts(frames) if part.has_labels]
+            if parts:
+                counts = [sum(of_term) for of_term in zip(*(part.counts for part in parts), strict=True)]
+                sums = [predict(part, self.loss_factors(lr, part.shares_of(counts))).sums for part in parts]
+                errors = self.loss.errors(torch.stack(sums).sum(0), counts)
                 mean_atoms = sum(len(frame.structure.atype) for frame in frames) / len(frames)
                 averages = averages.including(errors, weight=mean_atoms)
         return averages.means()
@@ -234,16 +277,14 @@ class Task:
         if self.validation is not None:
             self.validation.load_state_dict(state["validation_order"])
 
-    def _inputs(self, structures: Sequence[Structure], found: Sequence[Edges] | None = None) -> Batch:
-        renumbered = [self._with_types_of_view(structure) for structure in structures]
-        return build_batch(renumbered, self.view.graph_spec, found=found)
-
-    def _with_types_of_view(self, structure: Structure) -> Structure:
+    def _with_types_of_view(self, frame: Frame) -> Frame:
         if self._types is None:
-            return structure
+            return frame
+        structure = frame.structure
         if not np.isin(structure.atype, self._types).all():
             raise UserError(f"{structure.origin} has an element that the data lacked when this job began.")
-        return replace(structure, atype=np.searchsorted(self._types, structure.atype))
+        renumbered = replace(structure, atype=np.searchsorted(self._types, structure.atype))
+        return replace(frame, structure=renumbered)
 
 
 def stored_input(config: Input) -> dict[str, Any]:

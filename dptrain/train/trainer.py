@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from dptrain.compile.force_field import check_options
+from dptrain.compile.objective import check_options
 from dptrain.config.input import Plan
 from dptrain.errors import StoppedError, UserError, message_of
 from dptrain.files import replacing, set_aside

@@ -20,7 +20,7 @@ from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 from dptrain.metrics import BY_LETTER, ErrorSums, Quantity, compare
 from dptrain.model.device import memory_errors_explained
-from dptrain.model.forces import Prediction
+from dptrain.model.forces import AtomTerms, Prediction, collect
 from dptrain.train.early_stopping import AVERAGE, PLAIN
 from dptrain.train.run import Run
 from dptrain.train.task import Task
@@ -132,8 +132,10 @@ def evaluate(
             for system, indices in islice(_batches(data, most_atoms), run.ranks.rank, None, run.ranks.size):
                 if is_interrupted():
                     break
-                batch = task.make_batch(system.frames(indices)).on_device()
-                predictions = _by_frame(run.runner.predict(batch), batch.frames)
+                batch = task.make_batch(system.frames(indices))
+                terms = run.runner.predict(batch, task.loss_factors(run.config.learning_rate.start_lr)).terms
+                on_host = AtomTerms(*(term.cpu() for term in terms))
+                predictions = _by_frame(collect(on_host, batch.inputs), batch.frames)
                 for frame, prediction in zip(batch.frames, predictions, strict=True):
                     sums.add(compare(frame, prediction), frame.structure.atype)
     except (UserError, OSError) as error:
@@ -171,10 +173,10 @@ def _by_frame(prediction: Prediction, frames: Sequence[Frame]) -> Iterator[_Fram
     starts = np.cumsum([len(frame.structure.atype) for frame in frames[:-1]], dtype=np.int64)
     return map(
         _FramePrediction,
-        prediction.energy.cpu().numpy(),
-        np.split(prediction.atom_energy.cpu().numpy(), starts),
-        np.split(prediction.force.cpu().numpy(), starts),
-        prediction.virial.cpu().numpy(),
+        prediction.energy.numpy(),
+        np.split(prediction.atom_energy.numpy(), starts),
+        np.split(prediction.force.numpy(), starts),
+        prediction.virial.numpy(),
     )
 
 

@@ -8,22 +8,23 @@ from typing import NamedTuple
 import pytest
 import torch
 from models import awkward_batches, model_section, random_model, random_structure
+from objectives import labelled, objective_of
 
-from dptrain.compile import force_field, trace
+from dptrain.compile import objective as compiled_objective
+from dptrain.compile import trace
 from dptrain.compile.cache import program_path
 from dptrain.compile.check import check_against_eager
 from dptrain.compile.errors import CompileError
-from dptrain.compile.example import example_graph
-from dptrain.compile.force_field import CompiledForceField, check_options
 from dptrain.compile.internals import program as compiling
 from dptrain.compile.internals.program import Program
 from dptrain.compile.internals.symbolic import inductor_options, trace_symbolically
-from dptrain.compile.options import DEFAULT_OPTIONS, with_defaults
+from dptrain.compile.objective import CompiledObjective, check_options, example_inputs
+from dptrain.compile.options import DEFAULT_OPTIONS
 from dptrain.config.load import parse_model
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
 from dptrain.model import activations
-from dptrain.model.forces import collect, eager
+from dptrain.model.gradients import announcing_to
 from dptrain.model.potential import Potential
 
 pytestmark = pytest.mark.slow
@@ -37,13 +38,21 @@ class Case(NamedTuple):
     activation: str
     threads: int  # Inductor writes other code for one thread than for several
     tabulated: bool = False
+    loss: str = "squares"
 
 
+# The keys of `objective_of` for each form of the loss.
+LOSSES = {
+    "squares": {},
+    "huber": {"terms": ("e", "f", "ae"), "use_huber": True, "huber_delta": 1.0, "f_use_norm": True},
+    "mae": {"terms": ("e", "v", "pf"), "loss_func": "mae", "enable_atom_ener_coeff": True},
+    "relative": {"terms": ("f",), "relative_f": 0.5},
+}
 CASES = [
     Case("se_e2_a", "tanh", threads=2),
-    Case("se_e2_a_one_side", "silu", threads=1, tabulated=True),
-    Case("dpa1_attention", SILUT, threads=2),
-    Case("dpa1_plain", "silu", threads=1),
+    Case("se_e2_a_one_side", "silu", threads=1, tabulated=True, loss="huber"),
+    Case("dpa1_attention", SILUT, threads=2, loss="mae"),
+    Case("dpa1_plain", "silu", threads=1, loss="relative"),
     Case("dpa2", "tanh", threads=2, tabulated=True),
     Case("dpa3_dynamic", SILUT, threads=2),
 ]
@@ -66,8 +75,9 @@ def _restore_threads():
 
 @cache
 def _compile(case):
-    model = random_model(case.model, activation=case.activation)
-    return CompiledForceField(model, tabulated=case.tabulated)
+    held = [-3.0, None, 2.0] if case.loss == "huber" else None
+    model = random_model(case.model, activation=case.activation, lone_atom_energies=held)
+    return CompiledObjective(objective_of(model, **LOSSES[case.loss]), tabulated=case.tabulated)
 
 
 def compiled_case(case):
@@ -75,23 +85,12 @@ def compiled_case(case):
     return _compile(case)
 
 
-def results(run, model, batch):
-    """Return the outputs, and for each weight the gradient of a force and virial loss, or None."""
-    out = collect(run(batch.graph), batch)
-    generator = torch.Generator().manual_seed(0)
-    loss = sum(
-        (value - torch.randn(value.shape, generator=generator).to(value)).square().sum()
-        for value in (out.force, out.virial)
-    )
-    names, weights = zip(*model.named_parameters(), strict=True)
-    grads = torch.autograd.grad(loss + out.energy.sum(), weights, allow_unused=True)
-    return out._asdict() | dict(zip(names, grads, strict=True))
-
-
-def assert_same_results(compiled, batch):
-    model = compiled.model
-    expected = results(eager(model, training=True), model, batch)
-    torch.testing.assert_close(results(compiled, model, batch), expected, rtol=1e-9, atol=1e-10)
+def assert_same_results(compiled, inputs):
+    objective = compiled.objective
+    factors = objective.loss.factors(1.0) * 0.7
+    expected = objective.differentiate(inputs, factors)
+    actual = compiled.differentiate(inputs, factors)
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-10)
     return expected
 
 
@@ -102,13 +101,14 @@ def assert_same_results(compiled, batch):
 )
 def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
     compiled = compiled_case(case)
-    batches = [build_batch(structures, compiled.model.graph_spec) for structures in awkward_batches()]
+    batches = [labelled(compiled.objective, structures) for structures in awkward_batches()]
+    batches.append(labelled(compiled.objective, awkward_batches()[1], padded=True))
     if compiled.tabulated:
         batches = [
             batch._replace(graph=batch.graph.with_table(16 + 8 * number, 0.8))
             for number, batch in enumerate(batches)
         ]
-    for name in compiled.model.graph_spec.neighbor_lists:
+    for name in compiled.objective.model.graph_spec.neighbor_lists:
         lists = [batch.graph.neighbor_lists[name] for batch in batches]
         heights = {len(rows.live) for rows in lists}
         widths = {rows.live.shape[1] if rows.first is None else len(rows.first) for rows in lists}
@@ -116,7 +116,7 @@ def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
 
     expected = [assert_same_results(compiled, batch) for batch in batches]
     assert compiled.compilations == 1
-    assert expected[0]["force"].abs().max() > 1e-3
+    assert expected[0].terms.force.abs().max() > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -136,8 +136,9 @@ def test_silut_is_tried_on_both_sides_of_its_threshold(case, monkeypatch):
 @SHARES_FIRST
 def test_the_same_batch_gives_the_same_bits():
     compiled = compiled_case(CASES[0])
-    batch = build_batch([random_structure(400, periodic=True)], compiled.model.graph_spec)
-    first, *others = (results(compiled, compiled.model, batch) for _ in range(4))
+    inputs = labelled(compiled.objective, [random_structure(400, periodic=True)])
+    factors = compiled.objective.loss.factors(1.0)
+    first, *others = (compiled.differentiate(inputs, factors) for _ in range(4))
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 
@@ -145,47 +146,64 @@ def test_the_same_batch_gives_the_same_bits():
 @SHARES_FIRST
 def test_the_graph_follows_the_models_own_tensors():
     compiled = compiled_case(CASES[0])
-    model = compiled.model
-    batch = build_batch(awkward_batches()[0], model.graph_spec)
+    model = compiled.objective.model
+    inputs = labelled(compiled.objective, awkward_batches()[0])
     original = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    energies = [assert_same_results(compiled, batch)["energy"].item()]
+    losses = [assert_same_results(compiled, inputs).sums[0].item()]
 
-    compiled(batch.graph).force.square().sum().backward()
-    torch.optim.Adam(model.parameters(), lr=0.01).step()
-    model.zero_grad()
-    energies.append(assert_same_results(compiled, batch)["energy"].item())
     model.load_state_dict({name: 1.1 * tensor for name, tensor in original.items()})
-    energies.append(assert_same_results(compiled, batch)["energy"].item())
-    model.to(torch.float32).to(torch.float64)  # rounds everything, and replaces the buffers
-    energies.append(assert_same_results(compiled, batch)["energy"].item())
+    losses.append(assert_same_results(compiled, inputs).sums[0].item())
+    for weight in model.parameters():
+        weight.data = 0.8 * weight.data
+    losses.append(assert_same_results(compiled, inputs).sums[0].item())
 
     model.load_state_dict(original)
-    assert len(set(energies)) == 4
+    assert len(set(losses)) == 3
     assert compiled.compilations == 1
 
 
 @SHARES_FIRST
 def test_a_later_start_loads_the_program_and_a_damaged_one_is_made_again(monkeypatch):
     compiled_case(CASES[0])
-    other_weights = random_model(CASES[0].model, activation=CASES[0].activation)
+    model = random_model(CASES[0].model, activation=CASES[0].activation)
     with torch.no_grad():
-        next(other_weights.parameters()).mul_(1.5)
+        next(model.parameters()).mul_(1.5)
+    other = objective_of(model, start_pref_f=3.0)
     with monkeypatch.context() as patch:
-        patch.setattr(force_field, "trace", None)
-        loaded = CompiledForceField(other_weights)
-    assert_same_results(loaded, build_batch(awkward_batches()[1], other_weights.graph_spec))
+        patch.setattr(compiled_objective, "trace_objective", None)
+        loaded = CompiledObjective(other)
+    assert_same_results(loaded, labelled(other, awkward_batches()[1]))
 
-    options = with_defaults({}, other_weights.device)
-    path = program_path(other_weights, options, ahead=False, tabulated=False)
-    path.write_bytes(path.read_bytes()[:1000])
-    again = CompiledForceField(other_weights)
+    loaded._path.write_bytes(loaded._path.read_bytes()[:1000])
+    again = CompiledObjective(other)
     assert loaded.was_cached and not again.was_cached
-    assert_same_results(again, build_batch(awkward_batches()[1], other_weights.graph_spec))
+    assert_same_results(again, labelled(other, awkward_batches()[1]))
+
+
+def test_buckets_are_announced_while_the_backward_pass_runs(monkeypatch):
+    torch.set_num_threads(1)
+    monkeypatch.setattr("dptrain.model.gradients._SMALLEST_FULL_BUCKET", 1)
+    objective = objective_of(random_model("se_e2_r"))
+    compiled = CompiledObjective(objective, announces=True)
+    inputs = labelled(objective, awkward_batches()[0])
+    announced = {}
+
+    def listener(index, gradient):
+        announced[index] = gradient.clone()
+        with torch.profiler.record_function("announced"):
+            pass
+
+    with announcing_to(listener), torch.profiler.profile() as profile:
+        gradients = assert_same_results(compiled, inputs).gradients
+    assert len(gradients) > 2
+    torch.testing.assert_close(announced, dict(enumerate(gradients)))
+    names = [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
+    assert any("grouped" in name for name in names[names.index("announced") :])
 
 
 def test_what_changes_a_program_changes_its_name():
     def name(model, options=None, **form):
-        return program_path(model, options or {}, **({"ahead": False, "tabulated": False} | form))
+        return program_path(model, options or {}, **form)
 
     def model(**descriptor):
         return Potential(parse_model(model_section("dpa1_concat", descriptor=descriptor), "test"))
@@ -194,11 +212,11 @@ def test_what_changes_a_program_changes_its_name():
     names += [
         name(model(), {"max_fusion_size": 2}),
         name(model(), tabulated=True),
-        name(model(), ahead=True),
+        *(name(model(), loss=objective_of(model(), **keys).loss.form()) for keys in LOSSES.values()),
     ]
     assert name(model(seed=123)) == names[0]
     torch.set_num_threads(3)
-    assert len({*names, name(model())}) == 8
+    assert len({*names, name(model())}) == 11
 
 
 def test_a_program_refuses_sizes_that_it_was_not_made_for():
@@ -224,32 +242,36 @@ def test_a_program_without_the_cpp_wrapper_is_loaded_without_a_compiler(monkeypa
 def test_float32_needs_one_graph_too():
     """Inductor has other code for long float32 sums, and would choose it by a guard."""
     torch.set_num_threads(2)
-    model = random_model("dpa1_concat", precision="float32")
-    compiled = CompiledForceField(model)
+    objective = objective_of(random_model("dpa1_concat", precision="float32"))
+    compiled = CompiledObjective(objective)
     for structures in [*awkward_batches(), [random_structure(5000, periodic=True)]]:
-        assert check_against_eager(compiled, build_batch(structures, model.graph_spec).graph) < 1e-4
+        assert check_against_eager(compiled, objective, labelled(objective, structures)) < 1e-4
     assert compiled.compilations == 1
 
 
 @SHARES_FIRST
 def test_the_check_fails_when_the_second_derivative_is_cut(monkeypatch, tmp_path):
     compiled = compiled_case(CASES[0])
-    graph = build_batch(awkward_batches()[0], compiled.model.graph_spec).graph
-    assert check_against_eager(compiled, graph) < 1e-12
+    objective = compiled.objective
+    inputs = labelled(objective, awkward_batches()[0])
+    assert check_against_eager(compiled, objective, inputs) < 1e-12
 
     monkeypatch.setattr(trace, "KEEP_SECOND_DERIVATIVE", {})
-    monkeypatch.setattr(force_field, "program_path", lambda *_, **__: tmp_path / "program")
-    cut = CompiledForceField(compiled.model)
-    torch.testing.assert_close(cut(graph), compiled(graph))  # the fault does not show in the outputs
+    monkeypatch.setattr(compiled_objective, "program_path", lambda *_, **__: tmp_path / "program")
+    cut = CompiledObjective(objective)
+    factors = objective.loss.factors(1.0)
+    # The fault does not show in the outputs.
+    torch.testing.assert_close(cut.evaluate(inputs, factors)[:2], compiled.evaluate(inputs, factors)[:2])
     with pytest.raises(CompileError, match="disagrees with eager mode in the gradient of"):
-        check_against_eager(cut, graph)
+        check_against_eager(cut, objective, inputs)
 
 
 def test_the_trace_does_not_depend_on_the_examples_sizes():
-    model = random_model("dpa1_plain")
-    graphs = example_graph(model), build_batch(awkward_batches()[1], model.graph_spec).graph
-    assert all(a != b for a, b in zip(*(graph.main_list.live.shape for graph in graphs), strict=True))
-    first, second = (trace.trace(model, graph).code for graph in graphs)
+    objective = objective_of(random_model("dpa1_plain"))
+    examples = example_inputs(objective, tabulated=False), labelled(objective, awkward_batches()[1])
+    shapes = [example.graph.main_list.live.shape for example in examples]
+    assert all(a != b for a, b in zip(*shapes, strict=True))
+    first, second = (trace.trace_objective(objective, example, announces=False).code for example in examples)
     assert first == second
 
 
@@ -280,6 +302,6 @@ def test_options_reach_inductor_and_are_not_changed(monkeypatch):
     defaults = dict(DEFAULT_OPTIONS)
     monkeypatch.setattr(compiling, "standalone_compile", fail)
     with pytest.raises(CompileError, match="no compiling here"):
-        CompiledForceField(random_model("dpa1_concat"), options=options)
+        CompiledObjective(objective_of(random_model("dpa1_concat")), options=options)
     assert all(seen[name] == value for name, value in (defaults | options).items())
     assert (options, DEFAULT_OPTIONS) == ({"max_fusion_size": 16}, defaults)

@@ -10,14 +10,15 @@ import pytest
 import torch
 from inputs import enter, train, weights, whole_input, write_labelled
 from models import awkward_batches, model_section, random_model
+from objectives import labelled, objective_of
 
-from dptrain.compile import cache, force_field
+from dptrain.compile import cache
+from dptrain.compile import objective as compiled_objective
 from dptrain.compile.errors import CompileError
-from dptrain.compile.force_field import CompiledForceField
 from dptrain.compile.internals import building
 from dptrain.compile.internals import program as compiling
 from dptrain.compile.internals.program import Program
-from dptrain.graph.build import build_batch
+from dptrain.compile.objective import CompiledObjective
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("guards")]
 
@@ -36,9 +37,11 @@ def variants(tmp_path, monkeypatch):
     """A folder in which this test's further programs are cached. First programs are in the usual cache."""
     folder = tmp_path / "variants"
     monkeypatch.setattr(
-        force_field, "variant_path", lambda path, guard: cache.variant_path(folder / path.name, guard)
+        compiled_objective, "variant_path", lambda path, guard: cache.variant_path(folder / path.name, guard)
     )
-    monkeypatch.setattr(force_field, "variant_paths", lambda path: cache.variant_paths(folder / path.name))
+    monkeypatch.setattr(
+        compiled_objective, "variant_paths", lambda path: cache.variant_paths(folder / path.name)
+    )
     return folder
 
 
@@ -57,8 +60,8 @@ def fail_guard(monkeypatch):
     return lambda: refusing.append(used[-1])
 
 
-class WrongForceGradient:
-    """A program whose outputs are right, while the gradients of its forces are 1% too large."""
+class WrongGradient:
+    """A program whose outputs are right, while its gradient is 1% too large if the batch has forces."""
 
     guard = "True"
 
@@ -70,12 +73,12 @@ class WrongForceGradient:
         return True
 
     def __call__(self, inputs):
-        energy, force, virial = self.program(inputs)
-        return energy, force + 0.01 * (force - force.detach()), virial
+        loss, sums, energy, force, virial = self.program(inputs)
+        return loss + 0.01 * force.any() * (loss - loss.detach()), sums, energy, force, virial
 
 
 def compile_wrongly(compiled, graph):
-    return WrongForceGradient(compiled._programs[0])
+    return WrongGradient(compiled._programs[0])
 
 
 def eager_weights(config):
@@ -104,7 +107,7 @@ def test_the_new_program_is_logged_checked_and_loaded_by_the_next_job(
     [
         (building, "has_cpp_compiler", lambda: False, "no C++ compiler was found"),
         (compiling, "standalone_compile", None, "torch could not compile it"),
-        (CompiledForceField, "_compile", compile_wrongly, "disagrees with eager mode in the gradient of"),
+        (CompiledObjective, "_compile", compile_wrongly, "disagrees with eager mode in the gradient of"),
     ],
 )
 def test_without_a_sound_program_the_steps_so_far_are_saved(
@@ -121,12 +124,13 @@ def test_without_a_sound_program_the_steps_so_far_are_saved(
 
 
 def test_a_program_that_was_checked_only_on_lone_atoms_is_checked_again(fail_guard, monkeypatch):
-    compiled = CompiledForceField(random_model("se_e2_r", **TINY))
-    spec = compiled.model.graph_spec
-    cell, _, _, apart, *_ = (build_batch(structures, spec).graph for structures in awkward_batches())
-    compiled(cell)
+    objective = objective_of(random_model("se_e2_r", **TINY), terms=("e", "f"))
+    compiled = CompiledObjective(objective)
+    factors = objective.loss.factors(1.0)
+    cell, _, _, apart, *_ = (labelled(objective, structures) for structures in awkward_batches())
+    compiled.differentiate(cell, factors)
     fail_guard()
-    monkeypatch.setattr(CompiledForceField, "_compile", compile_wrongly)
-    compiled(apart)
+    monkeypatch.setattr(CompiledObjective, "_compile", compile_wrongly)
+    compiled.differentiate(apart, factors)
     with pytest.raises(CompileError, match="in the gradient of"):
-        compiled(cell)
+        compiled.differentiate(cell, factors)

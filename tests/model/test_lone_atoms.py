@@ -20,13 +20,13 @@ from inputs import (
     write_labelled,
 )
 from models import DESCRIPTORS, model_section, random_model, random_structure
+from objectives import objective_of
 from systems import write_system
 
 import dptrain
+from dptrain.data.system import Frame
 from dptrain.formats.checkpoint import read_checkpoint
-from dptrain.graph.build import build_batch
-from dptrain.model.forces import differentiate
-from dptrain.model.lone_atoms import bias_to_store, lone_atoms_for_training
+from dptrain.model.lone_atoms import bias_to_store
 
 ENERGIES = [-3.25, None, -1.5]
 HELD = pytest.approx([-3.25, -1.5], abs=1e-11)
@@ -61,10 +61,13 @@ def test_check_says_what_becomes_of_the_numbers(systems):
 @pytest.mark.parametrize("name", DESCRIPTORS)
 def test_the_gradient_is_that_of_the_model_that_is_stored(name):
     model = random_model(name, lone_atom_energies=ENERGIES)
-    graph = build_batch([random_structure(6, periodic=False)], model.graph_spec).graph
-    held = lone_atoms_for_training(model).hold(differentiate(model, graph, training=True), graph)
+    objective = objective_of(model)
+    batch, inputs = objective.pack([Frame(random_structure(6, periodic=False))])
+    graph = batch.graph
+    _, outputs = objective.compute(model, inputs, objective.loss.factors(1.0))
+    energy = outputs.terms.energy[batch.position].sum()
     parameters = list(model.parameters())
-    gradients = torch.autograd.grad(held.energy.sum(), parameters, materialize_grads=True)
+    gradients = torch.autograd.grad(energy, parameters, materialize_grads=True)
     generator = torch.Generator().manual_seed(0)
     direction = [torch.randn(weight.shape, generator=generator, dtype=weight.dtype) for weight in parameters]
 
@@ -73,9 +76,9 @@ def test_the_gradient_is_that_of_the_model_that_is_stored(name):
         for parameter, move in zip(parameters, direction, strict=True):
             parameter += step * move
         model.bias.copy_(bias_to_store(model))
-        return model(graph)[0].sum().item()
+        return model(graph)[0][batch.position].sum().item()
 
-    assert stored_energy_after(0) == pytest.approx(held.energy.sum().item(), abs=1e-12)
+    assert stored_energy_after(0) == pytest.approx(energy.item(), abs=1e-12)
     slope = (stored_energy_after(1e-6) - stored_energy_after(-2e-6)) / 2e-6
     expected = sum((gradient * move).sum() for gradient, move in zip(gradients, direction, strict=True))
     assert slope == pytest.approx(expected.item(), rel=1e-5, abs=1e-7)

@@ -21,7 +21,8 @@ from dptrain.job import Job
 from dptrain.train.datasets import open_data
 from dptrain.train.distributed import Ranks
 from dptrain.train.optim import Optimizer, Schedule
-from dptrain.train.step import ModelRunner, TrainStep
+from dptrain.train.runner import ModelRunner
+from dptrain.train.step import TrainStep
 from dptrain.train.table import Tabulation
 from dptrain.train.task import Task
 

@@ -201,6 +201,6 @@ def test_a_run_computes_with_the_types_of_its_data_and_stores_them_all(systems, 
         counts.add(spec.n_types)
         return build_batch(structures, spec, **keys)
 
-    monkeypatch.setattr("dptrain.train.task.build_batch", recorded)
+    monkeypatch.setattr("dptrain.model.objective.build_batch", recorded)
     train(whole_input(systems, many_types("dpa2"), numb_steps=2))
     assert counts == {3} and len(dptrain.load(".").type_map) == 6

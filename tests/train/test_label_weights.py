@@ -17,9 +17,10 @@ from dptrain.data.find import find_systems
 from dptrain.data.system import Frame, Needs
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import read_checkpoint
-from dptrain.graph.build import build_batch
-from dptrain.model.forces import Prediction
-from dptrain.train.loss import Loss, collate_labels
+from dptrain.model.forces import AtomTerms
+from dptrain.model.gradients import GradientLayout
+from dptrain.model.loss import Loss
+from dptrain.model.objective import Objective
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -110,11 +111,12 @@ FRAMES = [
 
 def evaluate(loss, frames, shares=None):
     """The loss and errors of predictions that are all zero."""
-    n_atoms = sum(len(found.structure.atype) for found in frames)
-    shapes = len(frames), n_atoms, (n_atoms, 3), (len(frames), 3, 3)
-    prediction = Prediction(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
-    batch = build_batch([found.structure for found in frames], random_model("se_e2_a").graph_spec)
-    return loss(prediction, collate_labels(frames, []), batch, 1.0, shares)
+    model = random_model("se_e2_a")
+    _, inputs = Objective(model, loss, GradientLayout([])).pack(frames)
+    n_atoms = len(inputs.graph.atype)
+    terms = AtomTerms(torch.zeros(n_atoms), torch.zeros(n_atoms, 3), torch.zeros(n_atoms, 3, 3))
+    value, sums = loss(terms, inputs.labels, loss.factors(1.0, shares))
+    return value, loss.errors(sums, loss.counts(inputs.labels))
 
 
 @pytest.mark.parametrize("options", [{}, {"loss_func": "mae"}, {"use_huber": True}])

@@ -157,7 +157,7 @@ def test_a_failure_in_one_ranks_step_is_saved_and_a_long_wait_is_no_hang(systems
     with ranks(unbroken, command=with_mishap("TrainStep.__call__", compiling, call=7)) as both:
         assert_ends(both, 0)
 
-    with ranks(failed, command=with_mishap("TrainStep._loss", "raise UserError('No program.')", 7)) as both:
+    with ranks(failed, command=with_mishap("TrainStep._run", "raise UserError('No program.')", 7)) as both:
         assert_ends(both, 1)
         assert all(
             "No program.\nThe last good checkpoint is model.ckpt-6.pt" in rank.output() for rank in both

@@ -24,7 +24,7 @@ from inputs import (
 from models import model_section
 
 from dptrain.formats.checkpoint import read_checkpoint
-from dptrain.train.step import ModelRunner
+from dptrain.train.runner import ModelRunner
 
 
 def files():

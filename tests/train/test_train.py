@@ -93,9 +93,9 @@ def test_a_graph_that_fails_its_check_is_never_trained_on(systems, monkeypatch):
         raise CompileError("it disagrees")
 
     monkeypatch.setattr(
-        "dptrain.train.step.CompiledForceField", lambda *_, **__: SimpleNamespace(is_borrowed=False)
+        "dptrain.train.runner.CompiledObjective", lambda *_, **__: SimpleNamespace(is_borrowed=False)
     )
-    monkeypatch.setattr("dptrain.train.step.check_against_eager", fail)
+    monkeypatch.setattr("dptrain.train.runner.check_against_eager", fail)
     assert "it disagrees" in train(whole_input(systems, enable_compile=True), status=1)
     assert not Path("lcurve.out").exists()
     assert "Training eagerly, which is slower" in train(whole_input(systems, enable_compile=None))

@@ -22,7 +22,7 @@ from processes import assert_ends, folder_with, ranks
 from dptrain.config.training import ValidatingConfig
 from dptrain.train.checkpoints import BestFiles, CheckpointStore
 from dptrain.train.early_stopping import PLAIN, BestTracker, Score
-from dptrain.train.step import ModelRunner
+from dptrain.train.runner import ModelRunner
 from dptrain.train.validation import FINAL_ATOMS
 
 

@@ -15,6 +15,7 @@ from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint, checkpoint_from_bytes, checkpoint_to_bytes
 from dptrain.formats.dp.model import deepmd_objection
 from dptrain.model.device import describe_device
+from dptrain.model.loss import Loss
 from dptrain.model.potential import Potential
 from dptrain.train.datasets import (
     TaskData,
@@ -27,7 +28,6 @@ from dptrain.train.datasets import (
 from dptrain.train.distributed import Ranks
 from dptrain.train.early_stopping import BestTracker
 from dptrain.train.loader import Loader
-from dptrain.train.loss import Loss
 from dptrain.train.optim import Schedule
 from dptrain.train.run import Run
 from dptrain.train.setup.capacity import check_capacities

@@ -35,18 +35,17 @@ def compile_run(run: Run) -> None:
         edges_per_batch = sum(probe.batch.task.share * probe.mean_edges for probe in probes)
         run.table.reset(limit=most_points(best.task.view, edges_per_batch))
         if run.table.is_in_use:
-            run.stepper.tune_table(best.on_device(), run.config.learning_rate.start_lr)
+            run.stepper.tune_table(best, run.config.learning_rate.start_lr)
     compile_in_turn(run, probes)
 
 
 def compile_in_turn(run: Run, probes: Sequence[_Probe] = ()) -> None:
     """Compile the form of the models that is in use, tabulated or exact.
 
-    On CPUs, one process of each node goes first and fills the cache for the others. A program for a GPU
-    serves only that GPU, so there all compile at once.
+    One process of each node goes first, and fills the cache for the others.
     """
     batches = sorted((probe.batch for probe in probes or _probes(run)), key=_merit, reverse=True)
-    goes_first = run.ranks.job.local_rank == 0 or run.ranks.device.type != "cpu"
+    goes_first = run.ranks.job.local_rank == 0
     with run.ranks.sync_errors():
         if goes_first:
             _compile(run, batches)
@@ -58,9 +57,13 @@ def compile_in_turn(run: Run, probes: Sequence[_Probe] = ()) -> None:
 def _compile(run: Run, batches: Sequence[LabelledBatch]) -> None:
     examples = {}
     for batch in batches:
-        inputs = batch.task.cropped_inputs(batch.frames, _CHECKED_ATOMS)
-        examples[batch.task.view] = run.table.apply(inputs.graph)
+        task = batch.task
+        inputs = task.make_batch(task.cropped(batch.frames, _CHECKED_ATOMS)).on_device()
+        examples[task.objective] = inputs._replace(graph=run.table.apply(inputs.graph))
     run.runner.compile(examples)
+    if any(run.runner.is_compiled(objective, tabulated=run.table.is_in_use) for objective in examples):
+        run.compile_update()
+    run.stepper.start_replaying(run.tasks.values())
 
 
 def _probes(run: Run) -> list[_Probe]:

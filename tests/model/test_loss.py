@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 import torch
 from models import random_model, random_structure
+from objectives import objective_of
 
-from dptrain.config.loss import LossConfig
 from dptrain.data.system import Frame
-from dptrain.graph.build import build_batch
-from dptrain.model.forces import Prediction
-from dptrain.train.loss import Loss, collate_labels
+from dptrain.model.forces import AtomTerms
 
 RNG = np.random.default_rng(0)
 STRUCTURES = [random_structure(4, periodic=True), random_structure(6, periodic=True, seed=1)]
@@ -23,11 +21,11 @@ PREDICTED_AE = 0.1 * np.arange(10)
 
 
 def frames(without=()):
-    """Apart from atomic energies, predictions are zero. The second frame lacks the labels named."""
+    """The labels are off the predictions by E, W, F and AE. The second frame lacks the labels named."""
     atoms = slice(0, 4), slice(4, 10)
     labels = [
         {
-            "energy": E[k],
+            "energy": E[k] + PREDICTED_AE[own].sum(),
             "virial": W[k],
             "force": F[own],
             "atom_ener": AE[own] + PREDICTED_AE[own],
@@ -42,13 +40,14 @@ def frames(without=()):
 
 def evaluate(term, *, without=(), excluded=(), **options):
     """A term's value, given that its weight a quarter of the way down from 5 to 1 is 2."""
-    prefactors = {f"{when}_pref_{name}": 0.0 for when in ("start", "limit") for name in "ef"}
-    prefactors |= {f"start_pref_{term}": 5.0, f"limit_pref_{term}": 1.0}
-    zeros = [torch.zeros(label.shape, dtype=torch.float64) for label in (E, F, W)]
-    prediction = Prediction(zeros[0], torch.from_numpy(PREDICTED_AE), *zeros[1:])
-    batch = build_batch(STRUCTURES, random_model("se_e2_a").graph_spec)
-    labels = collate_labels(frames(without), excluded)
-    loss, errors = Loss(LossConfig(**prefactors, **options))(prediction, labels, batch, 0.25)
+    model = random_model("se_e2_a", atom_exclude_types=list(excluded))
+    objective = objective_of(model, [term], **{f"start_pref_{term}": 5.0}, **options)
+    batch, inputs = objective.pack(frames(without), padded=True)
+    n_atoms = len(inputs.graph.atype)
+    energy = torch.full([n_atoms], 9.0).double().index_copy(0, batch.position, torch.from_numpy(PREDICTED_AE))
+    terms = AtomTerms(energy, torch.zeros(n_atoms, 3), torch.zeros(n_atoms, 3, 3))
+    loss, sums = objective.loss(terms, inputs.labels, objective.loss.factors(0.25))
+    errors = objective.loss.errors(sums, objective.loss.counts(inputs.labels))
     return loss.item() / 2, {name: value.item() for name, value in errors.items()}
 
 
@@ -58,7 +57,7 @@ def huber(x, delta):
 
 LENGTHS = np.linalg.norm(F, axis=1)
 PER_ATOM = N[:, None, None]
-WEIGHTED_SUMS = np.add.reduceat(PREF * PREDICTED_AE, [0, 4])
+WEIGHTED_SUMS = np.add.reduceat((PREF - 1) * PREDICTED_AE, [0, 4])
 HUBER = {"use_huber": True, "huber_delta": [0.03, 0.7, 0.1]}
 
 
