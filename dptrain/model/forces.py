@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dptrain.graph.graph import Batch, Graph, Rows
-from dptrain.model.environment import at_centers, sum_rows
+from dptrain.model.environment import sum_rows
 from dptrain.model.layers import take
 from dptrain.model.potential import Potential
 
@@ -51,9 +51,11 @@ class Prediction(NamedTuple):
 def differentiate(model: EnergyFunction, graph: Graph, *, training: bool) -> AtomTerms:
     """Run a model and its gradient. With `training`, the results can be differentiated again."""
     with torch.enable_grad():
-        graph = _with_leaves(graph)
+        graph = graph.with_vectors([vector.detach().requires_grad_() for vector in graph.vectors()])
         energy, _ = model(graph)
-        grads = _edge_gradients(energy.sum(), graph, create_graph=training)
+        grads = torch.autograd.grad(
+            energy.sum(), graph.vectors(), create_graph=training, materialize_grads=True
+        )
     with torch.set_grad_enabled(training):
         return _atom_terms(energy if training else energy.detach(), grads, graph)
 
@@ -72,57 +74,6 @@ def collect(terms: AtomTerms, batch: Batch) -> Prediction:
 def sum_frames(values: Tensor, batch: Batch) -> Tensor:
     """Add up (atoms, ...) over each frame."""
     return values.new_zeros(batch.n_frames, *values.shape[1:]).index_add(0, batch.frame, values)
-
-
-def differentiate_weighted(model: EnergyFunction, graph: Graph, weights: Tensor) -> tuple[Tensor, ...]:
-    """Return the fields of `AtomTerms`, the descriptors, and each list's edge gradients.
-
-    All gradients are those of the atomic energies summed with `weights` (atoms,). So this one function
-    gives everything that `atom_virials` needs.
-    """
-    with torch.enable_grad():
-        graph = _with_leaves(graph)
-        energy, descriptor = model(graph)
-        grads = _edge_gradients((energy * weights).sum(), graph)
-    with torch.no_grad():
-        return *_atom_terms(energy.detach(), grads, graph), descriptor.detach(), *grads
-
-
-def atom_virials(
-    graph: Graph, positions: Tensor, grads: Sequence[Tensor], moments: Sequence[Sequence[Tensor]]
-) -> Tensor:
-    """Return the atomic virials that `differentiate_in_detail` describes, (atoms, 3, 3) in eV.
-
-    Args:
-        grads: The edge gradients of each list.
-        moments: For x, y and z, the edge gradients with that column of `positions` as the atoms' weights.
-            It is empty unless the model passes messages.
-    """
-    virial = positions.new_zeros(len(positions), 3, 3)
-    for index, (rows, grad) in enumerate(zip(graph.neighbor_lists.values(), grads, strict=True)):
-        share = (grad.mT[..., None] * rows.vector.mT[..., None, :]).double()
-        if moments:
-            at_center = at_centers(rows, positions)[:, None, None]
-            weighted = torch.stack([along_axis[index].mT for along_axis in moments], -1)
-            extra = grad.mT[..., None] * at_center - weighted
-            virial += sum_rows(extra.sum(1), rows, len(positions))
-            share += extra
-        virial -= _sum_at_neighbors(share, rows, len(positions))
-    return virial
-
-
-def _with_leaves(graph: Graph) -> Graph:
-    """Return the graph with edge vectors that are leaves of autograd."""
-    return graph.with_vectors([vector.detach().requires_grad_() for vector in graph.vectors()])
-
-
-def _edge_gradients(
-    total: Tensor, graph: Graph, *, create_graph: bool = False, retain_graph: bool | None = None
-) -> Sequence[Tensor]:
-    """Return the gradient of a scalar with respect to the edge vectors of each list."""
-    return torch.autograd.grad(
-        total, graph.vectors(), create_graph=create_graph, retain_graph=retain_graph, materialize_grads=True
-    )
 
 
 def _atom_terms(energy: Tensor, grads: Sequence[Tensor], graph: Graph) -> AtomTerms:
