@@ -46,8 +46,9 @@ def build_batch(
     shortest = float(edges.distance.min(initial=np.inf))
     if not len(edges.center):
         edges = _pair_beyond(spec.rcut)
+    center, neighbor, vector, distance = map(torch.from_numpy, edges)
     graph, _, position = pack(
-        Pairs(*map(torch.from_numpy, edges)),
+        Pairs(center, neighbor, vector.unbind(1), distance),
         torch.from_numpy(atype),
         n_own,
         spec,

@@ -55,12 +55,12 @@ class Slots(NamedTuple):
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
-    """Return `values[index]`, for a flat index or else for flat values and an index of two axes.
+    """Return `values[index]`, for flat values and an index of one or two axes that is not negative.
 
     Eager indexing takes three times as long, and a flattened index leaves divisions in compiled loops.
     """
     if index.dim() == 1:
-        return values.index_select(0, index)
+        return values.gather(0, index)
     return values.expand(index.shape[0], -1).gather(1, index)
 
 
@@ -160,14 +160,14 @@ def rows_for(count: Tensor, width: int) -> Tensor:
 
 def one_row_each(runs: Runs, width: int) -> Slots:
     """Give each of the `runs_by_center` one row, of a width that the longest fits in."""
-    return _slots(runs.pair, runs.begin, runs.length, runs.center, width)
+    return _slots(runs.pair, runs.begin, runs.begin + runs.length, runs.center, width)
 
 
 def rows_as_needed(runs: Runs, rows_per_run: Tensor, n_rows: int, width: int) -> Slots:
     """Give every run as many rows as it needs, perhaps none, and pad the rows to `n_rows`."""
     run, rank = spread(rows_per_run, n_rows)
-    done = rank * width
-    return _slots(runs.pair, pick(runs.begin, run) + done, pick(runs.length, run) - done, run, width)
+    begin = pick(runs.begin, run)
+    return _slots(runs.pair, begin + rank * width, begin + pick(runs.length, run), run, width)
 
 
 def tiles(slots: Slots, rows_per_run: Tensor, n_tiles: int) -> tuple[Tensor, Tensor]:
@@ -192,8 +192,8 @@ def spread(counts: Tensor, n_items: int) -> tuple[Tensor, Tensor]:
     return owner, item - pick(begin, owner)
 
 
-def _slots(pair: Tensor, begin: Tensor, count: Tensor, run: Tensor, width: int) -> Slots:
-    """Fill each row with up to `count` of the entries of `pair` from `begin` on."""
-    column = torch.arange(width, device=pair.device)
-    live = column < count[:, None]
-    return Slots(pick(pair, (begin[:, None] + column) * live), live, run)
+def _slots(pair: Tensor, begin: Tensor, end: Tensor, run: Tensor, width: int) -> Slots:
+    """Fill each row with as many as it holds of the entries of `pair` from `begin` to `end`."""
+    entry = begin[:, None] + torch.arange(width, device=pair.device)
+    live = entry < end[:, None]
+    return Slots(pick(pair, torch.where(live, entry, 0)), live, run)

@@ -5,7 +5,7 @@ and it branches on the `GraphSpec` alone, never on the values or the sizes of te
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,13 +29,13 @@ class Pairs(NamedTuple):
     Attributes:
         center: (pairs,) the index of an own atom.
         neighbor: (pairs,) an index into all atoms, in which the own atoms come before the ghosts.
-        vector: (pairs, 3) from centre to neighbour, in Å and float64.
+        vector: The x, y and z, each (pairs,), from centre to neighbour in Å and float64.
         distance: (pairs,) its length.
     """
 
     center: Tensor
     neighbor: Tensor
-    vector: Tensor
+    vector: Sequence[Tensor]
     distance: Tensor
 
 
@@ -91,7 +91,7 @@ def listed_pairs(coord: Tensor, neighbors: Tensor, rcut: float) -> Pairs:
     neighbor = torch.cat([first_atom, pick(neighbors.flatten(), near)])
     x, y, z = (pick(axis, neighbor) - pick(axis, center) for axis in axes)
     x = torch.where(torch.arange(x.shape[0], device=coord.device) < MIN_SIZE, rcut + 1, x)
-    return Pairs(center, neighbor, torch.stack([x, y, z]).T, (x * x + y * y + z * z).sqrt())
+    return Pairs(center, neighbor, (x, y, z), (x * x + y * y + z * z).sqrt())
 
 
 def pack(
@@ -124,7 +124,7 @@ def pack(
     atoms = _Atoms(order, order.argsort(stable=True), sorted_types)
 
     def in_graph_order(values: Tensor) -> Tensor:
-        return pick(torch.cat([values, values.new_zeros(n_padding, *values.shape[1:])]), order)
+        return torch.cat([values, values.new_zeros(n_padding, *values.shape[1:])]).index_select(0, order)
 
     graph = Graph(
         neighbor_lists=_pack_lists(pairs, pick(all_types, pairs.neighbor), atoms, spec, padded),
@@ -171,7 +171,8 @@ def _pack_lists(
         if is_heard is None:
             empty = _count_empty(runs.length, runs.center, runs.neighbor_type, n_atoms, list_spec)
         else:
-            empty = pick(_count_empty(occupied, pairs.center, neighbor_type, n_atoms, list_spec), atoms.order)
+            place = pick(atoms.position, pairs.center)
+            empty = _count_empty(occupied, place, neighbor_type, n_atoms, list_spec)
         center = pick(atoms.order, indices["center"]) if indices else atoms.order
         neighbor_lists[name] = Rows(
             vector=_vectors(slots, pairs, list_spec.rcut, spec.dtype),
@@ -253,7 +254,7 @@ def _nearest_first(chosen: Tensor, pairs: Pairs, rcut: float) -> Tensor:
     beside = torch.cat([no_key, key, no_key])
     tied = indices_of((key == beside[:-2]) | (key == beside[2:]))
     settled = tied
-    for axis in pairs.vector.unbind(1):
+    for axis in pairs.vector:
         settled = pick(settled, _in_steps(pick(axis, pick(chosen, settled))).argsort(stable=True))
     settled = pick(settled, pick(key, settled).argsort(stable=True))
     return chosen.index_add(0, tied, pick(chosen, settled) - pick(chosen, tied))
@@ -311,6 +312,6 @@ def _vectors(slots: Slots, pairs: Pairs, rcut: float, dtype: torch.dtype) -> Ten
     beyond_cutoff = (rcut + 1, 0.0, 0.0)
     components = [
         torch.where(slots.live, pick(axis, slots.pair).to(dtype), dead)
-        for axis, dead in zip(pairs.vector.unbind(1), beyond_cutoff, strict=True)
+        for axis, dead in zip(pairs.vector, beyond_cutoff, strict=True)
     ]
     return torch.stack(components, 1)
