@@ -111,7 +111,7 @@ def trace_prediction(model: Potential, constants: Mapping[str, Tensor], *, excha
         given = tensors[len(constants) :]
         grid = _grid_from(named) if "grid.blocks" in named else None
         exchange = ranks.Communication(*given[n_inputs:]).exchange if exchanges else None
-        function = PredictionFunction(model, grid, cond=traced_cond)
+        function = PredictionFunction(model, grid, cond=traced_cond).eval()
         weights = {name: tensor for name, tensor in named.items() if name.startswith("model.")}
         arguments = (example.with_tensors(given[:n_inputs]), exchange)
         return tuple(torch.func.functional_call(function, weights, arguments))

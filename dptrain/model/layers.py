@@ -105,12 +105,28 @@ class Layer(Linear):
         return y + x if self.skip_copies else y
 
     def on_columns(self, x: Tensor) -> Tensor:
-        """Map (in, items) to (out, items). With few channels, only this order vectorises."""
+        """Map (in, rows, items) to (out, rows, items). With few channels, only this order vectorises."""
         assert self.b is not None
-        y = self.act(self.w.T @ x + self.b[:, None])
+        # Only the product is flat. In a flat loop, Inductor would divide to find the row of every item.
+        product = (self.w.T @ x.flatten(1)).unflatten(1, x.shape[1:])
+        y = self.act(product + self.b[:, None, None])
         if self.idt is not None:
-            y = y * self.idt[:, None]
+            y = y * self.idt[:, None, None]
         return (y.unflatten(0, (self.skip_copies, -1)) + x).flatten(0, 1) if self.skip_copies else y
+
+    def on_channels(self, x: Sequence[Tensor]) -> list[Tensor]:
+        """Map one tensor for each input channel to one for each output channel.
+
+        This takes an operation for each weight, but a compiler can fuse them all, with the next layer's too.
+        """
+        assert self.b is not None
+        outputs = []
+        for channel, bias in enumerate(self.b):
+            y = self.act(sum((part * w for part, w in zip(x, self.w[:, channel], strict=True)), bias))
+            if self.idt is not None:
+                y = y * self.idt[channel]
+            outputs.append(y + x[channel % len(x)] if self.skip_copies else y)
+        return outputs
 
 
 class Net(nn.Module):

@@ -16,6 +16,10 @@ from dptrain.model.grouped import grouped_matmul
 from dptrain.model.layers import Net, take
 from dptrain.model.table import Table
 
+# After `eval()`, a net on pairs of edges is written out by channel if its later layers have at most this
+# many weights. DeePMD-kit's default has 40.
+_FEW_WEIGHTS = 64
+
 
 class TypedEmbedding(nn.Module):
     """Embeds a number together with one type or two.
@@ -118,11 +122,19 @@ class TypedEmbedding(nn.Module):
         from_first, from_second = (
             take(type_vectors @ w, neighbor_type).permute(2, 0, 1).contiguous() for w in layer.w[1:].chunk(2)
         )
-        shift = (from_first + layer.b[:, None, None])[..., None] + from_second[:, :, None]
-        y = layer.act(x * layer.w[0, :, None, None, None] + shift).flatten(1)
+        from_first = (from_first + layer.b[:, None, None])[..., None]
+        from_second = from_second[:, :, None]
+        # In training, a net that is written out would need a sum over the pairs for each weight's gradient.
+        if not self.training and sum(later.w.numel() for later in later_layers) <= _FEW_WEIGHTS:
+            parts = zip(layer.w[0], from_first, from_second, strict=True)
+            channels = [layer.act(x * w + first + second) for w, first, second in parts]
+            for later_layer in later_layers:
+                channels = later_layer.on_channels(channels)
+            return torch.stack([(channel * x).sum((1, 2)) for channel in channels], 1)
+        y = layer.act(x * layer.w[0, :, None, None, None] + (from_first + from_second)).flatten(2)
         for later_layer in later_layers:
             y = later_layer.on_columns(y)
-        return (y.unflatten(1, (x.shape[0], -1)) * x.flatten(1)).sum(2).T
+        return (y * x.flatten(1)).sum(2).T
 
     def of_empty_slot(self, s: Tensor, type_vectors: Tensor, graph: Graph) -> Tensor:
         """Return the embedding of one empty slot of each atom, (atoms, channels).
