@@ -126,7 +126,7 @@ def test_no_edge_is_missed_while_atoms_move_the_cell_shrinks_and_atoms_are_wrapp
         coord = now.coord + (step < 75) * velocity + rng.integers(-1, 2, (10, 3)) * pbc @ now.box
         now = replace(now, coord=coord @ strain, box=now.box @ strain)
         listed = neighbors.update(now)
-        center = np.repeat(np.arange(10), listed.count)
+        center = np.repeat(np.arange(10), listed.length)
         vector = listed.coord[listed.neighbor] - listed.coord[center]
         edges = Edges(center, listed.owner[listed.neighbor], vector, np.linalg.norm(vector, axis=1))
         np.testing.assert_allclose(

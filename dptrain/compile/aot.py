@@ -8,7 +8,7 @@ layout of the archive.
 import logging
 import platform
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,14 +56,14 @@ class Machine(NamedTuple):
 
     Attributes:
         program: dptrain's name and version.
-        torch: torch's version.
+        torch_version: The version of torch.
         system: The operating system and the architecture.
         cpu: The level of the CPU's instructions; see `native/standalone.py`.
         device: "cpu", or "cuda" and the compute capability.
     """
 
     program: str
-    torch: str
+    torch_version: str
     system: str
     cpu: str
     device: str
@@ -74,7 +74,7 @@ class Machine(NamedTuple):
         for built, found in (
             (self.program, here.program),
             (self.system, here.system),
-            (f"torch {self.torch}", f"torch {here.torch}"),
+            (f"torch {self.torch_version}", f"torch {here.torch_version}"),
             (f"the device {self.device}", f"the device {here.device}"),
         ):
             if built != found:
@@ -184,6 +184,7 @@ def _cached_program(
         return stored
     require_tools(device, package=True)
     log.info(f"Compiling {what}. That takes up to a few minutes, once for all models of its shape.")
+    kernels: AbstractContextManager[dict[str, Any]]
     kernels = standalone.linked_kernels(cpu) if device.type == "cpu" else nullcontext({})
     with failures_explained(), kernels as kernel_options:
         traced = trace()

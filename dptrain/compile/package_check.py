@@ -70,8 +70,9 @@ def _compare_with_eager(package: Package, inputs: EngineInputs, actual: EngineOu
     grid = None if package.table is None else make_grid(*package.table, model.device)
     with full_precision():
         expected = PredictionFunction(model, grid)(inputs)
-    groups = (_by_scale(outputs, inputs, model) for outputs in (expected, actual))
-    return compare(*groups, model.config.precision)
+    return compare(
+        _by_scale(expected, inputs, model), _by_scale(actual, inputs, model), model.config.precision
+    )
 
 
 def _by_scale(outputs: EngineOutputs, inputs: EngineInputs, model: Potential) -> list[dict[str, Tensor]]:

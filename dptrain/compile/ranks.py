@@ -49,9 +49,13 @@ VARYING_AXES: tuple[tuple[int, ...], ...] = ((0,), (0,), (0,), (0,), (0,), (), (
 
 def stand_in_communication(owner: Tensor, n_own: int) -> Communication:
     """Return the inputs for the stand-in operators, which take each atom's `owner` as their `send_lists`."""
+    destinations, sources, n_sent, n_received = (torch.zeros(_N_SWAPS, dtype=torch.int32) for _ in range(4))
     return Communication(
-        owner.cpu(),
-        *(torch.zeros(_N_SWAPS, dtype=torch.int32) for _ in range(4)),
+        send_lists=owner.cpu(),
+        destinations=destinations,
+        sources=sources,
+        n_sent=n_sent,
+        n_received=n_received,
         communicator=torch.zeros(1, dtype=torch.int64),
         n_own=torch.tensor(n_own, dtype=torch.int32),
         n_ghosts=torch.tensor(len(owner) - n_own, dtype=torch.int32),

@@ -91,7 +91,7 @@ class MemoryPlan:
         width = max(neighbors.width, 1)
         key = (neighbors.rcut, int(math.log(width, _WIDTH_STEP)))
         if key not in self._slot_bytes:
-            most_crowded = np.argsort(-neighbors.count)[: -(-_PROBED_SLOTS // width)]
+            most_crowded = np.argsort(-neighbors.length)[: -(-_PROBED_SLOTS // width)]
             saved = _saved_bytes(self._model, structure, neighbors.domain(most_crowded))
             self._slot_bytes[key] = _PEAK_PER_SAVED * saved / (len(most_crowded) * width)
         return self._slot_bytes[key]

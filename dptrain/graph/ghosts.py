@@ -116,7 +116,7 @@ def engine_inputs(
 
 def _padded_list(found: Sequence[NeighborList], order: Ints) -> Ints:
     """Return the rows of all lists as (own, width). `order` gives the new order of the lists' atoms."""
-    count = np.concatenate([neighbors.count for neighbors in found])
+    count = np.concatenate([neighbors.length for neighbors in found])
     nlist = np.full((len(count), max(MIN_SIZE, count.max())), -1)
     neighbor = np.concatenate([neighbors.neighbor for neighbors in found])
     if len(found) > 1:

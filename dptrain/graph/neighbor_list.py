@@ -25,7 +25,7 @@ class NeighborList(NamedTuple):
     Attributes:
         coord: (all, 3) in Å, the own atoms first.
         owner: (all,) indices into the structure.
-        first, count: (own,) where the neighbours of each own atom begin in `neighbor`, and their number.
+        first, length: (own,) where the neighbours of each own atom begin in `neighbor`, and their number.
         neighbor: (pairs,) indices into all atoms, sorted by centre.
         rcut: How far the search went, in Å.
         shortest: The shortest distance of a pair at the search, in Å, or infinity.
@@ -34,27 +34,27 @@ class NeighborList(NamedTuple):
     coord: Floats
     owner: Ints
     first: Ints
-    count: Ints
+    length: Ints
     neighbor: NDArray[np.int32]
     rcut: float
     shortest: float
 
     @property
     def n_own(self) -> int:
-        return len(self.count)
+        return len(self.length)
 
     @property
     def width(self) -> int:
         """The number of neighbours of the atom that has most."""
-        return int(self.count.max())
+        return int(self.length.max())
 
     def domain(self, atoms: Ints) -> "NeighborList":
         """Return the list in which only `atoms` are own, and their other neighbours are ghosts."""
-        count = self.count[atoms]
+        count = self.length[atoms]
         kept, neighbor = _own_first(atoms, self.neighbor[_ranges(self.first[atoms], count)], len(self.owner))
         first = np.cumsum(count) - count
         return self._replace(
-            coord=self.coord[kept], owner=self.owner[kept], first=first, count=count, neighbor=neighbor
+            coord=self.coord[kept], owner=self.owner[kept], first=first, length=count, neighbor=neighbor
         )
 
 
@@ -94,20 +94,20 @@ def _join_blocks(blocks: Sequence[NeighborList], coord: Floats) -> NeighborList:
     """Return the list of the whole structure. The ghosts of each block stay ghosts, also within the cell."""
     count = np.empty(len(coord), np.int64)
     for block in blocks:
-        count[block.owner[: block.n_own]] = block.count
+        count[block.owner[: block.n_own]] = block.length
     first = np.cumsum(count) - count
     neighbor = np.empty(count.sum(), np.int32)
     n_all = len(coord)
     for block in blocks:
         own = block.owner[: block.n_own]
         ghosts = np.arange(n_all, n_all + len(block.owner) - block.n_own)
-        neighbor[_ranges(first[own], block.count)] = np.concatenate([own, ghosts]).take(block.neighbor)
+        neighbor[_ranges(first[own], block.length)] = np.concatenate([own, ghosts]).take(block.neighbor)
         n_all += len(ghosts)
     return NeighborList(
         coord=np.concatenate([coord, *(block.coord[block.n_own :] for block in blocks)]),
         owner=np.concatenate([np.arange(len(coord)), *(block.owner[block.n_own :] for block in blocks)]),
         first=first,
-        count=count,
+        length=count,
         neighbor=neighbor,
         rcut=blocks[0].rcut,
         shortest=min(block.shortest for block in blocks),
@@ -133,7 +133,7 @@ def _search_block(
         coord=kept_coord,
         owner=atoms.take(kept),
         first=bounds[:-1],
-        count=bounds[1:] - bounds[:-1],
+        length=bounds[1:] - bounds[:-1],
         neighbor=neighbor,
         rcut=rcut,
         shortest=float(distance.min(initial=np.inf)),

@@ -48,7 +48,7 @@ def test_a_search_in_blocks_finds_every_edge_once(monkeypatch, pbc):
     images = np.random.default_rng(0).integers(-3, 4, (400, 3)) * pbc
     cell = replace(cell, coord=cell.coord + images @ cell.box, pbc=pbc)
     found = find_neighbors(cell, RCUT)
-    center = np.repeat(np.arange(400), found.count)
+    center = np.repeat(np.arange(400), found.length)
     vector = found.coord[found.neighbor] - found.coord[center]
     expected = in_order(*find_edges(cell, RCUT)[:3])
     np.testing.assert_allclose(in_order(center, found.owner[found.neighbor], vector), expected, atol=1e-10)

@@ -193,7 +193,7 @@ def test_every_command_takes_a_package(package):
     ("key", "value", "message"),
     [
         ("program", "dptrain 0.0.1", "was built for dptrain 0.0.1"),
-        ("torch", "2.1.0", "was built for torch 2.1.0, and this is torch 2"),
+        ("torch_version", "2.1.0", "was built for torch 2.1.0, and this is torch 2"),
         ("system", "Linux on s390x", "was built for Linux on s390x"),
         ("device", "cuda 1.0", "was built for the device cuda 1.0"),
         ("cpu", "x86-64-v9", "was built for a CPU of the level x86-64-v9"),

@@ -159,6 +159,7 @@ def compile_ahead(
         mode, fakes = fake_inputs(inputs, varying)
         mode.allow_non_fake_inputs = True  # the constants
         for module in graph.modules():
+            assert isinstance(module, fx.GraphModule)
             for node in module.graph.nodes:
                 node.meta.clear()
         for node, fake in zip(graph.graph.find_nodes(op="placeholder"), fakes, strict=True):

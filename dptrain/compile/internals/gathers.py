@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import fx
 from torch._inductor.codegen.cpp import TilingSelect
 from torch._inductor.codegen.cpp_utils import _get_loop_body
 from torch._inductor.loop_body import LoopBody
@@ -26,7 +27,7 @@ def scalar_gathers() -> Iterator[None]:
 
     def vectorised_axes(selector: TilingSelect, functions: Any, *rest: Any) -> list[int]:
         axes: list[int] = original(selector, functions, *rest)
-        bodies = _get_loop_body(functions)  # type: ignore[no-untyped-call]
+        bodies = _get_loop_body(functions)
         gathers = any(_gathers_along(body, axis) for body in bodies for axis in axes)
         return [] if gathers and not any(map(_reads_float32, bodies)) else axes
 
@@ -37,7 +38,7 @@ def scalar_gathers() -> Iterator[None]:
 def _gathers_along(body: LoopBody, axis: int) -> bool:
     """Tell whether a loop computes an index from values that change along one of its axes."""
     variable = set([*body.iter_vars, *body.reduce_vars][axis : axis + 1])
-    changing = set()
+    changing: set[fx.Node] = set()
     for node in body.get_nodes():
         reads_variable = (
             node.target == "get_index" and variable & body.indexing_exprs[node.args[0]].free_symbols

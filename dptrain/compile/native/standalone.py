@@ -17,6 +17,7 @@ import torch
 
 from dptrain.compile.cache import entry_path, load_entry, save_entry
 from dptrain.compile.internals import building
+from dptrain.compile.internals.fusing import fused_thin_products, inline_sigmoid
 from dptrain.compile.internals.symbolic import GraphPass
 from dptrain.compile.native import operators
 from dptrain.compile.native.rewrite import native_ops, use_native_kernels
@@ -70,7 +71,7 @@ def linked_kernels(cpu: str) -> Iterator[dict[str, Any]]:
 
     The compilation must happen within the block.
     """
-    with scratch_folder() as folder, building.building_for(cpu):
+    with scratch_folder() as folder, building.building_for(cpu), inline_sigmoid(), fused_thin_products():
         Path(folder, _OBJECT).write_bytes(_object_file(cpu))
         search_path = os.pathsep.join(filter(None, [folder, os.environ.get("LIBRARY_PATH")]))
         with environment_variable("LIBRARY_PATH", search_path):
