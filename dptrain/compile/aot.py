@@ -8,7 +8,6 @@ layout of the archive.
 import logging
 import platform
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ from dptrain.compile.package_trace import (
     constants_of,
     trace_prediction,
     trace_refusal,
+    unmarked_values,
     with_constants,
 )
 from dptrain.formats import pt2
@@ -166,6 +166,9 @@ def _prediction_program(
         tabulated=table is not None,
         exchanges=exchanges,
         kernels=standalone.build_facts(cpu),
+        # Training gets its exclusions with each batch, but a package has them in its code and its constants.
+        removed_pairs=model.graph_spec.removed_pairs,
+        unmarked=unmarked_values(constants),
     )
     trace = partial(trace_prediction, model, constants, exchanges=exchanges)
     what = "the model for several MPI ranks" if exchanges else "the model"
@@ -184,8 +187,7 @@ def _cached_program(
         return stored
     require_tools(device, package=True)
     log.info(f"Compiling {what}. That takes up to a few minutes, once for all models of its shape.")
-    kernels: AbstractContextManager[dict[str, Any]]
-    kernels = standalone.linked_kernels(cpu) if device.type == "cpu" else nullcontext({})
+    kernels = standalone.linked_kernels(cpu) if device.type == "cpu" else standalone.targeting(cpu)
     with failures_explained(), kernels as kernel_options:
         traced = trace()
         options = with_defaults(PACKAGE_OPTIONS, device) | kernel_options

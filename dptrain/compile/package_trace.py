@@ -71,13 +71,22 @@ def _grid_from(constants: Mapping[str, Tensor]) -> Grid:
 def markers_for(constants: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return tensors of the same form, each filled with a number of its own.
 
-    Those that do not hold floating-point numbers follow from the model's config, and stay as they are.
+    Those that do not hold floating-point numbers stay as they are; see `unmarked_values`.
     """
     markers = dict(constants)
     for index, (name, tensor) in enumerate(constants.items()):
         if tensor.is_floating_point():
             markers[name] = torch.full(tensor.shape, index + 1 / 7, dtype=tensor.dtype).to(tensor.device)
     return markers
+
+
+def unmarked_values(constants: Mapping[str, Tensor]) -> dict[str, list[int]]:
+    """Return the constants that get no marker. Only models that agree in them can share a program."""
+    return {
+        name: tensor.flatten().tolist()
+        for name, tensor in constants.items()
+        if not tensor.is_floating_point()
+    }
 
 
 def with_constants(blob: bytes, constants: Mapping[str, Tensor]) -> bytes:

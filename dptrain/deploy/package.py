@@ -43,11 +43,14 @@ def freeze_package(
 
     Args:
         source: Names the model in messages.
-        tabulate: Whether a table replaces the embedding nets. With None it does where it can.
+        tabulate: Whether a table replaces the embedding nets. With None it does where it can, unless
+            `source` is a package without one.
         cpu: The level of instructions to build for, if not this machine's.
     """
     model = stored.model.to(choose_device())
     level = _checked_level(cpu, model.device)
+    if tabulate is None and pt2.is_package(source) and pt2.read_manifest(source)["table"] is None:
+        tabulate = False
     table = _table_for(stored, source, tabulate)
     drop_partial(target.parent, re.escape(target.name))
     try:
@@ -73,7 +76,7 @@ def freeze_package(
 def _checked_level(cpu: str | None, device: torch.device) -> str:
     """Return the level of instructions to build for. This machine must run it, to check the package."""
     if cpu is None:
-        return standalone.this_cpu()
+        return standalone.this_cpu() if device.type == "cpu" else standalone.oldest_cpu()
     if device.type != "cpu":
         raise UserError("--cpu is for a package that runs on a CPU. Set CUDA_VISIBLE_DEVICES= to build one.")
     levels = [level for level in standalone.CPU_LEVELS if standalone.runs_here(level)]

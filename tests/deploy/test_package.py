@@ -151,6 +151,14 @@ def test_freezing_a_model_that_differs_in_every_tensor_compiles_nothing(package)
     assert np.abs(on_cell(old).force - on_cell(new).force).max() > 1e-3  # the open one keeps its own
 
 
+def test_models_with_other_exclusions_do_not_share_a_program(monkeypatch):
+    paths = []
+    monkeypatch.setattr(aot, "_cached_program", lambda path, *_: paths.append(path) or {})
+    for options in ({}, {}, {"pair_exclude_types": [[0, 1]]}, {"atom_exclude_types": [2]}):
+        aot.build_program(random_model(SMALL, **options), None, standalone.this_cpu())
+    assert paths[0] == paths[1] and len(set(paths)) == 3
+
+
 def test_the_table_serves_within_its_reach_and_only_there(package, monkeypatch):
     """A table of too few points is a little wrong wherever it is used."""
     monkeypatch.setattr("dptrain.deploy.package.choose_table", lambda *_: TableSize(24, 0.1))
@@ -213,7 +221,7 @@ def test_a_package_that_does_not_fit_is_built_again(package, key, value, message
 
 
 def test_a_package_that_does_not_fit_runs_eagerly_without_a_compiler(package, logged, monkeypatch):
-    edit(package, lambda manifest: manifest["machine"].update(torch="2.1.0"))
+    edit(package, lambda manifest: manifest["machine"].update(torch_version="2.1.0"))
     monkeypatch.setattr(aot, "load_entry", lambda *_: None)
     monkeypatch.setattr(building, "has_cpp_compiler", lambda: False)
     model = dptrain.load(package)
@@ -232,7 +240,7 @@ def test_a_package_of_0_2_0_predicts_from_its_model_and_can_be_frozen_again():
     system = write_labelled("data", 4, 1, periodic=True)
     output = dptrain_command("predict", "-m", "old.pt2", "-s", system, "-o", "out")
     assert "old.pt2 was built by an earlier dptrain, so its code is built again" in output
-    dptrain_command("freeze", "-c", "old.pt2", "-o", "new.pt2", "--no-tabulate")
+    dptrain_command("freeze", "-c", "old.pt2", "-o", "new.pt2")
     assert [read_manifest(Path(name))["format"] for name in ("old.pt2", "new.pt2")] == [1, 2]
 
     for model in (dptrain.load("old.pt2"), dptrain.load("new.pt2")):

@@ -58,8 +58,6 @@ def building_for(cpu: str) -> AbstractContextManager[Any]:
     original = BuildOptionsBase.get_cflags
 
     def get_cflags(options: BuildOptionsBase) -> list[str]:
-        if cpu == "native":
-            return original(options)
         return [*(flag for flag in original(options) if not flag.startswith("march=")), f"march={cpu}"]
 
     return mock.patch.object(BuildOptionsBase, "get_cflags", get_cflags)

@@ -36,10 +36,13 @@ __attribute__((constructor(101), target("arch=x86-64"))) void require_instructio
   const int needed = 2;
 #endif
   if (level >= needed) return;
-  fprintf(stderr,
-          "dptrain: this .pt2 was built for a CPU of level x86-64-v%d, and this CPU has only x86-64-v%d. "
-          "Freeze the model on this machine, or elsewhere with `--cpu x86-64-v%d`.\n",
-          needed, level, level);
+  fprintf(stderr, "dptrain: this .pt2 was built for a CPU of level x86-64-v%d, and this CPU has only x86-64-v%d. ",
+          needed, level);
+  if (has_v2) {
+    fprintf(stderr, "Freeze the model on this machine, or elsewhere with `--cpu x86-64-v%d`.\n", level);
+  } else {
+    fprintf(stderr, "Freeze the model as a .pth.\n");
+  }
   _exit(EXIT_FAILURE);
 }
 #endif

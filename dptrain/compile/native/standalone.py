@@ -21,6 +21,7 @@ from dptrain.compile.internals.fusing import fused_thin_products, inline_sigmoid
 from dptrain.compile.internals.symbolic import GraphPass
 from dptrain.compile.native import operators
 from dptrain.compile.native.rewrite import native_ops, use_native_kernels
+from dptrain.compile.options import cpu_name
 from dptrain.compile.scratch import environment_variable, scratch_folder
 
 # The levels of the x86-64 ABI, with the extensions that each adds. `standalone.cpp` checks the same ones.
@@ -30,10 +31,8 @@ _EXTENSIONS = {
     "x86-64-v4": ("avx512_f", "avx512_vl", "avx512_bw", "avx512_dq", "avx512_cd"),
 }
 CPU_LEVELS = tuple(_EXTENSIONS)
-# What a CPU of another architecture builds for.
-_NATIVE = "native"
 # The bits in Inductor's vectors. It has none for the oldest level, and an unknown width turns them off.
-_VECTOR_BITS = {"x86-64-v2": 1, "x86-64-v3": 256, "x86-64-v4": 512, _NATIVE: None}
+_VECTOR_BITS = {"x86-64-v2": 1, "x86-64-v3": 256, "x86-64-v4": 512}
 
 _MAIN_FILE = "standalone.cpp"
 _OBJECT = "dptrain_kernels.o"
@@ -47,16 +46,21 @@ _SLEEF = "Sleef_"
 
 
 def this_cpu() -> str:
-    """Return the highest of `CPU_LEVELS` that this machine runs, or "native" on another architecture."""
-    return next(filter(runs_here, reversed(CPU_LEVELS)), _NATIVE)
+    """Return the highest of `CPU_LEVELS` that this machine runs or, if it runs none, a name for its CPU."""
+    return next(filter(runs_here, reversed(CPU_LEVELS)), cpu_name())
+
+
+def oldest_cpu() -> str:
+    """Like `this_cpu`, for code that computes nothing on the CPU and should run on as many as possible."""
+    return next(filter(runs_here, CPU_LEVELS), cpu_name())
 
 
 def runs_here(cpu: str) -> bool:
     """Return whether this machine has the instructions of a result of `this_cpu`.
 
-    Ask before loading a package: its own check ends the process. "native" names no instructions.
+    Ask before loading a package: its own check ends the process, and knows only `CPU_LEVELS`.
     """
-    if cpu == _NATIVE:
+    if cpu == cpu_name():
         return True
     if platform.machine() != "x86_64" or cpu not in CPU_LEVELS:
         return False
@@ -66,12 +70,22 @@ def runs_here(cpu: str) -> bool:
 
 
 @contextmanager
+def targeting(cpu: str) -> Iterator[dict[str, Any]]:
+    """Have the compiler build for a result of `this_cpu`, and yield Inductor's options for that."""
+    if cpu not in CPU_LEVELS:
+        yield {}
+        return
+    with building.building_for(cpu):
+        yield {"cpp.simdlen": _VECTOR_BITS[cpu]}
+
+
+@contextmanager
 def linked_kernels(cpu: str) -> Iterator[dict[str, Any]]:
     """Yield the options with which AOTInductor builds a library for `cpu` that holds the native operators.
 
     The compilation must happen within the block.
     """
-    with scratch_folder() as folder, building.building_for(cpu), inline_sigmoid(), fused_thin_products():
+    with scratch_folder() as folder, targeting(cpu) as options, inline_sigmoid(), fused_thin_products():
         Path(folder, _OBJECT).write_bytes(_object_file(cpu))
         search_path = os.pathsep.join(filter(None, [folder, os.environ.get("LIBRARY_PATH")]))
         with environment_variable("LIBRARY_PATH", search_path):
@@ -80,7 +94,7 @@ def linked_kernels(cpu: str) -> Iterator[dict[str, Any]]:
                 "aot_inductor.custom_ops_to_c_shims": _declarations(),
                 # After a colon, the linker takes a name as it is.
                 "aot_inductor.custom_op_libs": [f":{_OBJECT}"],
-                "cpp.simdlen": _VECTOR_BITS[cpu],
+                **options,
             }
 
 
