@@ -103,6 +103,7 @@ def train(
         for name, path in written.items():
             if path.exists() and path.samefile(input_path):
                 raise UserError(f"{name} is {path}, which would overwrite the input. Name another file.")
+        _choose_gpu(job)
 
         from dptrain.train import trainer
         from dptrain.train.setup.start import TrainFlags
@@ -130,11 +131,20 @@ def bench(input_path: Path, seconds: float) -> None:
     """Measure the step time and memory of INPUT, and project the length of its run."""
     job = Job.from_environment()
     plan = read_training_input(input_path, job)
+    _choose_gpu(job)
 
     from dptrain.train.bench import bench
 
     for line in bench(plan, job, seconds):
         click.echo(line)
+
+
+def _choose_gpu(job: Job) -> None:
+    """Give each of several processes its GPU. This has to come before `dptrain.train` is imported."""
+    from dptrain.model.device import put_own_gpu_first
+
+    if job.size > 1:
+        put_own_gpu_first(job.local_rank)
 
 
 @click.command()

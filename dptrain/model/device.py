@@ -43,6 +43,22 @@ def choose_device(name: str | None = None) -> torch.device:
     return device
 
 
+def put_own_gpu_first(local_rank: int) -> None:
+    """Make the GPU of one of a node's several processes the first that it sees.
+
+    Compiled code names its device, so one compilation then serves them all. The other GPUs stay visible,
+    since NCCL reaches them directly.
+
+    The driver reads the order only once. Counting GPUs does not start it, but importing Inductor 2.11 does.
+    """
+    n_gpus = torch.cuda.device_count()
+    if n_gpus > 1:  # a scheduler may show each process its own GPU and no other
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:n_gpus] if visible else [str(index) for index in range(n_gpus)]
+        own = local_rank % n_gpus
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
+
+
 def limit_threads(cores: int) -> None:
     """Use no more threads than the job has cores, unless `OMP_NUM_THREADS` gives their number.
 

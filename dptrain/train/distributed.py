@@ -207,21 +207,9 @@ def _describe_lost_peer(error: Exception) -> str:
 
 
 def _device_of(job: Job) -> torch.device:
-    """Choose this rank's device. Among several ranks, each makes its own GPU the first that it sees.
-
-    Compiled code names its device, so one compilation then serves them all. The other GPUs stay visible,
-    since NCCL reaches them directly. This has to come before CUDA starts. Counting GPUs does not start it.
-    """
-    if job.size == 1:
-        return choose_device()
-    n_gpus = torch.cuda.device_count()
-    if n_gpus > 1:  # a scheduler may show each process its own GPU and no other
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = visible.split(",")[:n_gpus] if visible else [str(index) for index in range(n_gpus)]
-        own = job.local_rank % n_gpus
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
+    """Choose this rank's device. Among several ranks, `put_own_gpu_first` has made its own GPU the first."""
     device = choose_device()
-    return torch.device("cuda", 0) if device.type == "cuda" else device
+    return torch.device("cuda", 0) if device.type == "cuda" and job.size > 1 else device
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Jobs of several processes: how each launcher's are recognised, and how they end when one fails or hangs."""
 
 import os
+import subprocess
 import sys
 from contextlib import ExitStack
 
@@ -12,7 +13,8 @@ from processes import assert_ends, folder_with, free_port, ranks, running
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.job import Job
-from dptrain.train import distributed, watchdog
+from dptrain.model.device import put_own_gpu_first
+from dptrain.train import watchdog
 
 # As Slurm 22.05 sets them for task 0 of `srun -n 4`.
 SRUN = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_TASKS_PER_NODE": 4, "SLURM_STEP_NODELIST": "n1"}
@@ -79,11 +81,24 @@ def test_processes_that_mpirun_has_bound_use_all_their_cores(monkeypatch, tmp_pa
     ],
 )
 def test_each_rank_sees_its_own_gpu_first(monkeypatch, variables, n_gpus, visible):
-    job = job_with(monkeypatch, open_mpi(1) | variables)
+    monkeypatch.setattr(os, "environ", dict(variables))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: n_gpus)
-    monkeypatch.setattr(distributed, "choose_device", lambda: torch.device("cuda"))
-    assert distributed.Ranks(job).device == torch.device("cuda", 0)
+    put_own_gpu_first(local_rank=1)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["train", "bench"])
+def test_a_rank_takes_its_gpu_before_inductor_can_start_the_driver(systems, command):
+    program = (
+        "import os, sys, dptrain.model.device as device; from dptrain.cli.main import main; "
+        "is_late = lambda: 'torch._inductor' in sys.modules; "
+        "device.put_own_gpu_first = lambda rank: os._exit(2 if is_late() else 40 + rank); main()"
+    )
+    arguments = [sys.executable, "-c", program, command, "input.json"]
+    folder = folder_with(whole_input(systems), "run")
+    variables = os.environ | {name: str(value) for name, value in open_mpi(1).items()}
+    assert subprocess.run(arguments, cwd=folder, env=variables, timeout=60).returncode == 41
 
 
 @pytest.mark.slow
