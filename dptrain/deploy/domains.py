@@ -65,11 +65,12 @@ class Domains:
         function = PredictionFunction(self._model)
         store = self._store
         store.gradients.clear()  # they depend on the weights of the energies, and the features do not
-        while len(store.gradients) < n_exchanges:
+        is_waiting = True
+        while is_waiting and len(store.gradients) < n_exchanges:
             for inputs in self._inputs(axis):
                 with suppress(_UnknownGhostsError):
                     function(inputs, store.exchange_for(inputs))
-            store.end_sweep(n_exchanges)
+            is_waiting = store.end_sweep()
         for inputs in self._inputs(axis):
             yield inputs, function(inputs, store.exchange_for(inputs))
 
@@ -98,7 +99,8 @@ class _ExchangeStore:
 
     def __init__(self, n_atoms: int) -> None:
         self._n_atoms = n_atoms
-        self._incomplete: Tensor | None = None
+        # Where the present sweep's sums belong, as one of the two tables below and a number, and those sums.
+        self._incomplete: tuple[dict[int, Tensor], int, Tensor] | None = None
         self.features: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
 
@@ -116,34 +118,38 @@ class _ExchangeStore:
 
         return exchange
 
-    def end_sweep(self, n_exchanges: int) -> None:
-        """Mark as complete the exchange at which all domains have stopped."""
-        assert self._incomplete is not None
-        if len(self.features) < n_exchanges:
-            self.features[len(self.features)] = self._incomplete
-        else:
-            self.gradients[n_exchanges - 1 - len(self.gradients)] = self._incomplete
+    def end_sweep(self) -> bool:
+        """Mark as complete the exchange at which all domains have stopped, and tell whether there was one.
+
+        There is none if no gradient reaches the exchanges that are left, since no layer reads their results.
+        """
+        if self._incomplete is None:
+            return False
+        table, number, sums = self._incomplete
+        table[number] = sums
         self._incomplete = None
+        return True
 
     def _fill_ghosts(self, number: int, own: Tensor, ghosts: Tensor, rows: Tensor) -> Tensor:
         of_own, _, spare = _split_rows(rows, own, ghosts)
         if number not in self.features:
-            self._contribute(own, of_own)
+            self._contribute(self.features, number, own, of_own)
             raise _UnknownGhostsError
         return torch.cat([of_own, self.features[number][ghosts].to(rows.device), spare])
 
     def _collect_from_ghosts(self, number: int, own: Tensor, ghosts: Tensor, grad: Tensor) -> Tensor:
         of_own, of_ghosts, spare = _split_rows(grad, own, ghosts)
         if number not in self.gradients:
-            self._contribute(ghosts, of_ghosts)
+            self._contribute(self.gradients, number, ghosts, of_ghosts)
             raise _UnknownGhostsError
         of_own = of_own + self.gradients[number][own].to(grad.device)
         return torch.cat([of_own, torch.zeros_like(of_ghosts), spare])
 
-    def _contribute(self, atoms: Tensor, rows: Tensor) -> None:
+    def _contribute(self, table: dict[int, Tensor], number: int, atoms: Tensor, rows: Tensor) -> None:
         if self._incomplete is None:
-            self._incomplete = torch.zeros(self._n_atoms, rows.shape[1], dtype=rows.dtype)
-        self._incomplete.index_add_(0, atoms, rows.cpu())
+            self._incomplete = (table, number, torch.zeros(self._n_atoms, rows.shape[1], dtype=rows.dtype))
+        *_, sums = self._incomplete
+        sums.index_add_(0, atoms, rows.cpu())
 
 
 def _split_rows(rows: Tensor, own: Tensor, ghosts: Tensor) -> Sequence[Tensor]:

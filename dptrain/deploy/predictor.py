@@ -115,7 +115,7 @@ class Predictor:
         Args:
             neighbors: The list of each structure up to `rcut` or beyond, if the caller has it already.
         """
-        most_atoms = max(len(structure.atype) for structure in structures)
+        most_atoms = max((len(structure.atype) for structure in structures), default=1)
         for indices in frame_chunks(range(len(structures)), most_atoms, self.memory.chunk_atoms):
             chunk = [structures[index] for index in indices]
             with memory_errors_explained(f"at {chunk[0].origin}", "Ask for more, or free some."):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from models import RCUT, random_model, random_structure
+from models import DESCRIPTORS, RCUT, random_model, random_structure
 
 from dptrain.deploy import memory
 from dptrain.deploy.predictor import Predictor
@@ -70,6 +70,18 @@ def test_domains_give_every_result_of_the_whole_frame(monkeypatch, calls, name):
     monkeypatch.setattr(memory.MemoryPlan, "domain_atoms", lambda *_: 11)
     (divided,) = Predictor(model).evaluate([cell], **EVERYTHING)
     assert {n_own for n_own, _ in calls} == {10}
+    assert_same(divided, whole)
+
+
+@pytest.mark.parametrize("has_g1g1", [False, True])
+def test_domains_of_a_model_in_which_some_exchanges_get_no_gradient(monkeypatch, has_g1g1):
+    unread = dict.fromkeys(["update_g1_has_conv", "update_g1_has_drrd", "update_g1_has_attn"], False)
+    repformer = DESCRIPTORS["dpa2"]["repformer"] | unread | {"update_g2_has_g1g1": has_g1g1}
+    model = random_model("dpa2", descriptor={"repformer": repformer})
+    cell = random_structure(30, periodic=True)
+    (whole,) = Predictor(model).evaluate([cell], **EVERYTHING)
+    monkeypatch.setattr(memory.MemoryPlan, "domain_atoms", lambda *_: 11)
+    (divided,) = Predictor(model).evaluate([cell], **EVERYTHING)
     assert_same(divided, whole)
 
 
