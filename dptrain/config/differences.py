@@ -43,7 +43,8 @@ def differences(section: Section, stored: Mapping[str, Any]) -> list[Difference]
 def differences_outside_model(config: Input, stored: Mapping[str, Any]) -> list[Difference]:
     """List the keys outside `model` in which an input differs from the JSON dump of another one.
 
-    A section that the dump lacks is newer than the release that wrote it, and counts as unchanged.
+    A section that the dump lacks is newer than the release that wrote it, and counts as unchanged. A key that
+    it lacks counts as having had its default.
     """
     found = []
     for name, section in config:
@@ -62,7 +63,8 @@ def _in_section(
     keys = [*values, *left_out] if same_type else ["type"]
     for key in keys:
         value = values.get(key)
-        stored_value = stored.get(key)
+        field = type(section).model_fields[key]
+        stored_value = stored.get(key, None if field.is_required() else field.get_default())
         key_path = f"{path}.{key}"
         marks = outer_marks | section.marks_of(key)
         are_tables = isinstance(value, dict) and isinstance(stored_value, dict)
