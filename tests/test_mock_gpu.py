@@ -27,7 +27,8 @@ def on_mock(*arguments, status=0):
 @pytest.mark.slow
 @needs_cuda_build
 def test_training_with_and_without_cuda_graphs():
-    on_mock("-m", "pytest", TESTS / "gpu/test_training.py", "-k", "se_e2_a and not HybridMuon")
+    files = [TESTS / "gpu/test_replay.py", TESTS / "gpu/test_training.py"]
+    on_mock("-m", "pytest", *files, "-k", "test_replay.py or (se_e2_a and not HybridMuon)")
 
 
 @pytest.mark.slow

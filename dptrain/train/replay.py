@@ -60,6 +60,7 @@ class Replay:
 
     Attributes:
         replays: How many calls were served by a replay alone.
+        is_on: False once it has given up.
     """
 
     def __init__(self, device: torch.device, what: str) -> None:
@@ -67,16 +68,27 @@ class Replay:
         self.replays = 0
         self._device = device
         self._what = what
-        self._is_on = True
+        self.is_on = True
         self._stream = torch.cuda.Stream(device)
         self._capturing: tuple[_Capture, torch.cuda.CUDAGraph] | None = None
+        self._captures: dict[Hashable, _Capture] = {}
         self.clear()
 
     def clear(self) -> None:
         """Drop all captures, and give their memory back."""
-        self._captures: dict[Hashable, _Capture] = {}
+        if self._captures:
+            self._captures = {}
+            torch.cuda.empty_cache()
         self._seen: set[int] = set()
+        self._is_full = False
         self._pool = torch.cuda.graph_pool_handle()
+
+    def yield_memory(self) -> bool:
+        """Give up for the sake of work that has run out of memory, and tell whether that has freed any."""
+        if not self._captures or self._capturing is not None:
+            return False
+        self._give_up("other work needs their memory")
+        return True
 
     def __call__(
         self, key: Hashable, function: Function, *inputs: Tensor, state: Sequence[Tensor] = ()
@@ -96,19 +108,15 @@ class Replay:
         on_device = [tensor.to(self._device, non_blocking=True) for tensor in inputs]
         if capture is not None:
             return self._run_both_ways(capture, function, on_device, state)
-        try:
-            outputs = function(*on_device)
-        except torch.OutOfMemoryError:
-            if state or not self._captures:
-                raise
-            outputs = None  # the exception holds on to the memory until this block is left
-        if outputs is None:
-            self._give_up("a large batch needs their memory")
-            return function(*on_device)
-        if hash(key) in self._seen and self._has_room():
-            self._capture(key, _Capture(function, [tensor.clone() for tensor in on_device]))
-        elif self._is_on and len(self._captures) < _MOST_CAPTURES:
-            self._seen.add(hash(key))
+        outputs = function(*on_device)
+        if self.is_on and not self._is_full:
+            if hash(key) not in self._seen:
+                self._seen.add(hash(key))
+            elif self._has_room():
+                self._capture(key, _Capture(function, [tensor.clone() for tensor in on_device]))
+            else:
+                self._is_full = True
+                log.info(f"There is no room for more than {len(self._captures)} CUDA graphs of {self._what}.")
         return outputs
 
     def on_host(self, work: Callable[[], None]) -> None:
@@ -124,13 +132,14 @@ class Replay:
     def _give_up(self, reason: str) -> None:
         """Run plainly from here on."""
         log.warning(f"CUDA graphs are switched off for {self._what}, which is slower: {reason}.")
-        self._is_on = False
+        self.is_on = False
         self.clear()
 
     def _has_room(self) -> bool:
-        memory = torch.cuda.get_device_properties(self._device).total_memory
-        has_memory = torch.cuda.memory_reserved(self._device) < _MEMORY_SHARE * memory
-        return has_memory and len(self._captures) < _MOST_CAPTURES
+        allowed = _MEMORY_SHARE * torch.cuda.get_device_properties(self._device).total_memory
+        if torch.cuda.memory_reserved(self._device) >= allowed:
+            torch.cuda.empty_cache()  # it may only be what one large batch has left
+        return torch.cuda.memory_reserved(self._device) < allowed and len(self._captures) < _MOST_CAPTURES
 
     def _capture(self, key: Hashable, capture: _Capture) -> None:
         """Record the kernels of a function. None of them runs."""

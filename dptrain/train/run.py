@@ -132,12 +132,15 @@ class Run:
         if self.ranks.device.type == "cpu":
             return
         options = self.config.training
+        part = "The update"
         try:
-            self.optimizer.compile(options.compile_options, replays=options.enable_cuda_graphs)
-            if self.table.is_in_use:
-                self.table.compile_watch(next(iter(self.tasks.values())).view, options.compile_options)
+            with self.runner.compiling():
+                self.optimizer.compile(options.compile_options, replays=options.enable_cuda_graphs)
+                part = "The watch over the table"
+                if self.table.is_in_use:
+                    self.table.compile_watch(next(iter(self.tasks.values())).view, options.compile_options)
         except CompileError as failure:
-            log.warning(f"The update runs eagerly, which is slower. It cannot be compiled: {failure}.")
+            log.warning(f"{part} runs eagerly, which is slower. It cannot be compiled: {failure}.")
 
     def next_batches(self, requests: Requests) -> StepInput:
         """Return the next step's batches, with what all ranks have agreed on for it.

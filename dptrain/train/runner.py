@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -31,12 +31,14 @@ class ModelRunner:
         is_tabulated: Whether the form that it was last asked to compile has a table.
         compile_seconds: The time spent on compiling and checking.
         is_compiling: Whether it is doing that now. Another thread may read this.
+        free_memory: Called if a GPU runs out of memory. If it returns true, the batch is tried again.
     """
 
     def __init__(self, config: TrainingConfig) -> None:
         self.is_tabulated = False
         self.compile_seconds = 0.0
         self.is_compiling = False
+        self.free_memory: Callable[[], bool] = lambda: False
         self._config = config
         self._compiled: dict[Objective, CompiledObjective] = {}
         if dist.is_initialized() and dist.get_rank() > 0:
@@ -49,7 +51,7 @@ class ModelRunner:
         Raises `UserError`, on this rank alone, if the batch needs another program and cannot have it.
         """
         with self._evaluator(objective, inputs) as evaluator:
-            return evaluator.differentiate(inputs, factors)
+            return self._with_memory(lambda: evaluator.differentiate(inputs, factors))
 
     def predict(self, batch: LabelledBatch, factors: Tensor) -> Outputs:
         """Return the outputs of a batch without gradients. `factors` are those of `Task.loss_factors`.
@@ -59,7 +61,7 @@ class ModelRunner:
         inputs = batch.on_device()
         factors = factors.to(batch.task.model.device, non_blocking=True)
         with self._evaluator(batch.task.objective, inputs) as evaluator:
-            return evaluator.evaluate(inputs, factors)
+            return self._with_memory(lambda: evaluator.evaluate(inputs, factors))
 
     def is_compiled(self, objective: Objective, *, tabulated: bool) -> bool:
         """Tell whether it has a compiled program for this form of an objective."""
@@ -79,7 +81,7 @@ class ModelRunner:
 
         log.info("Compiling, unless the cache has this model. That can take minutes.")
         try:
-            with self._compiling(), full_precision():
+            with self.compiling(), full_precision():
                 for objective, example in examples.items():
                     self._compiled[objective] = self._compile_and_check(objective, example)
         except CompileError as failure:
@@ -99,6 +101,17 @@ class ModelRunner:
             log.warning(f"The model needed {count} compiled programs, not one. Please report this.")
 
     @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Count the block as compilation."""
+        start = time.perf_counter()
+        self.is_compiling = True
+        try:
+            yield
+        finally:
+            self.is_compiling = False
+            self.compile_seconds += time.perf_counter() - start
+
+    @contextmanager
     def _evaluator(self, objective: Objective, inputs: LabelledGraph) -> Iterator[Evaluator]:
         """Choose what runs an objective on a batch, and explain its failure to find a program."""
         is_compiled = self.is_compiled(objective, tabulated=inputs.graph.grid is not None)
@@ -111,15 +124,13 @@ class ModelRunner:
                 "With training.enable_compile set to false, the same command goes on eagerly."
             ) from failure
 
-    @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        start = time.perf_counter()
-        self.is_compiling = True
+    def _with_memory(self, work: Callable[[], Outputs]) -> Outputs:
         try:
-            yield
-        finally:
-            self.is_compiling = False
-            self.compile_seconds += time.perf_counter() - start
+            return work()
+        except torch.OutOfMemoryError:
+            if not self.free_memory():
+                raise
+        return work()  # outside the block, whose exception holds on to the first try's memory
 
     def _compile_and_check(self, objective: Objective, example: LabelledGraph) -> CompiledObjective:
         start = time.perf_counter()
@@ -129,7 +140,7 @@ class ModelRunner:
             announces=dist.is_initialized(),
             options=self._config.compile_options,
             others=self._compiled.values(),
-            while_compiling=self._compiling,
+            while_compiling=self.compiling,
         )
         if not compiled.is_borrowed:
             built = time.perf_counter()

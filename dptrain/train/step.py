@@ -107,6 +107,8 @@ class TrainStep:
 
     def start_replaying(self, tasks: Iterable[Task]) -> None:
         """Replay the compiled objectives as CUDA graphs, on a GPU. Call this after each compilation."""
+        if self.replay is not None:
+            self.replay.clear()
         self.replay = None
         for task in tasks:
             is_wanted = task.config.training.enable_cuda_graphs and task.model.device.type == "cuda"
@@ -114,6 +116,7 @@ class TrainStep:
             task.pads_batches = is_wanted and is_compiled
             if task.pads_batches and self.replay is None:
                 self.replay = Replay(task.model.device, "the gradient")
+                self._runner.free_memory = self.replay.yield_memory
 
     def __call__(
         self, batches: Sequence[LabelledBatch], total_counts: Sequence[float], lr: float, step: int
@@ -196,6 +199,7 @@ class TrainStep:
         def run_parcel(buffer: Tensor, factors: Tensor) -> Sequence[Tensor]:
             return self._run(task, grid, batch.tensors.with_tensors(parcel.unpack(buffer)), factors)
 
+        task.pads_batches = self.replay.is_on
         if grid is not self._replayed_grid:
             self.replay.clear()
             self._replayed_grid = grid

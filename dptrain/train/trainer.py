@@ -1,8 +1,8 @@
 """The `train` command and its loop: steps, logs and checkpoints, until the end or a reason to stop.
 
 To follow one step, read `Trainer._run_steps`, then `Run.next_batches` and `Run.train_step` in `run.py`. Those
-lead to `agreement.py`, `loader.py` and `task.py` for the batches, `step.py` and `loss.py` for the gradient,
-and `optim.py` for the update.
+lead to `agreement.py`, `loader.py` and `task.py` for the batches, `step.py` and `model/objective.py` for
+the gradient, and `optim.py` for the update.
 """
 
 import json
@@ -143,7 +143,7 @@ class Trainer:
             if step_input.requests.stop is not None:
                 return step_input.requests.stop
             if run.is_validation_due:  # a request has interrupted it, after this step's message had left
-                return str(next(filter(None, self._ranks.all_gather_json(self._stop.reason))))
+                return str(self._latest_stop_reason())
 
             # Once the table has been given up, the exact form needs a program. A stop does not wait for that.
             must_recompile = run.runner.is_tabulated and not run.table.is_in_use
@@ -151,10 +151,16 @@ class Trainer:
             if run.step > self._saved_step and (is_save_step or step_input.requests.save or must_recompile):
                 self._save()
             if must_recompile:
+                if (reason := self._latest_stop_reason()) is not None:
+                    return reason
                 self._stop.defer(False)
                 compile_in_turn(run)
                 self._stop.defer(True)
             self._train_and_log(step_input)
+
+    def _latest_stop_reason(self) -> str | None:
+        """Ask all ranks now. The requests in a step's input are a step old."""
+        return next(filter(None, self._ranks.all_gather_json(self._stop.reason)), None)
 
     def _train_and_log(self, step_input: StepInput) -> None:
         run = self._run

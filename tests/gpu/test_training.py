@@ -1,7 +1,7 @@
 """Training on a GPU: against the CPU, compiled against eager, replayed against plain, and resumed."""
 
 import os
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from dptrain.compile.objective import CompiledObjective
 from dptrain.data.system import Frame
 from dptrain.graph.graph import SIZES
+from dptrain.model.objective import Objective
 from dptrain.train.replay import Replay
 from dptrain.train.setup import compilation
 
@@ -52,9 +53,9 @@ def on_cpu(config):
         return trained("cpu", config, enable_compile=False)
 
 
-def assert_same_weights(actual, expected):
+def assert_same_weights(actual, expected, tolerance=1e-6):
     """The steps move the weights by about 1e-2. Adam magnifies the rounding of gradients near zero."""
-    assert_close(actual, expected, rtol=0, atol=1e-6)
+    assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
 def calls_of(owner, method):
@@ -78,7 +79,8 @@ def test_compiled_training_equals_the_cpu_and_never_waits(config, optimizer, in_
     config["optimizer"] = {"type": optimizer}
     expected = on_cpu(config)
     steps = counts_of_steps(in_step) if mockgpu.MODE else None
-    assert_same_weights(trained("gpu", config, enable_cuda_graphs=False), expected)
+    tolerance = 1e-6 if optimizer == "Adam" else 5e-5  # Muon iterates in float32
+    assert_same_weights(trained("gpu", config, enable_cuda_graphs=False), expected, tolerance)
     if steps is not None:
         ordinary = steps()[-1]
         print(ordinary)
@@ -98,6 +100,23 @@ def test_replayed_training_equals_plain_training(config, in_step):
         ordinary = steps()[-1]
         print(ordinary)
         assert ordinary.graph_launches >= 2 and ordinary.launches <= 20 and ordinary.syncs == 0
+
+
+def test_a_validation_that_runs_out_of_memory_takes_that_of_the_graphs(config, monkeypatch):
+    expected = trained("plain", config, enable_cuda_graphs=False)
+    keys = {"validation_data": config["training"]["training_data"], "disp_freq": 6}
+    calls = count(1)
+    for owner in (Objective, CompiledObjective):
+
+        def evaluate(*arguments, original=owner.evaluate):
+            if next(calls) == 2:  # in step 6
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, "evaluate", evaluate)
+    output = train(config | {"training": config["training"] | keys})
+    assert "other work needs their memory" in output
+    assert_same_weights(weights(), expected)
 
 
 def test_a_stopped_run_resumes(config, in_step):
