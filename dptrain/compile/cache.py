@@ -38,23 +38,28 @@ _DESCRIBED_KEYS = ("folded", "foreign")
 def program_path(model: Potential, options: dict[str, Any], **form: object) -> Path:
     """Return the path of a model's program. It changes with everything that the program depends on.
 
-    The values of the weights are not among that, since they are the program's inputs.
+    The values of the weights are not among that, since no program has them in its code.
 
     Args:
         form: Plain data that tell the programs of one model apart, such as whether a table is used.
     """
-    device = model.device
     tensors = [*model.parameters(), *model.buffers()]
     facts = {
         "model": model.config.dump_without(Untraced),
         "tensors": [(tensor.shape, tensor.requires_grad) for tensor in tensors],
         "form": form,
         "options": options,
+    }
+    return entry_path(facts | setting_of(model.device))
+
+
+def setting_of(device: torch.device) -> dict[str, object]:
+    """Return what every traced program depends on: its device, the thread count and dptrain's code."""
+    return {
         "device": [str(device), torch.cuda.get_device_name(device) if device.type == "cuda" else None],
         "threads": torch.get_num_threads(),
         "code": source_hash(),
     }
-    return entry_path(facts)
 
 
 def entry_path(facts: object) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dptrain.compile.cache import entry_path, load_entry, save_entry, source_hash
+from dptrain.compile.cache import entry_path, load_entry, save_entry, setting_of
 from dptrain.compile.errors import failures_explained, require_tools
 from dptrain.compile.internals.program import Program
 from dptrain.compile.internals.symbolic import Varying, trace_symbolically
@@ -60,15 +60,9 @@ class CompiledModule:
                 "trace": traced.code,
                 "inputs": [_form(tensor, axes) for tensor, axes in zip(inputs, varying, strict=True)],
                 "options": options,
-                "device": [
-                    str(device),
-                    torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-                ],
                 "precision": torch.get_float32_matmul_precision(),
-                "threads": torch.get_num_threads(),
-                "code": source_hash(),
             }
-            path = entry_path(facts)
+            path = entry_path(facts | setting_of(device))
             program = load_entry(path, lambda files: Program.from_files(files, options))
             if program is None:
                 require_tools(device)

@@ -9,7 +9,6 @@ from torch import Tensor
 from dptrain.graph.graph import Batch, Graph, Rows
 from dptrain.model.environment import sum_rows
 from dptrain.model.layers import take
-from dptrain.model.potential import Potential
 
 
 class AtomTerms(NamedTuple):
@@ -26,8 +25,6 @@ class AtomTerms(NamedTuple):
     virial: Tensor
 
 
-# A model together with its gradient, eager or compiled.
-ForceField = Callable[[Graph], AtomTerms]
 # A `Potential`, or a function that stands for one: it returns the atomic energies and the descriptors.
 EnergyFunction = Callable[[Graph], tuple[Tensor, Tensor]]
 
@@ -58,11 +55,6 @@ def differentiate(model: EnergyFunction, graph: Graph, *, training: bool) -> Ato
         )
     with torch.set_grad_enabled(training):
         return _atom_terms(energy if training else energy.detach(), grads, graph)
-
-
-def eager(model: Potential, *, training: bool) -> ForceField:
-    """Return the force field that runs a model without compiling it."""
-    return lambda graph: differentiate(model, graph, training=training)
 
 
 def collect(terms: AtomTerms, batch: Batch) -> Prediction:

@@ -159,7 +159,7 @@ def assert_as_predicted(package, structure, ranks, keywords="", **inputs):
     np.testing.assert_allclose(actual.atom_energy, expected.atom_energy, rtol=0, atol=1e-8)
     np.testing.assert_allclose(actual.energy, expected.energy, rtol=0, atol=1e-8)
     np.testing.assert_allclose(actual.atom_virial.sum(0), expected.virial, rtol=0, atol=1e-7)
-    if not model.model.descriptor.passes_messages:  # or else `predict` shares the virial out in another way
+    if not model.model.descriptor.exchanges:  # or else `predict` shares the virial out in another way
         np.testing.assert_allclose(actual.atom_virial, expected.atom_virial, rtol=0, atol=1e-8)
 
 
@@ -185,7 +185,14 @@ def test_a_local_model_gives_the_results_of_predict(local, make, ranks):
         )
 
 
-@pytest.mark.parametrize(("make", "ranks"), CASES[1:])
+def droplet_at_the_border():
+    """Return the droplet so near the middle of its box that the second rank has ghosts, but no atoms."""
+    structure = droplet()
+    structure.coord[:, 0] += 29.5 - structure.coord[:, 0].max()
+    return structure
+
+
+@pytest.mark.parametrize(("make", "ranks"), [*CASES[1:], (droplet_at_the_border, 2)])
 def test_a_model_that_passes_messages_gives_the_results_of_predict(passing, make, ranks):
     assert_as_predicted(passing, make(), ranks, "charge_spin -1 2", charge_spin=[-1, 2])
 
@@ -194,6 +201,14 @@ def test_a_charge_without_a_default_has_to_be_given(passing):
     done = lammps(liquid(), passing, ranks=1)
     assert done.returncode == 1
     assert re.search("ERROR.*spin", done.stdout)
+
+
+def test_two_atoms_on_one_site_stop_the_run(local):
+    structure = liquid()
+    structure.coord[1] = structure.coord[0]
+    done = lammps(structure, f"{local} aparam 0.3", ranks=1)
+    assert done.returncode == 1
+    assert re.search("ERROR.*no finite result", done.stdout)
 
 
 def test_model_deviation_on_two_ranks(local, scratch):

@@ -25,7 +25,6 @@ class Descriptor(nn.Module):
         channels: Width of the output.
         knows_types: Whether the output tells the centre's type, so that one fitting net serves all. Such a
             descriptor has a `TypeEmbedding` named `types`, which tasks can share.
-        passes_messages: Whether an atom's output depends on edges of other atoms.
         exchanges: How many times a forward pass calls `with_ghosts`.
         tabulated_nets: How many functions a graph's table would stand in for; 0 if it would be ignored.
         capacity_power: With a capacity for each type, the power of their sum that divides the output.
@@ -34,7 +33,6 @@ class Descriptor(nn.Module):
     neighbor_lists: dict[str, ListSpec]
     channels: int
     knows_types = True
-    passes_messages = False
     exchanges = 0
     tabulated_nets = 0
     capacity_power = 2

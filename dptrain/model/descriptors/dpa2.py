@@ -247,8 +247,6 @@ class DPA2(Descriptor):
         g1_embd: Maps repinit's output to g1, unless the two are equally wide.
     """
 
-    passes_messages = True
-
     def __init__(self, config: DPA2Config, n_types: int) -> None:
         super().__init__()
         self.config = config

@@ -255,8 +255,6 @@ class ChargeSpin(nn.Module):
 class DPA3(Descriptor):
     """The atoms' features after the last layer. They start from the type embedding."""
 
-    passes_messages = True
-
     def __init__(self, config: DPA3Config, n_types: int) -> None:
         super().__init__()
         self.config = config
