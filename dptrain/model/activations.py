@@ -9,7 +9,6 @@ out. Autograd's, which go through both branches twice, take several times the op
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -99,5 +98,6 @@ def activation(name: str) -> Activation:
     """Return the function that a checked `activation_function` names."""
     kind, _, threshold = name.partition(":")
     if kind in ("silut", "custom_silu"):
-        return partial(silut, threshold=float(threshold or _DEFAULT_SILUT_THRESHOLD), order=0)
+        value = float(threshold or _DEFAULT_SILUT_THRESHOLD)
+        return lambda x: silut(x, value, 0)  # a model with a `partial` of an operator could not be copied
     return _PLAIN[kind]

@@ -47,6 +47,7 @@ LOCAL = {
 }
 PASSING = {
     "name": "dpa3_dynamic",
+    "activation": "silut:0.4",
     "descriptor": {
         "add_chg_spin_ebd": True,
         "repflow": DESCRIPTORS["dpa3_dynamic"]["repflow"] | {"nlayers": 2},
