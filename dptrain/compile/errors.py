@@ -65,7 +65,7 @@ def _require_cuda_toolkit() -> None:
     problem = "none was found"
     if CUDA_HOME is not None:
         command = [os.environ.get("CXX", "g++"), "-xc++", f"-I{CUDA_HOME}/include"]
-        problem = _preprocessing_error(command, "cuda_runtime.h")
+        problem = _preprocessing_error(command, "cuda_runtime.h", "cuda_fp16.h")
     if problem:
         place = "" if CUDA_HOME is None else f"in {CUDA_HOME}: "
         raise CompileError(
@@ -74,10 +74,10 @@ def _require_cuda_toolkit() -> None:
         )
 
 
-def _preprocessing_error(compiler: list[str], header: str) -> str:
-    """Return the compiler's error line if it cannot read a header, and else an empty string."""
+def _preprocessing_error(compiler: list[str], *headers: str) -> str:
+    """Return the compiler's error line if it cannot read some headers, and else an empty string."""
     try:
-        source = f"#include <{header}>\n"
+        source = "".join(f"#include <{header}>\n" for header in headers)
         result = subprocess.run([*compiler, "-E", "-"], input=source, capture_output=True, text=True)
     except OSError as error:
         return f"{compiler[0]}: {error.strerror}"

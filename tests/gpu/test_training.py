@@ -1,7 +1,7 @@
 """Training on a GPU: against the CPU, compiled against eager, replayed against plain, and resumed."""
 
 import os
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -102,15 +102,16 @@ def test_replayed_training_equals_plain_training(config, in_step):
         assert ordinary.graph_launches >= 2 and ordinary.launches <= 20 and ordinary.syncs == 0
 
 
-def test_a_validation_that_runs_out_of_memory_takes_that_of_the_graphs(config, monkeypatch):
+def test_a_validation_that_runs_out_of_memory_takes_that_of_the_graphs(config, in_step, monkeypatch):
     expected = trained("plain", config, enable_cuda_graphs=False)
     keys = {"validation_data": config["training"]["training_data"], "disp_freq": 6}
-    calls = count(1)
+    errors = []
+    in_step[6] = lambda: errors.append(torch.OutOfMemoryError("CUDA out of memory"))
     for owner in (Objective, CompiledObjective):
 
         def evaluate(*arguments, original=owner.evaluate):
-            if next(calls) == 2:  # in step 6
-                raise torch.OutOfMemoryError("CUDA out of memory")
+            if errors:
+                raise errors.pop()
             return original(*arguments)
 
         monkeypatch.setattr(owner, "evaluate", evaluate)

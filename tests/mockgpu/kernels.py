@@ -1,7 +1,6 @@
 """Inductor's Triton kernels on the mock: interpreted, or compiled and launched into nothing."""
 
 import ctypes
-import sys
 from functools import wraps
 
 import numpy as np
@@ -41,6 +40,8 @@ def install():
         _prepare_interpreter()
         CachingAutotuner.run = _run
         CachingAutotuner.interpret = _interpret
+        CachingAutotuner.precompile = lambda kernel: kernel.launchers.append(None)
+        CachingAutotuner.save_gpu_kernel = lambda kernel, *_: packages.store_as_source(kernel)
     packages.install(interprets=MODE != "null")
 
 
@@ -94,9 +95,6 @@ def _on_triton_tensors(function):
 
 def _run(kernel, *args, stream):
     """Stand in for `CachingAutotuner.run`."""
-    if sys._getframe(1).f_code.co_filename == "<string>":  # a trial run, while AOTInductor compiles
-        packages.store_as_source(kernel)
-        return
     if not all(value.is_cuda for value in args if isinstance(value, torch.Tensor)):
         raise ValueError("A Triton kernel was given a tensor of the host.")
     if is_capturing(stream) and len(kernel.configs) > 1 and not hasattr(kernel, "has_run"):

@@ -44,7 +44,7 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_vo
 
 
 def store_as_source(kernel):
-    """Give AOTInductor a kernel's source, as if it were the machine code of its best configuration."""
+    """Give AOTInductor a kernel's source, as if it were the machine code of its first configuration."""
     name = kernel.inductor_meta["kernel_name"]
     blocks = kernel.configs[0].kwargs
     parameters = [parameter for parameter in kernel.fn.arg_names if parameter not in blocks]

@@ -10,6 +10,7 @@ import argparse
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -83,6 +84,7 @@ def environment(prefix, library, cache):
         "MOCKGPU_FALLBACK": sysconfig.get_path("purelib"),
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "LIBRARY_PATH": str(library.parent),
+        "CUDA_HOME": str(library.parent),
         "TRITON_LIBCUDA_PATH": str(library.parent),
         "XDG_CACHE_HOME": str(cache),
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
@@ -92,7 +94,10 @@ def environment(prefix, library, cache):
 
 
 def build_driver(site_packages, folder):
-    """Return the path of libcuda.so.1 for the torch in `site_packages`, which is built if it is missing."""
+    """Return the path of libcuda.so.1 for the torch in `site_packages`, which is built if it is missing.
+
+    Its folder also gets CUDA's headers, so that it can stand for the toolkit.
+    """
     source = (HERE / "driver.c").read_text()
     digest = hashlib.sha256((source + Path(__file__).read_text()).encode()).hexdigest()[:12]
     library = folder / f"driver-{digest}" / "libcuda.so.1"
@@ -101,6 +106,8 @@ def build_driver(site_packages, folder):
     library.parent.mkdir(parents=True, exist_ok=True)
     # NVIDIA's wheel of the runtime lacks the folder crt/, which Triton has.
     headers = [site_packages / "nvidia/cu13/include", site_packages / "triton/backends/nvidia/include"]
+    for place in reversed(headers):
+        shutil.copytree(place, library.with_name("include"), dirs_exist_ok=True)
     lines = ["int mock_launch_blas(void);", "static long last_handle = 4096;"]
     for name in sorted(_called_names(site_packages, headers[0])):
         if not re.search(rf"\b{name}\(", source):

@@ -18,6 +18,8 @@ from torch import Tensor, fx
 from torch._higher_order_ops.utils import reenter_make_fx
 from torch._inductor import lowering
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch.utils import _pytree as pytree
 
 from dptrain.compile.errors import CompileError
@@ -170,6 +172,7 @@ def compile_ahead(
             torch._guards.tracing(torch._guards.TracingContext(mode)),
             mock.patch.dict(select_decomp_table(), decompositions),
             _sorting_without_guards(),
+            _without_trial_runs(),
             scalar_gathers(),
             same_sizes(),
             warnings.catch_warnings(),
@@ -188,6 +191,31 @@ def compile_ahead(
 def _sorting_without_guards() -> Iterator[None]:
     """Leave every sort to torch. Inductor would first guard on a length below 2¹⁵, to try its own."""
     with mock.patch.dict(lowering.lowerings, {aten.sort.stable: lowering.sort_fallback}):
+        yield
+
+
+@contextmanager
+def _without_trial_runs() -> Iterator[None]:
+    """Keep the first configuration of each of a GPU's kernels, in place of timing them on made-up tensors.
+
+    Every size that is read from the data gets the same guess there. With several such axes, the tensors of
+    even a tiny model take gigabytes, and their indices mean nothing.
+    """
+
+    def store(kernel: Any, *_: Any, stream: int) -> None:
+        if not kernel.launchers:
+            kernel.precompile()
+        kernel.save_gpu_kernel(stream, kernel.launchers[0])
+
+    def without_memory(
+        size: Sequence[int], stride: Sequence[int], _: str, dtype: torch.dtype, *__: Any
+    ) -> Tensor:
+        return torch.empty_strided(size, stride, dtype=dtype, device="meta")
+
+    with (
+        mock.patch.object(CachingAutotuner, "run", store),
+        mock.patch.object(AlgorithmSelectorCache, "generate_example_value", without_memory),
+    ):
         yield
 
 
