@@ -24,13 +24,20 @@ class NoTableError(UserError):
 
 
 class _TableTolerance(NamedTuple):
-    """The largest relative errors of a table: of any net anywhere in it, and of the forces on the probes."""
+    """The largest errors of a table.
+
+    Attributes:
+        net: Relative, of any net anywhere in the table.
+        force: Of the forces on the probes, relative to the largest of them.
+        negligible_force: An error of the forces, in eV/Å, that is allowed however small they are.
+    """
 
     net: float
     force: float
+    negligible_force: float
 
 
-_TABLE_TOLERANCES = {"float64": _TableTolerance(1e-9, 1e-8), "float32": _TableTolerance(1e-6, 1e-4)}
+_TABLE_TOLERANCES = {"float64": _TableTolerance(1e-9, 1e-10, 1e-9), "float32": _TableTolerance(1e-6, 1e-4, 0)}
 _SHORT_BOND = 0.75  # to H, in Å; it stands in for a shortest distance that is unknown
 _N_PROBED_PAIRS = 200
 
@@ -64,7 +71,7 @@ def choose_table(model: Potential, shortest: float | None, source: Path) -> Tabl
         energy_error = float((tabulated.energy - exact.energy).abs().max())
         force_error = float((tabulated.force - exact.force).abs().max())
         error = force_error / largest_force
-        if error <= tolerance.force:
+        if error <= tolerance.force or force_error <= tolerance.negligible_force:
             log.info(
                 f"The table has {points} points. On test structures, its largest errors are "
                 f"{energy_error:.0e} eV in an atom's energy and {force_error:.0e} eV/Å in a force. A "

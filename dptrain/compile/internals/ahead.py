@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 
 from dptrain.compile.errors import CompileError
 from dptrain.compile.internals.building import working_in
-from dptrain.compile.internals.gathers import scalar_gathers
+from dptrain.compile.internals.gathers import scalar_gathers, stored_tables
 from dptrain.compile.internals.symbolic import (
     Decompositions,
     Varying,
@@ -174,6 +174,7 @@ def compile_ahead(
             _sorting_without_guards(),
             _without_trial_runs(),
             scalar_gathers(),
+            stored_tables(),
             same_sizes(),
             warnings.catch_warnings(),
             scratch_folder() as scratch,

@@ -1,25 +1,40 @@
-"""Keeping Inductor from vectorising the loops on a CPU that only gather, as those of the packer do.
-
-Inductor 2.11 to 2.14 writes a vector gather as a store of the indices, a scalar loop and a load, and its
-estimate of the cost misses that. Such a loop then takes several times as long as its scalar form.
-"""
+"""Two changes to how Inductor compiles the gathers of a package, whose cost its estimates miss."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import fx
+from torch._inductor import lowering
 from torch._inductor.codegen.cpp import TilingSelect
 from torch._inductor.codegen.cpp_utils import _get_loop_body
 from torch._inductor.loop_body import LoopBody
 from torch._inductor.virtualized import V
 
 
+def stored_tables() -> AbstractContextManager[Any]:
+    """Store a costly tensor, such as a net's output for each type, before gathering from it.
+
+    Inductor would compute an entry again for each row that reads it.
+    """
+    operator = torch.ops.aten.index.Tensor
+    original = lowering.lowerings[operator]
+
+    def index(table: Any, indices: Any) -> Any:
+        table.mark_reuse(2)
+        return original(table, indices)
+
+    return mock.patch.dict(lowering.lowerings, {operator: index})
+
+
 @contextmanager
 def scalar_gathers() -> Iterator[None]:
     """Leave a loop scalar if it gathers along the axis that would be vectorised, and reads no float32.
+
+    Inductor 2.11 to 2.14 writes a vector gather as a store of the indices, a scalar loop and a load. A loop
+    of the packer then takes several times as long as its scalar form.
 
     Loops that read float32 are a model's, and have enough arithmetic to pay for their gathers.
     """
