@@ -1,13 +1,14 @@
 """Inductor's Triton kernels on the mock: interpreted, or compiled and launched into nothing."""
 
 import ctypes
+import sys
 from functools import wraps
 
 import numpy as np
 import torch
 import triton.language as tl
 from torch._inductor.output_code import CompiledFxGraph
-from torch._inductor.runtime import benchmarking
+from torch._inductor.runtime import benchmarking, triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.language import core  # noqa: F401, for `_prepare_interpreter`
 from triton.language.extra import libdevice
@@ -76,6 +77,9 @@ def _prepare_interpreter():
     scope = interpreter._LangPatchScope()
     interpreter._patch_lang = lambda kernel: scope
     tl.tensor.__index__ = lambda self: self.handle.data.item()  # Triton 3.6's own fails with NumPy 2.4
+    # It would take the maxima of Inductor's helpers one pair of numbers at a time.
+    triton_helpers.max2 = lambda values, axis: tl.max(values, axis)
+    triton_helpers.min2 = lambda values, axis: tl.min(values, axis)
     # It would also copy each argument to the host and back.
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *args: None
@@ -95,6 +99,8 @@ def _on_triton_tensors(function):
 
 def _run(kernel, *args, stream):
     """Stand in for `CachingAutotuner.run`."""
+    if sys._getframe(1).f_code.co_filename == "<string>":  # a trial run on made-up tensors, while compiling
+        return
     if not all(value.is_cuda for value in args if isinstance(value, torch.Tensor)):
         raise ValueError("A Triton kernel was given a tensor of the host.")
     if is_capturing(stream) and len(kernel.configs) > 1 and not hasattr(kernel, "has_run"):
