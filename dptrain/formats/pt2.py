@@ -116,6 +116,8 @@ def program_archive(program: Program, other_members: Mapping[str, bytes]) -> byt
         for name, content in other_members.items():
             archive.writestr(name, content)
         for name, content in program.items():
+            if not content:  # the constants of a program that has none, which torch's loader fails to map
+                continue
             # Weights hardly shrink.
             method = zipfile.ZIP_STORED if name.endswith(CONSTANTS_SUFFIX) else zipfile.ZIP_DEFLATED
             archive.writestr(f"model/data/aotinductor/{PROGRAM}/{name}", content, method, compresslevel=1)

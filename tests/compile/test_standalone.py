@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.export.pt2_archive import PT2ArchiveWriter
 
 from dptrain.compile.aot import PACKAGE_OPTIONS
 from dptrain.compile.internals.ahead import compile_ahead
 from dptrain.compile.internals.symbolic import trace_symbolically
 from dptrain.compile.native import standalone
 from dptrain.compile.options import with_defaults
+from dptrain.formats.pt2 import program_archive
 from dptrain.model import table
 from dptrain.model.grouped import grouped_matmul
 
@@ -74,9 +74,7 @@ def deepmd_python():
 
 @pytest.mark.parametrize("python", [lambda: sys.executable, deepmd_python], ids=["ours", "deepmd"])
 def test_the_library_needs_only_libtorch(files, python, scratch):
-    with PT2ArchiveWriter("model.pt2") as archive:
-        for name, content in (files | standalone.companion_files()).items():
-            archive.write_bytes(f"data/aotinductor/model/{name}", content)
+    Path("model.pt2").write_bytes(program_archive(files | standalone.companion_files(), {}))
     torch.save(inputs_of(50), "inputs.pt")
     subprocess.run([python(), "-c", RUN_PACKAGE], check=True)
     torch.testing.assert_close(torch.load("outputs.pt"), list(every_operator(*inputs_of(50))))

@@ -201,7 +201,7 @@ def test_a_model_that_passes_messages_gives_the_results_of_predict(passing, make
 def test_a_charge_without_a_default_has_to_be_given(passing):
     done = lammps(liquid(), passing, ranks=1)
     assert done.returncode == 1
-    assert re.search("ERROR.*spin", done.stdout)
+    assert re.search("dptrain: .*spin", done.stderr)
 
 
 def test_two_atoms_on_one_site_stop_the_run(local):
@@ -209,7 +209,7 @@ def test_two_atoms_on_one_site_stop_the_run(local):
     structure.coord[1] = structure.coord[0]
     done = lammps(structure, f"{local} aparam 0.3", ranks=1)
     assert done.returncode == 1
-    assert re.search("ERROR.*no finite result", done.stdout)
+    assert "dptrain: the model has no finite result" in done.stderr
 
 
 def test_model_deviation_on_two_ranks(local, scratch):
