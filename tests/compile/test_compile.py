@@ -125,9 +125,7 @@ def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
 def test_silut_is_tried_on_both_sides_of_its_threshold(case, monkeypatch):
     seen = []
     original = activations.silut
-    monkeypatch.setattr(
-        activations, "silut", lambda x, **keys: seen.append(x.flatten()) or original(x, **keys)
-    )
+    monkeypatch.setattr(activations, "silut", lambda x, *rest: seen.append(x.flatten()) or original(x, *rest))
     model = random_model(case.model, activation=SILUT)
     model.descriptor(build_batch(awkward_batches()[0], model.graph_spec).graph)
     assert 0.1 < (torch.cat(seen) > THRESHOLD).double().mean() < 0.9

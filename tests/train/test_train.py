@@ -65,7 +65,7 @@ def test_systems_of_different_sizes_train_compiled_as_they_do_eagerly(systems, m
     config["training"]["training_data"]["auto_prob"] = "prob_uniform"
     train(config)
     enter("compiled")
-    monkeypatch.setattr("dptrain.train.task.build_batch", recorded)
+    monkeypatch.setattr("dptrain.model.objective.build_batch", recorded)
     output = train(config | {"training": config["training"] | {"enable_compile": True}})
 
     assert "match eager mode" in output and "no recompilation" in output
