@@ -51,9 +51,10 @@ def stage(folder, label_command="false", **keys):
         "model_devi_jobs": [],
         **{"model_devi_dt": 0.001, "model_devi_skip": 0},
         **{"model_devi_f_trust_lo": 0.05, "model_devi_f_trust_hi": 0.2},
-        **{"fp_style": "vasp", "fp_task_min": 1, "fp_task_max": 1},
-        **{"fp_pp_path": ".", "fp_pp_files": [], "fp_incar": "INCAR"},
+        **{"fp_task_min": 1, "fp_task_max": 1},
     }
+    if "fp_style" not in keys:
+        parameters |= {"fp_style": "vasp", "fp_pp_path": ".", "fp_pp_files": [], "fp_incar": "INCAR"}
     local = {
         "machine": {
             "batch_type": "Shell",

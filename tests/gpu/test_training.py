@@ -141,5 +141,7 @@ def test_no_guard_fails_from_2_atoms_to_30_000(config):
         structure = random_structure(n_atoms, periodic=n_atoms > 2)
         _, inputs = compiled.objective.pack([Frame(structure)] * n_frames)
         if compiled.tabulated:
-            inputs = inputs._replace(graph=inputs.graph.with_table(max(SIZES), 0.5))
+            # At 30,000 atoms, the largest table gives a tensor of over 2³¹ elements, which needs 64 bits.
+            points = max(SIZES) if n_atoms < 30_000 else 128
+            inputs = inputs._replace(graph=inputs.graph.with_table(points, 0.5))
         assert compiled._accepts(program, inputs), (n_atoms, n_frames, program.guard)
