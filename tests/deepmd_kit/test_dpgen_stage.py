@@ -152,6 +152,7 @@ def test_a_whole_iteration_explores_with_packages(scratch):
     deviation = np.linalg.norm(forces[0] - forces[1], axis=1) / 2
     # LAMMPS gets the positions with ten decimals, and prints seven digits.
     np.testing.assert_allclose(np.loadtxt(explored / "model_devi.out")[0, 4], deviation.max(), rtol=1e-5)
-    assert len(np.load(iteration / "02.fp/data.000/set.000/energy.npy")) == 3
+    (energies,) = iteration.glob("02.fp/data.000/*/set.000/energy.npy")
+    assert len(np.load(energies)) == 3
     assert "02.fp/data.000" in (second / "000/train.log").read_text()
     assert dptrain.load(second / "graph.000.pt2").package is not None

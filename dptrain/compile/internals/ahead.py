@@ -16,10 +16,11 @@ import torch._dynamo
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._higher_order_ops.utils import reenter_make_fx
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
+from torch._inductor.virtualized import V
 from torch.utils import _pytree as pytree
 
 from dptrain.compile.errors import CompileError
@@ -172,6 +173,7 @@ def compile_ahead(
             torch._guards.tracing(torch._guards.TracingContext(mode)),
             mock.patch.dict(select_decomp_table(), decompositions),
             _sorting_without_guards(),
+            _ordering_by_guessed_sizes(),
             _without_trial_runs(),
             scalar_gathers(),
             stored_tables(),
@@ -193,6 +195,19 @@ def _sorting_without_guards() -> Iterator[None]:
     """Leave every sort to torch. Inductor would first guard on a length below 2¹⁵, to try its own."""
     with mock.patch.dict(lowering.lowerings, {aten.sort.stable: lowering.sort_fallback}):
         yield
+
+
+def _ordering_by_guessed_sizes() -> AbstractContextManager[Any]:
+    """Let Inductor order a tensor's axes in memory by its guesses for the sizes that are read from the data.
+
+    It would fail for want of their values, as in an attention with one head. The order changes no result.
+    """
+    original = ir.FlexibleLayout.same_ordered
+
+    def same_ordered(sizes: Any, strides: Any) -> Any:
+        return original(sizes, V.graph.sizevars.optimization_hints(strides))
+
+    return mock.patch.object(ir.FlexibleLayout, "same_ordered", staticmethod(same_ordered))
 
 
 @contextmanager
