@@ -14,7 +14,7 @@ from dptrain.errors import UserError
 from dptrain.formats.checkpoint import read_checkpoint
 from dptrain.job import Job
 from dptrain.model.device import put_own_gpu_first
-from dptrain.train import watchdog
+from dptrain.train import distributed, watchdog
 
 # As Slurm 22.05 sets them for task 0 of `srun -n 4`.
 SRUN = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_TASKS_PER_NODE": 4, "SLURM_STEP_NODELIST": "n1"}
@@ -82,8 +82,10 @@ def test_processes_that_mpirun_has_bound_use_all_their_cores(monkeypatch, tmp_pa
 )
 def test_each_rank_sees_its_own_gpu_first(monkeypatch, variables, n_gpus, visible):
     monkeypatch.setattr(os, "environ", dict(variables))
+    monkeypatch.setattr(distributed, "choose_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: n_gpus)
     put_own_gpu_first(local_rank=1)
+    assert distributed.Ranks(Job(rank=1, size=2, local_rank=1)).device == torch.device("cuda", 0)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
 
 
