@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import click
 
+from dptrain import __version__
 from dptrain.cli.data import check, init, neighbor_stat, pack
 from dptrain.cli.model_files import change_bias, compress, convert, freeze, show
 from dptrain.cli.predict import eval_desc, model_devi, predict
@@ -16,9 +17,7 @@ from dptrain.job import Job
 
 def _version_lines() -> Iterator[str]:
     """Yield the lines of `--version` one by one, so that the first show even if torch cannot be imported."""
-    from importlib.metadata import version
-
-    yield f"dptrain, version {version('dptrain')}"
+    yield f"dptrain, version {__version__}"
     yield f"Python    {platform.python_version()} on {platform.platform()}"
 
     import torch

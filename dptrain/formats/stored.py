@@ -7,7 +7,6 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,12 @@ import torch
 from pydantic import TypeAdapter
 from torch.overrides import TorchFunctionMode
 
+from dptrain import __version__
 from dptrain.errors import UserError
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.potential import Potential
 
-THIS_PROGRAM = f"dptrain {version('dptrain')}"
+THIS_PROGRAM = f"dptrain {__version__}"
 
 _METADATA = TypeAdapter(tuple[NeighborStats, str, int | None])
 _TENSOR_FACTORIES = (torch.randn, torch.zeros, torch.ones, torch.empty, torch.full)
