@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 # The caller may ignore these, as `nohup` does. They also tend to come again: a hang-up from both the
 # terminal and the shell, and SIGXCPU after every further second of work.
 _WARNINGS = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_WARNINGS)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_WARNINGS)
 MAX_TIME = "--max-time"
-REASONS = (*(number.name for number in _SIGNALS), MAX_TIME)
+REASONS = (*(number.name for number in SIGNALS), MAX_TIME)
 
 
 class Stop:
@@ -37,7 +37,7 @@ class Stop:
         """Take signals as requests, and the passing of `seconds` too."""
         ignored = [number for number in _WARNINGS if signal.getsignal(number) == signal.SIG_IGN]
         old_handlers = {
-            number: signal.signal(number, self._on_signal) for number in _SIGNALS if number not in ignored
+            number: signal.signal(number, self._on_signal) for number in SIGNALS if number not in ignored
         }
         timer = threading.Timer(seconds or 0, self._request, [MAX_TIME])
         if seconds is not None:
@@ -69,7 +69,7 @@ class Stop:
         Python's handlers cannot run while the main thread waits in C++, as it does for another process.
         """
         while numbers := os.read(pipe, 1):
-            if numbers[0] in _SIGNALS and not self._is_deferred:
+            if numbers[0] in SIGNALS and not self._is_deferred:
                 self._request(signal.Signals(numbers[0]).name)
         os.close(pipe)
 

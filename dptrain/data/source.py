@@ -78,7 +78,7 @@ class SystemRows(NamedTuple):
 
 
 class Source(ABC):
-    """A folder or a file of frames. Any thread may read from it.
+    """A folder or a file of frames. A forked process may go on reading from it.
 
     Attributes:
         name: Its path, as the user would recognise it.

@@ -92,7 +92,7 @@ class Objective:
     def pack(
         self, frames: Sequence[Frame], found: Sequence[Edges] | None = None, *, padded: bool = False
     ) -> tuple[Batch, LabelledGraph]:
-        """Turn frames into tensors on the host. This reads no weight, so any thread may call it.
+        """Turn frames into tensors on the host. This reads no weight, so a worker may call it.
 
         Args:
             found: The edges of each frame, if they have been searched already.

@@ -2,16 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from dptrain.data.orders import TASKS, generator
 from dptrain.data.sampling import Position
-from dptrain.train.task import LabelledBatch, Task
+from dptrain.train.task import BatchRequest, LabelledBatch, Task
+from dptrain.train.workers import Worker
 
 
 class LoaderState(NamedTuple):
@@ -27,7 +25,7 @@ class LoaderState(NamedTuple):
 
 
 class PendingStep(NamedTuple):
-    """A step whose batches have been chosen, and may still be in the making.
+    """A step whose batches have been chosen.
 
     Attributes:
         read: Returns this rank's batches, or raises the error that reading them has met.
@@ -39,6 +37,14 @@ class PendingStep(NamedTuple):
     after: LoaderState
 
 
+class _QueuedStep(NamedTuple):
+    """A step that has been drawn ahead, and the worker that is making its batches, if there is one."""
+
+    request: BatchRequest
+    worker: Worker | None
+    after: LoaderState
+
+
 class Loader:
     """Hands out this rank's batches, step by step. Every rank draws the same tasks and the same batches."""
 
@@ -47,19 +53,13 @@ class Loader:
 
         Args:
             own_batches: Which of the batches of a step are this rank's.
-            workers: How many threads make batches ahead. With 0, they are made when they are read.
+            workers: How many processes make batches ahead. With 0, they are made when they are read.
         """
         self._tasks = [tasks[name] for name in sorted(tasks)]
         self._own_batches = own_batches
         self._seed = seed
-        self._pool = None
-        if workers:
-            # Each thread would start a team of its own for torch's operations. Asking for this thread's
-            # number first fixes it, so that the workers' setting does not reach it.
-            torch.get_num_threads()
-            self._pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,))
-        self._queue: deque[PendingStep] = deque()
-        self._queue_length = 1 + 2 * workers
+        self._idle_workers = [Worker(self._tasks) for _ in range(workers)]
+        self._queue: deque[_QueuedStep] = deque()
         self._used_draws = 0
         self._queued_draws = 0
 
@@ -75,9 +75,16 @@ class Loader:
             task.position = state.positions[task.name]
 
     def next_step(self) -> PendingStep:
-        while len(self._queue) < self._queue_length:
-            self._queue.append(self._draw_step())
-        return self._queue.popleft()
+        if not self._queue:
+            self._draw_step()
+        self._occupy_workers()
+        request, worker, after = self._queue.popleft()
+        if worker is None:
+            return PendingStep(request.task, request.make_batches, after)
+        made = worker.finish(request.task)
+        self._idle_workers.append(worker)
+        self._occupy_workers()
+        return PendingStep(request.task, request.make_batches if made is None else lambda: made, after)
 
     def state_dict(self) -> int:
         """Return the number of draws. Each task saves its own position."""
@@ -86,13 +93,20 @@ class Loader:
     def load_state_dict(self, draws: int) -> None:
         self._used_draws = self._queued_draws = draws
 
-    def _draw_step(self) -> PendingStep:
+    def _occupy_workers(self) -> None:
+        while self._idle_workers:
+            self._draw_step()
+
+    def _draw_step(self) -> None:
+        """Add a step to the queue, and hand it to a worker if one is idle."""
         chosen = self._draw_task()
         self._queued_draws += 1
-        work = partial(chosen.read_batches, next(chosen.groups)[self._own_batches])
-        read = work if self._pool is None else self._pool.submit(work).result
+        request = chosen.request(next(chosen.groups)[self._own_batches])
+        worker = self._idle_workers.pop() if self._idle_workers else None
+        if worker is not None:
+            worker.begin(request)
         positions = {task.name: task.groups.position() for task in self._tasks}
-        return PendingStep(chosen, read, LoaderState(self._queued_draws, positions))
+        self._queue.append(_QueuedStep(request, worker, LoaderState(self._queued_draws, positions)))
 
     def _draw_task(self) -> Task:
         if len(self._tasks) == 1:

@@ -1,53 +1,65 @@
 """Sending the many tensors of a batch to a GPU in one copy."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # Inductor copies an input that is not aligned to 16 bytes, and a GPU reads whole lines of this many.
 _ALIGNMENT = 128
 
 
-class _Place(NamedTuple):
-    """Where a buffer of bytes holds one tensor."""
+class Place(NamedTuple):
+    """Where a buffer of bytes holds one tensor. `dtype` has the same name in torch and in NumPy."""
 
     start: int
     stop: int
-    dtype: torch.dtype
-    shape: torch.Size
+    dtype: str
+    shape: tuple[int, ...]
 
 
 class Parcel(NamedTuple):
     """Some tensors as one buffer of bytes.
 
     Attributes:
-        buffer: In pinned memory, from which a device copies without holding up the host.
+        buffer: For a GPU it is in pinned memory, from which the device copies without holding up the host.
         places: Equal for two parcels exactly if their tensors have the same types and sizes.
     """
 
     buffer: Tensor
-    places: tuple[_Place, ...]
+    places: tuple[Place, ...]
+
+    @classmethod
+    def empty(cls, places: tuple[Place, ...], device: torch.device) -> "Parcel":
+        """Make a parcel that is bound for `device`, and has yet to be filled."""
+        return cls(torch.empty(places[-1].stop, dtype=torch.uint8, pin_memory=device.type == "cuda"), places)
 
     @classmethod
     def pack(cls, tensors: Sequence[Tensor], device: torch.device) -> "Parcel":
         """Copy tensors of the host into a buffer that is bound for `device`."""
+        # Through NumPy, whose copies are lighter and start no team of threads.
+        arrays = [tensor.numpy() for tensor in tensors]
         places = []
         start = 0
-        for tensor in tensors:
-            places.append(_Place(start, start + tensor.nbytes, tensor.dtype, tensor.shape))
-            start += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        # A loader's thread starts out on the first GPU, where pinning would make each rank take memory.
-        with torch.cuda.device(device):
-            buffer = torch.empty(start, dtype=torch.uint8, pin_memory=True)
-        # Through NumPy, whose copies are lighter and start no team of threads.
-        content = buffer.numpy()
-        for tensor, place in zip(tensors, places, strict=True):
-            array = tensor.numpy()
-            content[place.start : place.stop].view(array.dtype).reshape(array.shape)[...] = array
-        return cls(buffer, tuple(places))
+        for array in arrays:
+            places.append(Place(start, start + array.nbytes, array.dtype.name, array.shape))
+            start += array.nbytes + -array.nbytes % _ALIGNMENT
+        parcel = cls.empty(tuple(places), device)
+        for room, array in zip(parcel.arrays(), arrays, strict=True):
+            room[...] = array
+        return parcel
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """Return the tensors on the host, as views of the buffer."""
+        content = self.buffer.numpy()
+        return [np.ndarray(place.shape, place.dtype, content, place.start) for place in self.places]
 
     def unpack(self, buffer: Tensor) -> list[Tensor]:
         """Return the tensors as views of `buffer`, which is a copy of the parcel's own."""
-        return [buffer[start:stop].view(dtype).view(shape) for start, stop, dtype, shape in self.places]
+        return [
+            buffer[start:stop].view(getattr(torch, dtype)).view(shape)
+            for start, stop, dtype, shape in self.places
+        ]

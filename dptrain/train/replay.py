@@ -159,7 +159,7 @@ class Replay:
 
     def _begin_graph(self, capture: _Capture) -> None:
         graph = torch.cuda.CUDAGraph()
-        # The loader's threads and NCCL's go on calling CUDA, which by default would spoil the capture.
+        # NCCL's threads go on calling CUDA, which by default would spoil the capture.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         self._capturing = (capture, graph)
 

@@ -73,6 +73,20 @@ class LabelledBatch(NamedTuple):
         return self.tensors.with_tensors(self.parcel.unpack(buffer))
 
 
+class BatchRequest(NamedTuple):
+    """The training batches of a step, with all else that decides them and can change during a job."""
+
+    task: "Task"
+    draws: Sequence[Draw]
+    count_neighbors: bool
+    padded: bool
+
+    def make_batches(self, *, with_parcel: bool = True) -> list[LabelledBatch]:
+        """Read the frames, and pack them with `Task.make_parts`."""
+        options = {"count_neighbors": self.count_neighbors, "padded": self.padded, "with_parcel": with_parcel}
+        return [part for draw in self.draws for part in self.task.make_parts(draw.read(), **options)]
+
+
 @dataclass(frozen=True)
 class ErrorAverages:
     """Averages each error over the batches that have it. The sums stay on the device until they are read.
@@ -163,10 +177,9 @@ class Task:
         self._data_digest = data.digest
         self._n_steps = 0
 
-    def read_batches(self, draws: Sequence[Draw]) -> list[LabelledBatch]:
-        """Read training batches, and count their neighbours unless every frame has been counted."""
-        options = {"count_neighbors": not self.is_fully_counted, "padded": self.pads_batches}
-        return [part for draw in draws for part in self.make_parts(draw.read(), **options)]
+    def request(self, draws: Sequence[Draw]) -> BatchRequest:
+        """Ask for training batches, and for their neighbours to be counted unless all frames have been."""
+        return BatchRequest(self, draws, count_neighbors=not self.is_fully_counted, padded=self.pads_batches)
 
     def make_parts(self, frames: Sequence[Frame], **options: bool) -> list[LabelledBatch]:
         """Make a batch as `make_batch` does, in several parts if a dense frame would pad the others."""
@@ -185,11 +198,13 @@ class Task:
         *,
         count_neighbors: bool = False,
         padded: bool = False,
+        with_parcel: bool = True,
     ) -> LabelledBatch:
-        """Make a batch on the host. This reads no weight, so any thread may call it.
+        """Make a batch on the host. This reads no weight, so a worker may call it.
 
         Args:
             found: The edges of each frame, if they have been searched already.
+            with_parcel: Whether a batch for a GPU gets its parcel, whose pinned memory comes from CUDA.
         """
         config = self.model.config
         found = found or [find_edges(frame.structure, self.view.graph_spec.rcut) for frame in frames]
@@ -201,7 +216,7 @@ class Task:
         renumbered = [self._with_types_of_view(frame) for frame in frames]
         inputs, tensors = self.objective.pack(renumbered, found, padded=padded)
         device = self.model.device
-        parcel = None if device.type == "cpu" else Parcel.pack(tensors.flatten(), device)
+        parcel = Parcel.pack(tensors.flatten(), device) if with_parcel and device.type != "cpu" else None
         return LabelledBatch(self, inputs, tensors, parcel, frames, self.loss.counts(tensors.labels), stats)
 
     def cropped(self, frames: Sequence[Frame], n_atoms: int) -> list[Frame]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -279,6 +280,19 @@ def test_lessons_made_ahead_and_late_verdicts_change_nothing(systems, monkeypatc
     for name in ("model.ckpt-8.pt", "model.ckpt-12.pt"):
         ours, theirs = (read_checkpoint(Path(folder, name)) for folder in (".", ".."))
         assert ours.run["tasks"][""]["training_order"] == theirs.run["tasks"][""]["training_order"]
+    torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
+
+
+def test_a_worker_that_dies_changes_nothing(systems, monkeypatch, in_step):
+    train(whole_input(systems))
+    enter("ahead")
+    monkeypatch.setattr("dptrain.train.setup.build._n_workers", lambda ranks: 2)
+    forked = []
+    fork = os.fork
+    monkeypatch.setattr(os, "fork", lambda: forked.append(fork()) or forked[-1])
+    in_step[3] = lambda: os.kill(forked[0], signal.SIGKILL)
+    in_step[4] = lambda: os.kill(forked[1], signal.SIGTERM)  # which is for the trainer to act on
+    assert train(whole_input(systems)).count("A process that made batches has ended") == 1
     torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
 
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -82,7 +81,6 @@ class ConvertedFile(Subset):
         self._options = options
         self._state = state_of(path)
         self._copy: Hdf5File | None = None
-        self._renewing = threading.Lock()
         if in_memory:
             content = io.BytesIO()
             _convert(path, kind, options, content)
@@ -113,10 +111,9 @@ class ConvertedFile(Subset):
             if copy is None or (copy.path.exists() and Hdf5File.at(copy.path) == copy):
                 raise
         # The user or another job has trimmed the cache.
-        with self._renewing:
-            if not self._path.exists() or state_of(self._path) != self._state:
-                raise changed_in_use(self._path)
-            self._stored = self._open_cached()
+        if not self._path.exists() or state_of(self._path) != self._state:
+            raise changed_in_use(self._path)
+        self._stored = self._open_cached()
         return super().read(rows)
 
     def _has_frames(self) -> bool:

@@ -59,7 +59,7 @@ class Hdf5File:
 def _open(file: Hdf5File) -> Any:
     if file.path.stat().st_size != file.length:
         raise changed_in_use(file.path)
-    # A file closes once no thread holds it. Many cluster file systems have no locks, and reading needs none.
+    # A file closes once nothing holds it. Many cluster file systems have no locks, and reading needs none.
     # Frames are read at random, so a cache of chunks would only read more.
     return h5py.File(file.path, "r", locking=False, rdcc_nbytes=0)
 

@@ -1,6 +1,5 @@
 """The reader of DeePMD-kit's LMDB."""
 
-import threading
 from array import array
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,7 +53,6 @@ _MALFORMED = (KeyError, TypeError, ValueError, OverflowError)
 # A process may open a database only once. It closes when it is neither recent nor being read.
 _databases: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
 _recent: deque[Any] = deque(maxlen=16)
-_opening = threading.Lock()
 
 
 class Lmdb(Source):
@@ -192,18 +190,17 @@ class Lmdb(Source):
             ) from error
 
     def _database(self) -> Any:
-        with _opening:
-            if (database := _databases.get(self._identity)) is not None:
-                return database
-            database = lmdb.open(str(self._file), subdir=False, readonly=True, lock=False)
-            # Reading past the end of a mapped file would kill the process.
-            n_bytes = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
-            if self._file.stat().st_size < n_bytes:
-                database.close()
-                raise UserError(f"{self._file} is cut short. Write or copy it again.")
-            _databases[self._identity] = database
-            _recent.append(database)
+        if (database := _databases.get(self._identity)) is not None:
             return database
+        database = lmdb.open(str(self._file), subdir=False, readonly=True, lock=False)
+        # Reading past the end of a mapped file would kill the process.
+        n_bytes = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+        if self._file.stat().st_size < n_bytes:
+            database.close()
+            raise UserError(f"{self._file} is cut short. Write or copy it again.")
+        _databases[self._identity] = database
+        _recent.append(database)
+        return database
 
 
 def _with_text_keys(table: dict[Any, Any]) -> dict[str, Any]:

@@ -49,7 +49,8 @@ from dptrain.train.virials.check import check_virials
 
 log = logging.getLogger(__name__)
 
-_MOST_WORKERS = 4
+# A CPU takes far longer to compute with a batch than to make it, and a GPU far less.
+_MOST_WORKERS = {"cpu": 2, "cuda": 12}
 # With no more types than this, leaving some out gains little.
 _FEW_TYPES = 4
 
@@ -234,12 +235,12 @@ def _shares(plan: Plan, data: Mapping[str, TaskData], lengths: Mapping[str, int]
 
 
 def _n_workers(ranks: Ranks) -> int:
-    """Choose how many threads make batches. Without spare cores, they would take turns with the model."""
+    """Choose how many processes make batches. Without spare cores, they would take turns with the model."""
     if ranks.device.type == "cpu":
         spare_cores = max(ranks.job.cores() - torch.get_num_threads(), 0)
     else:
         spare_cores = max(ranks.job.cores() - 1, 1)
-    return min(_MOST_WORKERS, spare_cores)
+    return min(_MOST_WORKERS[ranks.device.type], spare_cores)
 
 
 def _describe(models: Mapping[str, Potential], ranks: Ranks, batches_per_step: int) -> None:
