@@ -9,6 +9,7 @@ import torch
 from dptrain.config.load import parse_model
 from dptrain.graph.structure import Structure
 from dptrain.model.environment import Environment
+from dptrain.model.layers import Calibration
 from dptrain.model.potential import Potential
 
 RCUT = 4.0
@@ -35,6 +36,13 @@ _REPFORMER = {
 _REPFORMER |= {"attn1_hidden": 3, "attn1_nhead": 2, "attn2_hidden": 3, "attn2_nhead": 2}
 _REPFLOW = {"e_rcut": RCUT, "e_rcut_smth": 1.0, "e_sel": 40, "a_rcut": 3.0, "a_rcut_smth": 1.0, "a_sel": 20}
 _REPFLOW |= {"n_dim": 6, "e_dim": 5, "a_dim": 4, "nlayers": 3, "axis_neuron": 2, "smooth_edge_update": True}
+_DPA4 = {"type": "dpa4", "rcut": RCUT, "channels": 4, "n_radial": 5, "ffn_neurons": 3, "mixing_layers": 2}
+_DPA4_PRESET = {
+    "message_node_so3": True,
+    "ffn_so3_grid": True,
+    "grid_branch": [0, 0, 1],
+    "so3_readout": "mlp",
+}
 
 # All of these are smooth at their cutoffs.
 DESCRIPTORS = {
@@ -63,6 +71,17 @@ DESCRIPTORS = {
     },
     "dpa3": {"type": "dpa3", "repflow": _REPFLOW | {"sequential_update": True, "nlayers": 1}},
     "dpa3_dynamic": {"type": "dpa3", "repflow": _REPFLOW | {"use_dynamic_sel": True, "a_compress_rate": 1}},
+    "dpa4": _DPA4 | _DPA4_PRESET | {"lmax": 2, "n_blocks": 2, "edge_norm": False},
+    "dpa4_foci": _DPA4 | {"lmax": 3, "n_blocks": 1, "n_focus": 2, "focus_dim": 3, "radial_so2_rank": 2},
+    "dpa4c": {"type": "dpa4c", "rcut": RCUT, "channels": 8, "n_radial": 5},
+    "dpa4c_modes": {
+        "type": "dpa4c",
+        "rcut": RCUT,
+        "channels": 16,
+        "n_radial": 5,
+        "lmax": 4,
+        "radial_modes": 2,
+    },
 }
 
 
@@ -72,7 +91,7 @@ def model_section(name, activation="tanh", precision="float64", fitting=None, de
     section = DESCRIPTORS[name] | shared
     if section["type"] == "dpa2":
         section |= {part: section[part] | act for part in ("repinit", "repformer")}
-    else:
+    elif section["type"] != "dpa4c":
         section |= act
     fitting_net = {"neuron": [8, 8], **shared, **act, **(fitting or {})}
     return {
@@ -103,6 +122,9 @@ def randomized(model):
                 module.std.copy_(0.1 + 0.02 * draw(module.std).abs())
                 if not module.zero_mean:
                     module.mean.copy_(0.05 * draw(module.mean).abs())
+            if isinstance(module, Calibration):
+                module.mean.copy_(0.2 * draw(module.mean))
+                module.std.copy_(1 + draw(module.std).abs())
     return model
 
 

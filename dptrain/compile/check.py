@@ -4,6 +4,7 @@ Inductor's faults can give wrong numbers without an error. So every program for 
 is run once beside the eager model.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -33,6 +34,8 @@ class _Tolerance(NamedTuple):
 
 
 _TOLERANCES = {"float64": _Tolerance(1e-9, 1e-12), "float32": _Tolerance(2e-3, 1e-5)}
+# In mixed precision, compiled code may be this many times as far from float32 as eager mode is.
+_MIXED_SLACK = 4
 
 # Groups of tensors that share a scale. A tensor's key is what a message calls it.
 _Results = list[dict[str, Tensor]]
@@ -58,7 +61,13 @@ def check_against_eager(compiled: Evaluator, objective: Objective, inputs: Label
     inputs, factors = _searching_inputs(objective, inputs)
     expected = _training_results(objective.differentiate(inputs, factors), objective, inputs.graph)
     actual = _training_results(compiled.differentiate(inputs, factors), objective, inputs.graph)
-    return compare(expected, actual, objective.model.config.precision)
+    if not objective.is_mixed:
+        return compare(expected, actual, objective.model.config.precision)
+    # The two round in different places, so both are measured against the model in full precision.
+    unmixed = copy.copy(objective)
+    unmixed.is_mixed = False
+    exact = _training_results(unmixed.differentiate(inputs, factors), objective, inputs.graph)
+    return compare(exact, actual, objective.model.config.precision, rounded=expected)
 
 
 def _searching_inputs(objective: Objective, inputs: LabelledGraph) -> tuple[LabelledGraph, Tensor]:
@@ -117,16 +126,23 @@ def _without_bias(energy: Tensor, model: Potential, graph: Graph) -> Tensor:
     return energy - model.bias[graph.atype] * model.counted[graph.atype]
 
 
-def compare(expected: _Results, actual: _Results, precision: str) -> float:
-    """Raise `CompileError` for a tensor beyond the tolerance, or else return the largest relative error."""
+def compare(expected: _Results, actual: _Results, precision: str, rounded: _Results | None = None) -> float:
+    """Raise `CompileError` for a tensor beyond the tolerance, or else return the largest relative error.
+
+    Args:
+        rounded: The results of eager mode in mixed precision, whose errors add to the tolerance.
+    """
     tolerance = _TOLERANCES[precision]
     worst = 0.0
-    for expected_group, actual_group in zip(expected, actual, strict=True):
+    for expected_group, actual_group, rounded_group in zip(
+        expected, actual, rounded or expected, strict=True
+    ):
         largest_norm = max(float(tensor.norm()) for tensor in expected_group.values())
         for name, tensor in expected_group.items():
             error = float((actual_group[name] - tensor).norm())
             norm = float(tensor.norm())
             allowed = tolerance.of_own_norm * norm + tolerance.of_largest_norm * largest_norm
+            allowed += _MIXED_SLACK * float((rounded_group[name] - tensor).norm())
             if not error <= allowed:  # written so that NaN fails
                 raise CompileError(
                     f"it disagrees with eager mode in {name}: off by {error:.1e} in {norm:.1e}"

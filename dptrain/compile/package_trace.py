@@ -43,6 +43,8 @@ def constants_of(model: Potential, table: TableSize | None) -> dict[str, Tensor]
     The grid's tensors are padded to the largest size, so that tables of all sizes share a program.
     """
     constants = {f"model.{name}": tensor.detach() for name, tensor in model_state(model).items()}
+    for name, tensor in model.descriptor.frozen_buffers().items():
+        constants[f"model.descriptor.{name}"] = tensor
     if table is None:
         return constants
     largest = make_grid(SIZES[-1], table.reach, model.device)

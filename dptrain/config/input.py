@@ -11,7 +11,7 @@ from dptrain.config.findings import Findings
 from dptrain.config.legacy import modernise
 from dptrain.config.loss import LossConfig
 from dptrain.config.marks import PerTask
-from dptrain.config.model import ModelConfig
+from dptrain.config.model import ModelConfig, names_dpa4
 from dptrain.config.optimizer import LearningRateConfig, OptimizerConfig
 from dptrain.config.section import (
     NAME_THE_TASKS,
@@ -44,6 +44,22 @@ def _is_disabled(section: Any) -> bool:
     return isinstance(section, dict) and section.get("enable", False) is False
 
 
+def _move_tf32(keys: dict[str, Any], findings: Findings) -> None:
+    """Set `training.enable_tf32` from the key that DeePMD-kit has under `model`. DPA4 has it by default."""
+    model = keys.get("model")
+    training = keys.get("training")
+    if not (isinstance(model, dict) and isinstance(training, dict)):
+        return
+    if "enable_tf32" in model:
+        asked = model["enable_tf32"]
+        if not isinstance(asked, bool) or training.get("enable_tf32", asked) != asked:
+            findings.refuse("model.enable_tf32", asked, "must be true or false, as training.enable_tf32 is")
+            return
+        keys["training"] = training | {"enable_tf32": asked}
+    elif names_dpa4(model):
+        keys["training"] = {"enable_tf32": True} | training
+
+
 class Input(Section):
     """The top level of an input file."""
 
@@ -66,6 +82,7 @@ class Input(Section):
     @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
         modernise(keys, findings)
+        _move_tf32(keys, findings)
         validating = keys.get("validating")
         training = keys.get("training")
         if not (isinstance(validating, dict) and isinstance(training, dict)):

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 MAX_TYPES = 10_000
 MAX_LAYERS = 256
 MAX_WIDTH = 65_536  # also of a number of heads
+MAX_DEGREE = 6
+MAX_ENVELOPE_EXPONENT = 32
 MAX_CAPACITY = 1_000_000
 MAX_RATIO = 10  # of "auto:RATIO", which so keeps a capacity below its own limit
 MAX_CUTOFF = 10_000  # in Å

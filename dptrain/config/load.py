@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from dptrain.config.findings import Findings
+from dptrain.config.fitting import PlainFittingConfig
 from dptrain.config.input import SINGLE_TASK, Input, Plan
 from dptrain.config.legacy import from_version_0
-from dptrain.config.model import FittingConfig, ModelConfig
+from dptrain.config.model import ModelConfig, names_dpa4
 from dptrain.config.multi_task import RawPlan, RawTask, is_multi_task, problems_between, split_tasks
 from dptrain.config.read import read_file, without_comments
 from dptrain.config.section import Section
@@ -110,12 +111,12 @@ def _with_stand_in(raw: Any) -> Any:
         return raw  # the schema says what is wrong
     given = model.get("descriptor")
     trainable = given.get("trainable", True) if isinstance(given, dict) else True
-    descriptor = {"type": "dpa1", "trainable": trainable}
+    descriptor = {"type": "dpa4" if names_dpa4(model) else "dpa1", "trainable": trainable}
 
     fitting = model.get("fitting_net", {})
     has_flag_per_layer = isinstance(fitting, dict) and isinstance(fitting.get("trainable"), list)
     if has_flag_per_layer and "n_neuron" not in fitting:
         # The stored net decides the depth. Until it is read, the placeholder has as many layers as flags.
         n_hidden_layers = len(fitting["trainable"]) - 1
-        fitting = {"neuron": FittingConfig().neuron[:1] * n_hidden_layers} | fitting
+        fitting = {"neuron": PlainFittingConfig().neuron[:1] * n_hidden_layers} | fitting
     return raw | {"model": model | {"descriptor": descriptor, "fitting_net": fitting}}

@@ -7,8 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
 from dptrain.config.descriptors import DescriptorConfig, select_descriptor
+from dptrain.config.descriptors.dpa4 import DPA4Config
+from dptrain.config.elements import atomic_numbers
 from dptrain.config.findings import Findings
-from dptrain.config.limits import MAX_LAYERS, MAX_TYPES, MAX_WIDTH, AtMost, MaxEntries
+from dptrain.config.fitting import AtomEnergies, FittingConfig, GatedFittingConfig, select_fitting
+from dptrain.config.limits import MAX_TYPES, MaxEntries
 from dptrain.config.marks import Changeable, FreeOnFinetune, FreeOnInitModel, InitOnly, Untraced
 from dptrain.config.section import (
     NAME_THE_TASKS,
@@ -20,27 +23,34 @@ from dptrain.config.section import (
     Unsupported,
 )
 from dptrain.config.values import (
-    Activation,
+    Cutoff,
     Expect,
-    NonNegative,
-    Numbers,
     Positive,
-    Precision,
-    Seed,
     Size,
     Text,
     TypeIndices,
     TypePairs,
-    WidthOrZero,
 )
 from dptrain.errors import UserError
 
 _PAIR_TABLE_ONLY = "it acts only with use_srtab"
-_BRIDGING_ONLY = "it acts only with bridging_method"
+_BRIDGING_KEYS = ("bridging_method", "bridging_r_inner", "bridging_r_outer")
 
 
-def _names_no_layer(names: Any) -> bool:
-    return isinstance(names, list) and all(name is None for name in names)
+def names_dpa4(model: Any) -> bool:
+    """Tell whether a `model` section that is not checked yet asks for DPA4, by its own type or its parts'."""
+    if not isinstance(model, dict):
+        return False
+    tables = (model, model.get("descriptor"), model.get("fitting_net"))
+    names = [*DPA4Config.type_names(), *GatedFittingConfig.type_names()]
+    return any(isinstance(table, dict) and table.get("type") in names for table in tables)
+
+
+def _bridging_method(name: Any) -> Any:
+    """Give DeePMD-kit's names one spelling each."""
+    if not isinstance(name, str):
+        return name
+    return None if name.lower() in ("none", "") else name.upper()
 
 
 def _scalar(bias: Any) -> Any:
@@ -48,11 +58,6 @@ def _scalar(bias: Any) -> Any:
     return bias[0] if isinstance(bias, list) and len(bias) == 1 else bias
 
 
-HiddenWidths = Annotated[
-    list[Size], Expect("a list of integers ≥ 1"), MaxEntries(MAX_LAYERS), AtMost(MAX_WIDTH)
-]
-Trainable = Annotated[bool | list[bool], Expect("true, false or a list of them")]
-AtomEnergies = Annotated[list[float | None], Expect("a list of one number or null per type")]
 TypeMap = Annotated[
     list[Text], Field(min_length=1), Expect("a list of one or more names"), MaxEntries(MAX_TYPES)
 ]
@@ -63,78 +68,19 @@ PresetBias = Annotated[
 ]
 
 
-class FittingConfig(Section):
-    """The net from an atom's descriptor to its energy."""
-
-    place: ClassVar[str] = "model.fitting_net"
-    aliases: ClassVar[dict[str, str]] = {"n_neuron": "neuron"}
-    foreign: ClassVar[ForeignKeys] = {
-        "layer_name": Unsupported("sharing layers by name", is_off=_names_no_layer),
-        **dict.fromkeys(("coord_norm", "type_fitting_net"), Inert("only DeePMD-kit 0 read it")),
-    }
-    other_types: ClassVar[tuple[str, ...]] = (
-        *("dipole", "polar", "dos", "property", "population"),
-        *("dpa4_ener", "sezm_ener"),
-    )
-
-    type: Literal["ener"] = Field("ener", description="The quantity that is fitted.")
-    neuron: HiddenWidths = Field([120, 120, 120], description="Widths of the hidden layers.")
-    activation_function: Activation = Field("tanh", description="Activation of the hidden layers.")
-    resnet_dt: bool = Field(True, description="Learn a scale for each layer that has a skip connection.")
-    precision: Annotated[Precision, FreeOnFinetune] = Field(
-        "float64", description='Type of the weights; "default" means float64.'
-    )
-    trainable: Annotated[Trainable, Changeable] = Field(
-        True,
-        description="False freezes the net's weights. A list has an entry for each hidden layer, and one for "
-        "the output layer.",
-    )
-    seed: Annotated[Seed | None, InitOnly, FreeOnFinetune, Untraced] = Field(
-        None, description="Seed of the initial weights."
-    )
-    numb_fparam: WidthOrZero = Field(
-        0, description="Number of extra inputs for each frame, which are read from fparam.npy."
-    )
-    default_fparam: Annotated[Numbers | None, FreeOnFinetune, Untraced] = Field(
-        None, description="The values of fparam for frames that lack them."
-    )
-    numb_aparam: WidthOrZero = Field(
-        0, description="Number of extra inputs for each atom, which are read from aparam.npy."
-    )
-    use_aparam_as_mask: bool = Field(False, description="Leave aparam out of the net's input.")
-    dim_case_embd: WidthOrZero = Field(
-        0, description="Width of the stored vector that marks a multi-task branch."
-    )
-    atom_ener: AtomEnergies = Field(
-        [],
-        description="The energy of a lone atom of each type, in eV. Null leaves a type free. These numbers "
-        "set model.lone_atom_energies, unless that is given.",
-    )
-    rcond: Annotated[NonNegative | None, InitOnly, FreeOnFinetune, Untraced] = Field(
-        None,
-        description="The fit of the energy bias ignores singular values below this share of the largest one.",
-    )
-
-    def problems(self) -> Problems:
-        n_layers = len(self.neuron) + 1
-        if isinstance(self.trainable, list) and len(self.trainable) != n_layers:
-            yield "trainable", f"needs {n_layers} entries, one per hidden layer and one for the output layer"
-        if self.default_fparam is not None and len(self.default_fparam) != self.numb_fparam:
-            yield "default_fparam", f"needs as many entries as numb_fparam ({self.numb_fparam})"
-
-    def deepmd_script(self) -> dict[str, Any]:
-        script = super().deepmd_script()
-        if self.seed is None:
-            del script["seed"]
-        return script
-
-
 class ModelConfig(Section):
     """The atom types, the descriptor and the fitting net."""
 
     place: ClassVar[str] = "model"
     foreign: ClassVar[ForeignKeys] = {
-        "type": Unsupported("models other than the standard one", "standard", reshapes_section=True),
+        "type": Unsupported(
+            "models other than the standard one and dpa4",
+            "standard",
+            is_off=lambda name: name in DPA4Config.type_names(),
+            reshapes_section=True,
+        ),
+        "use_compile": Inert("dptrain compiles unless training.enable_compile is false", False),
+        "lora": Unsupported("LoRA"),
         "shared_dict": Unsupported(ONLY_WITH_TASKS, advice=NAME_THE_TASKS, reshapes_section=True),
         "spin": Unsupported("spin models"),
         "modifier": Unsupported("long-range modifiers"),
@@ -144,18 +90,16 @@ class ModelConfig(Section):
             advice="DPA1 has a linear one, whose width is descriptor.tebd_dim, but that is another model",
         ),
         "use_srtab": Unsupported("short-range pair tables"),
-        "bridging_method": Unsupported(
-            "short-range bridging potentials", "None", is_off=lambda name: str(name).lower() in ("none", "")
-        ),
         "smin_alpha": Inert(_PAIR_TABLE_ONLY),
         "sw_rmin": Inert(_PAIR_TABLE_ONLY),
         "sw_rmax": Inert(_PAIR_TABLE_ONLY),
         "srtab_add_bias": Inert(_PAIR_TABLE_ONLY, True),
-        "bridging_r_inner": Inert(_BRIDGING_ONLY, 0.5),
-        "bridging_r_outer": Inert(_BRIDGING_ONLY, 0.8),
         "data_bias_nsample": Inert("the bias is fitted on the sample of data_stat_nbatch", 10),
         "model_branch_alias": Inert("it only labels a multi-task branch", []),
         "info": Inert("it only labels a multi-task branch", {}),
+    }
+    folded: ClassVar[dict[str, str]] = {
+        "enable_tf32": "Sets training.enable_tf32. For DPA4 it is true by default."
     }
 
     type_map: Annotated[TypeMap, Untraced] = Field(
@@ -167,7 +111,24 @@ class ModelConfig(Section):
     descriptor: Annotated[DescriptorConfig, BeforeValidator(select_descriptor)] = Field(
         description="How an atom's surroundings are described. Its `type` decides which other keys it takes."
     )
-    fitting_net: FittingConfig = Field(description="The net from descriptor to energy.")
+    fitting_net: Annotated[FittingConfig, BeforeValidator(select_fitting)] = Field(
+        description="The net from descriptor to energy. Its `type` decides which other keys it takes."
+    )
+    bridging_method: Annotated[Literal["ZBL"] | None, BeforeValidator(_bridging_method), FreeOnFinetune] = (
+        Field(
+            None,
+            description='ZBL adds the repulsion of screened nuclei to every pair within the cutoff. "none" '
+            "means null. DeePMD-kit runs such a model only if it is DPA4.",
+        )
+    )
+    bridging_r_inner: Annotated[Cutoff, FreeOnFinetune] = Field(
+        0.5,
+        description="With ZBL, DPA4 sees no distance below this, in Å, and the other atoms do not hear a "
+        "pair that is so close.",
+    )
+    bridging_r_outer: Annotated[Cutoff, FreeOnFinetune] = Field(
+        0.8, description="With ZBL, the distance in Å from which DPA4 sees pairs as they are."
+    )
     pair_exclude_types: Annotated[TypePairs, FreeOnFinetune, Untraced] = Field(
         [], description="Pairs of types that do not see each other."
     )
@@ -205,7 +166,20 @@ class ModelConfig(Section):
     )
 
     @classmethod
+    def expand(cls, keys: dict[str, Any]) -> None:
+        if names_dpa4(keys):
+            for part, kind in (("descriptor", "dpa4"), ("fitting_net", "dpa4_ener")):
+                if isinstance(keys.get(part), dict):
+                    keys[part] = {"type": kind} | keys[part]
+            # DPA4 has no slots, so its two kinds of exclusion are one. DeePMD-kit stores it under both keys.
+            descriptor = keys.get("descriptor")
+            pairs = descriptor.get("exclude_types") if isinstance(descriptor, dict) else None
+            if pairs and keys.get("pair_exclude_types", []) in ([], pairs):
+                keys["pair_exclude_types"] = keys["descriptor"].pop("exclude_types")
+
+    @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
+        keys.pop("enable_tf32", None)  # `Input` has read it
         for key, empty in (("type_map", []), ("preset_out_bias", {})):
             if keys.get(key) == empty:
                 del keys[key]
@@ -294,7 +268,23 @@ class ModelConfig(Section):
         with_indices = [key for key, indices in self._type_indices().items() if indices]
         return [*with_indices, *self._lists_by_type()]
 
+    def notes(self) -> Iterator[str]:
+        if self.bridging_method is None or self.descriptor.type != "dpa4":
+            for key in _BRIDGING_KEYS[1:]:
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    yield f"model.{key} has no effect: it acts only on DPA4 with bridging_method"
+
     def problems(self) -> Problems:
+        if (self.descriptor.type == "dpa4") != (self.fitting_net.type == "dpa4_ener"):
+            yield "fitting_net.type", "dptrain has dpa4_ener for the descriptor dpa4, and ener for all others"
+        if self.bridging_method is not None:
+            if self.bridging_r_inner >= self.bridging_r_outer:
+                yield "bridging_r_inner", f"must be less than bridging_r_outer ({self.bridging_r_outer})"
+            if unknown := [name for name in self.type_map if name not in atomic_numbers()]:
+                yield (
+                    "bridging_method",
+                    f"needs the symbols of elements in type_map, and {unknown[0]} is none",
+                )
         n_types = len(self.type_map)
         if n_types == 0:
             return  # the section is checked again once the data has given the types
@@ -331,12 +321,20 @@ class ModelConfig(Section):
         script = super().deepmd_script()
         del script["truncate_neighbors"]
         script.pop("lone_atom_energies", None)
+        if self.descriptor.type == "dpa4":
+            pairs = self.pair_exclude_types + self.descriptor.exclude_types
+            script["descriptor"]["exclude_types"] = pairs
+            return script | {"type": "dpa4", "pair_exclude_types": pairs}
+        del script["use_compile"]
         return script
 
     @model_serializer(mode="wrap")
-    def _without_unused_key(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave out a null `lone_atom_energies`, which earlier releases would refuse in a checkpoint."""
+    def _without_unused_keys(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out the keys of unused features, which earlier releases would refuse in a checkpoint."""
         keys: dict[str, Any] = handler(self)
         if self.lone_atom_energies is None:
             keys.pop("lone_atom_energies", None)
+        if self.bridging_method is None:
+            for key in _BRIDGING_KEYS:
+                keys.pop(key, None)
         return keys

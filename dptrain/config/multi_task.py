@@ -127,6 +127,12 @@ def _link_problems(link: Link, plan: Plan) -> Iterator[str]:
         if level and has_slots_per_type(plan.tasks[task].model):
             path = joined("model.model_dict", task, link.part)
             yield f"{path}: level 1 shares a type embedding, which this descriptor lacks"
+    models = [plan.tasks[task].model for task in link.levels]
+    if link.part == "descriptor" and models[0].descriptor.type == "dpa4":
+        bridges = {(each.bridging_method, each.bridging_r_inner, each.bridging_r_outer) for each in models}
+        if len(bridges) > 1:
+            path = joined("model.shared_dict", link.name)
+            yield f"{path}: tasks that share DPA4 need the same bridging_method and radii"
     if link.part == "fitting_net":
         have_one_descriptor = any(link.levels.keys() <= set(group) for group in plan.descriptor_groups())
         if not have_one_descriptor:

@@ -59,14 +59,14 @@ class OptimizerConfig(_TypedSection):
     aliases: ClassVar[dict[str, str]] = {"muon_momentum": "momentum"}
     other_types: ClassVar[tuple[str, ...]] = ("LKF", "AdaMuon")
     foreign: ClassVar[ForeignKeys] = {
-        "muon_mode": Inert("no weight of these models has more than two axes", "slice"),
         "flash_muon": Inert("it only picks a GPU kernel", True),
     }
 
     type: Literal["Adam", "AdamW", "HybridMuon"] = Field(
         "Adam",
         description="The optimiser. AdamW applies the weight decay separately from the gradient. HybridMuon "
-        "uses Muon for the matrices, and Adam without decay for the other weights.",
+        "uses Muon for the matrices, and Adam for the other weights. Of those, only DPA4's weights of "
+        "attention decay.",
     )
     adam_beta1: BelowOne = Field(0.9, description="Decay rate of Adam's moving average of the gradient.")
     adam_beta2: BelowOne = Field(
@@ -91,6 +91,11 @@ class OptimizerConfig(_TypedSection):
         0.18,
         description="HybridMuon only. Unless lr_adjust is above 0, the step of an m × n matrix is scaled by "
         "this number times √max(m, n).",
+    )
+    muon_mode: Annotated[Literal["slice", "2d", "flat"], OnlyFor("HybridMuon")] = Field(
+        "slice",
+        description="HybridMuon only. How a weight of three axes is treated. Only DPA4 has such weights, and "
+        "dptrain has only slice for it, which takes each degree's matrix by itself.",
     )
     enable_gram: Annotated[bool, OnlyFor("HybridMuon")] = Field(
         True,

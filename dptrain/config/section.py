@@ -1,8 +1,8 @@
 """The base of every section of the input.
 
-A section is checked in this order: aliases become main names, DeePMD-kit's keys that dptrain does not use and
-unknown keys are taken out, `prepare` rewrites what is left, pydantic checks each value, and last come the
-upper bounds and the rules between keys.
+A section is checked in this order: aliases become main names, `expand` reads DeePMD-kit's keys that dptrain
+does not keep, those and unknown keys are taken out, `prepare` rewrites what is left, pydantic checks each
+value, and last come the upper bounds and the rules between keys.
 """
 
 from collections.abc import Callable, Iterator
@@ -87,6 +87,10 @@ class Section(BaseModel):
     """Values of `type` that DeePMD-kit has and dptrain lacks."""
 
     @classmethod
+    def expand(cls, keys: dict[str, Any]) -> None:
+        """Rewrite `keys` in place with what follows from those in `foreign`, before they are taken out."""
+
+    @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
         """Rewrite `keys` in place, under their main names, before their values are checked."""
 
@@ -145,6 +149,7 @@ class Section(BaseModel):
         # A caller that passes Findings reports them itself, which lets the enclosing sections be checked too.
         findings = info.context if isinstance(info.context, Findings) else Findings()
         keys = cls._under_main_names(raw, findings)
+        cls.expand(keys)
         cls._drop_foreign(keys, findings)
         cls._drop_unknown(keys, findings)
         cls.prepare(keys, findings)

@@ -34,6 +34,8 @@ def resolve_sel(model: ModelConfig, largest: dict[str, list[int]] | None) -> tup
     descriptor = model.descriptor
     notes = []
     for key, request in descriptor.neighbor_lists().items():
+        if request.is_unlimited:
+            continue
         path = f"{descriptor.place}.{key}"
         if largest is None:
             if isinstance(request.sel, str):

@@ -63,6 +63,11 @@ def _unsigned(seed: Any) -> Any:
     return seed % 2**32 if type(seed) is int and seed < 0 else seed
 
 
+def lower_case(name: Any) -> Any:
+    """Return a name in lower case, for keys in which DeePMD-kit ignores the case."""
+    return name.lower() if isinstance(name, str) else name
+
+
 def _activation(name: str) -> str:
     """Return the name of an activation in lower case, or refuse an unknown one."""
     name = name.lower()

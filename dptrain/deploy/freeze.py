@@ -15,6 +15,7 @@ from dptrain.files import replacing
 from dptrain.formats import deepmd, pt2
 from dptrain.formats.any_model import ModelFormat, identify, read_model
 from dptrain.formats.capacity import CannotWidenError, describe_overflow, with_room
+from dptrain.formats.dp.descriptors import MAPPINGS
 from dptrain.formats.dp.model import deepmd_objection, write_dp
 from dptrain.formats.stored import StoredModel
 from dptrain.model.forces import AtomTerms, differentiate
@@ -116,6 +117,12 @@ def _adapted_to_deepmd(stored: StoredModel, source: Path, target: Path) -> Store
     If there is none, only a `.dp` is allowed, since dptrain runs that too.
     """
     needs_deepmd = target.suffix != ".dp"
+    kind = stored.model.config.descriptor.type
+    if needs_deepmd and not MAPPINGS[kind].is_scriptable:
+        raise UserError(
+            f"DeePMD-kit has no {target.suffix} for the {kind} in {source}. Freeze it as a .pt2, which runs "
+            "in LAMMPS, or as a .dp."
+        )
     try:
         wide = with_room(stored)
     except CannotWidenError as error:
@@ -168,6 +175,6 @@ def _first_difference(model: Potential, copy: Potential) -> str | None:
 def _report_capacities(stored: StoredModel) -> None:
     """Log each `sel` beside the most neighbours in training, since DeePMD-kit drops those beyond it."""
     for key, request in stored.model.config.descriptor.neighbor_lists().items():
-        if (largest := stored.neighbor_stats.largest.get(key)) is not None:
+        if not request.is_unlimited and (largest := stored.neighbor_stats.largest.get(key)) is not None:
             seen = largest if request.per_type else largest[0]
             log.info(f"{key} is {request.sel}; the most neighbours in training were {seen}.")

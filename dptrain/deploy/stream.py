@@ -120,7 +120,7 @@ def _checked_neighbors(structure: Structure, predictors: Sequence[Predictor]) ->
     if neighbors.shortest < _OVERLAP_DISTANCE:
         raise UserError(f"{structure.origin}: two atoms are only {neighbors.shortest:.2g} Å apart.")
 
-    capacity = max(predictor.model.graph_spec.main_list.capacity for predictor in predictors)
+    capacity = max(predictor.model.graph_spec.expected_neighbors for predictor in predictors)
     most = neighbors.width
     if most > max(_COLLAPSED_DENSITY * 4 / 3 * np.pi * rcut**3, _COLLAPSED_FILL * capacity):
         raise UserError(f"{structure.origin} has collapsed: an atom has {most} neighbours within {rcut:g} Å.")

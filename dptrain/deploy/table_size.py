@@ -72,11 +72,13 @@ def choose_table(model: Potential, shortest: float | None, source: Path) -> Tabl
         force_error = float((tabulated.force - exact.force).abs().max())
         error = force_error / largest_force
         if error <= tolerance.force or force_error <= tolerance.negligible_force:
-            log.info(
+            line = (
                 f"The table has {points} points. On test structures, its largest errors are "
-                f"{energy_error:.0e} eV in an atom's energy and {force_error:.0e} eV/Å in a force. A "
-                f"structure with atoms closer than {reach:.3g} Å gets the exact form."
+                f"{energy_error:.0e} eV in an atom's energy and {force_error:.0e} eV/Å in a force."
             )
+            if not model.descriptor.table_has_no_reach:
+                line += f" A structure with atoms closer than {reach:.3g} Å gets the exact form."
+            log.info(line)
             return table
     raise NoTableError(
         f"The embedding in {source} is not smooth enough for a table: {SIZES[-1]} points leave a relative "

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from dptrain.config.input import SINGLE_TASK
 from dptrain.errors import UserError
-from dptrain.formats import deepmd
+from dptrain.formats import deepmd, deepmd_checkpoint
 from dptrain.formats.checkpoint import Checkpoint, DeepmdCheckpointError, is_torch_data, read_checkpoint
 from dptrain.formats.dp.container import is_hdf5
 from dptrain.formats.dp.model import read_dp
@@ -26,7 +27,7 @@ class NoHeadError(UserError):
 
 
 class ModelFormat(Enum):
-    """The kinds of model file. The last two are read by running DeePMD-kit's `dp` command."""
+    """The kinds of model file. Most of the last two are read by running DeePMD-kit's `dp` command."""
 
     DP = auto()
     PACKAGE = auto()
@@ -43,6 +44,7 @@ class ModelFile:
         branches: The names of a multi-task checkpoint's branches. A single model has none.
         aliases: The branch for which each of DeePMD-kit's `model_branch_alias` names stands.
         checkpoint: The whole content, if the file is a checkpoint of dptrain.
+        deepmd_weights: The content of the models, if it is one of DeePMD-kit.
     """
 
     path: Path
@@ -50,6 +52,7 @@ class ModelFile:
     branches: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
+    deepmd_weights: dict[str, Any] | None = field(default=None, repr=False)
     _already_read: dict[str | None, StoredModel] = field(default_factory=dict, init=False, repr=False)
 
     def read(self, head: str | None = None) -> StoredModel:
@@ -71,6 +74,8 @@ class ModelFile:
             return read_dp(self.path)
         if self.format is ModelFormat.PACKAGE:
             return read_packaged_model(self.path)
+        if self.deepmd_weights is not None and deepmd_checkpoint.is_read_directly(self.deepmd_weights, head):
+            return deepmd_checkpoint.read_branch(self.path, self.deepmd_weights, head)
         return _read_through_deepmd(self.path, head)
 
 
@@ -135,7 +140,9 @@ def _identify_checkpoint(path: Path) -> ModelFile:
     except DeepmdCheckpointError as found:
         if path.suffix != ".pt":
             raise UserError(f"{path} is a checkpoint of DeePMD-kit; its name must end in .pt.") from None
-        return ModelFile(path, ModelFormat.DEEPMD_CHECKPOINT, found.branches, found.aliases)
+        return ModelFile(
+            path, ModelFormat.DEEPMD_CHECKPOINT, found.branches, found.aliases, deepmd_weights=found.weights
+        )
     branches = [name for name in checkpoint.branches if name != SINGLE_TASK]
     return ModelFile(path, ModelFormat.CHECKPOINT, branches, checkpoint=checkpoint)
 

@@ -39,12 +39,15 @@ class DeepmdCheckpointError(UserError):
     """The file is a checkpoint, but one of DeePMD-kit's.
 
     Attributes:
+        weights: The tensors of its models, and under "_extra_state" the input that made them.
         branches: The names of its branches, if it is a multi-task model.
         aliases: The branch that each `model_branch_alias` stands for.
     """
 
-    def __init__(self, path: Path, model_dict: dict[str, Any]) -> None:
+    def __init__(self, path: Path, weights: dict[str, Any]) -> None:
         super().__init__(f"{path} is a checkpoint of DeePMD-kit. Start from its weights with --init-model.")
+        self.weights = weights
+        model_dict = weights["_extra_state"].get("model_params", {}).get("model_dict", {})
         self.branches = list(model_dict)
         self.aliases = {
             alias: name
@@ -139,8 +142,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if not isinstance(content, dict) or "dptrain_format" not in content:
             weights = content.get("model", content) if isinstance(content, dict) else None
             if isinstance(weights, dict) and "_extra_state" in weights:
-                section = weights["_extra_state"].get("model_params", {})
-                raise DeepmdCheckpointError(path, section.get("model_dict", {}))
+                raise DeepmdCheckpointError(path, weights)
             raise UserError(f"{path} is not a checkpoint of dptrain or DeePMD-kit.")
         if content["dptrain_format"] > FORMAT:
             raise UserError(

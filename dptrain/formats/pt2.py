@@ -135,7 +135,7 @@ def engine_metadata(model: Potential, *, has_program_for_ranks: bool) -> dict[st
     metadata = {
         "rcut": spec.rcut,
         "type_map": list(model.config.type_map),
-        "sel": [max(most_neighbors, 2 * spec.main_list.capacity)],
+        "sel": [max(most_neighbors, 2 * spec.expected_neighbors)],
         "mixed_types": True,
         "nnei": MIN_SIZE,  # the least width of LAMMPS's list
         "dim_fparam": widths.get("fparam", 0),

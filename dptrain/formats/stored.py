@@ -63,7 +63,7 @@ def describe_model(path: Path, stored: StoredModel) -> Iterator[str]:
         "cutoff": f"{model.graph_spec.rcut:g} Å",
         "descriptor": f"{config.descriptor.type}, {config.descriptor.precision}",
         "parameters": f"{n_descriptor + n_fitting:,} ({shares})",
-        "neighbours": "cut at sel" if config.truncate_neighbors else "all are kept",
+        "neighbours": "cut at sel" if model.graph_spec.truncate else "all are kept",
     }
     for name, fact in facts.items():
         yield f"{name:<12}{fact}"

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dptrain.config.limits import MAX_CAPACITY
+
 TypePairs = tuple[tuple[int, int], ...]
 
 # Tracing takes a size of 0 or 1 for a constant, so every axis that varies is padded to this.
@@ -138,6 +140,7 @@ class Graph(NamedTuple):
         group_sizes: (types,) atoms per type.
         fparam, aparam, charge_spin: (atoms, width), where the model reads them.
         grid: If present, a model that can tabulate its embedding does so, on this grid.
+        in_bfloat16: If true, a model that has a form of mixed precision takes it.
     """
 
     neighbor_lists: dict[str, Rows]
@@ -148,6 +151,7 @@ class Graph(NamedTuple):
     aparam: Tensor | None = None
     charge_spin: Tensor | None = None
     grid: Grid | None = None
+    in_bfloat16: bool = False
 
     @property
     def main_list(self) -> Rows:
@@ -181,7 +185,7 @@ class Graph(NamedTuple):
             name: Rows(**fields(f"{name}.", rows)) for name, rows in self.neighbor_lists.items()
         }
         grid = None if self.grid is None else Grid(**fields("grid.", self.grid))
-        return Graph(neighbor_lists, grid=grid, **fields("", self))
+        return Graph(neighbor_lists, grid=grid, in_bfloat16=self.in_bfloat16, **fields("", self))
 
     def vectors(self) -> list[Tensor]:
         """Return the edge vectors of each list."""
@@ -296,6 +300,11 @@ class GraphSpec:
     def main_list(self) -> ListSpec:
         """The list with the longest cutoff, which holds the edges of all others too."""
         return next(iter(self.neighbor_lists.values()))
+
+    @property
+    def expected_neighbors(self) -> int:
+        """The main list's capacity, which tells how dense a model's data was. It is 0 without a limit."""
+        return 0 if self.main_list.capacity >= MAX_CAPACITY else self.main_list.capacity
 
     @property
     def rcut(self) -> float:

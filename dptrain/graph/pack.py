@@ -132,6 +132,7 @@ def pack(
         first_type=pick(all_types, index * 0) if first_type is None else in_graph_order(first_type),
         group_sizes=count_by(sorted_types, torch.ones_like(sorted_types), spec.n_types),
         grid=None,
+        in_bfloat16=False,
         **{name: in_graph_order(values) for name, values in (extras or {}).items()},
     )
     return Packed(graph, order, pick(atoms.position, torch.arange(n_own, device=atype.device)))

@@ -72,8 +72,14 @@ def _softplus(x: Tensor) -> Tensor:
     return torch.where(x > 20, x, torch.log1p(torch.exp(x.clamp(max=20))))
 
 
-def _silu(x: Tensor) -> Tensor:
+def silu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(x)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """Return SiLU of the first half of the last axis, times its second half."""
+    gate, value = x.chunk(2, -1)
+    return silu(gate) * value
 
 
 def _identity(x: Tensor) -> Tensor:
@@ -85,7 +91,7 @@ _PLAIN: dict[str, Activation] = {
     "sigmoid": torch.sigmoid,
     "relu": torch.relu,
     "relu6": torch.nn.functional.relu6,
-    "silu": _silu,
+    "silu": silu,
     "gelu": _gelu,
     "gelu_tf": _gelu,
     "softplus": _softplus,

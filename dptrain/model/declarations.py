@@ -43,10 +43,12 @@ class DeclaringModule(nn.Module):
         type_axes: The parameters and stored buffers whose first axis runs over the types, by name.
         matrices: The parameters whose last two axes are a linear map. Muon may update them.
         elementwise: The parameters of two or more axes that are no linear maps, and are left to Adam.
+        decaying: The parameters that are left to Adam beside Muon, and still decay as the matrices do.
     """
 
     matrices: ClassVar[tuple[str, ...]] = ()
     elementwise: ClassVar[tuple[str, ...]] = ()
+    decaying: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,6 +84,14 @@ def type_axes_of(module: nn.Module) -> Mapping[str, TypeAxis]:
     return module.type_axes if isinstance(module, DeclaringModule) else {}
 
 
+def declared_decaying(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Yield the parameters of a model that its modules list as `decaying`."""
+    for module in model.modules():
+        if isinstance(module, DeclaringModule):
+            own = module.named_parameters(recurse=False)
+            yield from (parameter for name, parameter in own if name in module.decaying)
+
+
 def declared_matrices(model: nn.Module) -> Iterator[nn.Parameter]:
     """Yield every parameter of a model that is a matrix, or a stack of matrices.
 
@@ -94,7 +104,7 @@ def declared_matrices(model: nn.Module) -> Iterator[nn.Parameter]:
             other_axes = parameter.dim() - int(name in type_axes_of(module))
             if name in declarations.matrices:
                 yield parameter
-            elif other_axes >= 2 and name not in declarations.elementwise:
+            elif other_axes >= 2 and name not in (*declarations.elementwise, *declarations.decaying):
                 raise TypeError(
                     f"{path}.{name} has the shape {tuple(parameter.shape)}, so {type(module).__name__} has "
                     "to be a DeclaringModule that lists it in `matrices` or in `elementwise`."

@@ -1,12 +1,19 @@
 """The fitting net, which maps an atom's descriptor to its energy."""
 
+import math
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 
-from dptrain.config.model import FittingConfig
+from dptrain.config.fitting import FittingConfig, GatedFittingConfig, PlainFittingConfig
 from dptrain.graph.graph import ExtraInput, Graph
+from dptrain.model.activations import activation
 from dptrain.model.declarations import TypeAxis
 from dptrain.model.layers import Linear, Net, RowGroups, take
+
+# How far a task can scale and shift the layers of a fresh net.
+_FIRST_STRENGTH = 0.01
 
 
 class Standardize(nn.Module):
@@ -25,9 +32,9 @@ class Standardize(nn.Module):
 
 
 class Fitting(nn.Module):
-    """The fitting net: one for all types or, if `per_type`, one for each.
+    """What the fitting nets have in common. A subclass adds `net` and `head`, which tasks can share.
 
-    Its input is the descriptor, then the extra inputs, then the case embedding.
+    The input is the descriptor, then the extra inputs, then the case embedding.
 
     Attributes:
         extras: Those of `fparam` and `aparam` that it reads.
@@ -38,8 +45,10 @@ class Fitting(nn.Module):
 
     case_embd: Tensor | None
     zeroed: Tensor | None
+    net: nn.Module
+    head: Linear
 
-    def __init__(self, config: FittingConfig, channels: int, n_types: int, *, per_type: bool) -> None:
+    def __init__(self, config: FittingConfig, n_types: int, *, per_type: bool) -> None:
         super().__init__()
         self.per_type = per_type
         self.fparam = Standardize(config.numb_fparam) if config.numb_fparam else None
@@ -57,7 +66,41 @@ class Fitting(nn.Module):
         zeroed = [not per_type or index >= len(given) or given[index] for index in range(n_types)]
         self.register_buffer("zeroed", torch.tensor(zeroed) if any(given) else None, persistent=False)
 
-        n_in = channels + sum(extra.width for extra in self.extras.values()) + config.dim_case_embd
+    def linear_layers(self) -> list[Linear]:
+        """Return all layers, from the one that reads the descriptor to the one that gives the energy."""
+        raise NotImplementedError
+
+    def forward(self, descriptor: Tensor, graph: Graph) -> Tensor:
+        """Return (atoms,) energies in eV, without the bias of each type."""
+        descriptor = descriptor.to(self.head.w.dtype)
+        extras = [getattr(self, name)(getattr(graph, name)) for name in self.extras]
+        energy = self._energy(descriptor, extras, graph)
+        if self.zeroed is None:
+            return energy
+        return energy - take(self.zeroed, graph.atype) * self._energy(
+            torch.zeros_like(descriptor), extras, graph
+        )
+
+    def _energy(self, descriptor: Tensor, extras: list[Tensor], graph: Graph) -> Tensor:
+        raise NotImplementedError
+
+    def _input_width(self, channels: int, case: int) -> int:
+        return channels + sum(extra.width for extra in self.extras.values()) + case
+
+
+def _joined(descriptor: Tensor, extras: list[Tensor], case: Tensor | None) -> Tensor:
+    others = extras if case is None else [*extras, case.expand(descriptor.shape[0], -1)]
+    return torch.cat([descriptor, *others], -1) if others else descriptor
+
+
+class PlainFitting(Fitting):
+    """A net with skip connections: one for all types or, if `per_type`, one for each."""
+
+    net: Net
+
+    def __init__(self, config: PlainFittingConfig, channels: int, n_types: int, *, per_type: bool) -> None:
+        super().__init__(config, n_types, per_type=per_type)
+        n_in = self._input_width(channels, config.dim_case_embd)
         stack = TypeAxis(n_types) if per_type else None
         self.net = Net(
             n_in, config.neuron, config.activation_function, resnet_dt=config.resnet_dt, stack=stack
@@ -69,22 +112,88 @@ class Fitting(nn.Module):
             layer.requires_grad_(trainable)
 
     def linear_layers(self) -> list[Linear]:
-        """Return all layers, from the one that reads the descriptor to the one that gives the energy."""
         return [*self.net.typed_layers(), self.head]
 
-    def forward(self, descriptor: Tensor, graph: Graph) -> Tensor:
-        """Return (atoms,) energies in eV, without the bias of each type."""
-        descriptor = descriptor.to(self.head.w.dtype)
-        other_inputs = [getattr(self, name)(getattr(graph, name)) for name in self.extras]
-        if self.case_embd is not None:
-            other_inputs.append(self.case_embd.expand(descriptor.shape[0], -1))
+    def _energy(self, descriptor: Tensor, extras: list[Tensor], graph: Graph) -> Tensor:
         groups = RowGroups(graph.atype, graph.group_sizes) if self.per_type else None
+        return self.head(self.net(_joined(descriptor, extras, self.case_embd), groups), groups).squeeze(-1)
 
-        def energy(x: Tensor) -> Tensor:
-            if other_inputs:
-                x = torch.cat([x, *other_inputs], -1)
-            return self.head(self.net(x, groups), groups).squeeze(-1)
 
-        if self.zeroed is None:
-            return energy(descriptor)
-        return energy(descriptor) - take(self.zeroed, graph.atype) * energy(torch.zeros_like(descriptor))
+class CaseModulation(nn.Module):
+    """Turns a task's case embedding into a scale and a shift for each of some layers.
+
+    Attributes:
+        outputs: One for each layer. They are 0 in a fresh net.
+        scale_strength, shift_strength: (layers,) the logarithms of the largest changes.
+    """
+
+    def __init__(self, config: GatedFittingConfig, widths: list[int]) -> None:
+        super().__init__()
+        hidden = 32 * math.ceil(config.dim_case_embd / 8)
+        self.act = activation(config.activation_function)
+        self.hidden = Linear(config.dim_case_embd, hidden, bias=False)
+        self.code = Linear(hidden, 4 * widths[0], bias=False)
+        self.outputs = nn.ModuleList(Linear(4 * widths[0], 2 * width, bias=False) for width in widths)
+        for weight in self.outputs.parameters():
+            nn.init.zeros_(weight)
+        first = torch.full([len(widths)], math.log(_FIRST_STRENGTH), dtype=torch.float64)
+        self.scale_strength = nn.Parameter(first)
+        self.shift_strength = nn.Parameter(first.clone())
+
+    def forward(self, x: Tensor, case: Tensor, layer: int) -> Tensor:
+        code = self.code(self.act(self.hidden(case[None])))
+        scale, shift = torch.tanh(self.outputs[layer](code)).chunk(2, 1)
+        return x * (1 + self.scale_strength[layer].exp() * scale) + self.shift_strength[layer].exp() * shift
+
+
+class GatedLayers(nn.Module):
+    """Hidden layers whose first half of outputs is multiplied by the activation of the second.
+
+    Attributes:
+        modulation: Lets the case embedding act on the descriptor and each layer, and not join the input.
+    """
+
+    def __init__(self, config: GatedFittingConfig, channels: int, n_in: int) -> None:
+        super().__init__()
+        self.act = activation(config.activation_function)
+        self.widths = (n_in, *config.neuron)
+        self.layers = nn.ModuleList(Linear(before, 2 * after) for before, after in pairwise(self.widths))
+        self.modulation = CaseModulation(config, [channels, *config.neuron]) if config.modulates else None
+
+    def forward(self, descriptor: Tensor, extras: list[Tensor], case: Tensor | None) -> Tensor:
+        if self.modulation is None:
+            x = _joined(descriptor, extras, case)
+        else:
+            x = _joined(self.modulation(descriptor, case, 0), extras, None)
+        for number, layer in enumerate(self.layers, 1):
+            value, gate = layer(x).chunk(2, 1)
+            x = value * self.act(gate)
+            if self.modulation is not None:
+                x = self.modulation(x, case, number)
+        return x
+
+
+class GatedFitting(Fitting):
+    """DPA4's fitting net, which serves all types."""
+
+    net: GatedLayers
+
+    def __init__(self, config: GatedFittingConfig, channels: int, n_types: int) -> None:
+        super().__init__(config, n_types, per_type=False)
+        n_in = self._input_width(channels, 0 if config.modulates else config.dim_case_embd)
+        self.net = GatedLayers(config, channels, n_in)
+        self.head = Linear(self.net.widths[-1], 1, bias=False)
+        self.requires_grad_(config.trainable if isinstance(config.trainable, bool) else all(config.trainable))
+
+    def linear_layers(self) -> list[Linear]:
+        return [*(layer for layer in self.net.layers if isinstance(layer, Linear)), self.head]
+
+    def _energy(self, descriptor: Tensor, extras: list[Tensor], graph: Graph) -> Tensor:
+        return self.head(self.net(descriptor, extras, self.case_embd)).squeeze(-1)
+
+
+def make_fitting(config: FittingConfig, channels: int, n_types: int, *, per_type: bool) -> Fitting:
+    """Return a fresh fitting net for a descriptor of `channels`. It is in float64."""
+    if isinstance(config, GatedFittingConfig):
+        return GatedFitting(config, channels, n_types)
+    return PlainFitting(config, channels, n_types, per_type=per_type)

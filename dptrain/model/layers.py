@@ -228,3 +228,25 @@ class LayerNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x - x.mean(-1, keepdim=True)
         return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps) * self.w + self.b
+
+
+class Calibration(nn.Module):
+    """Shifts and scales the channels of a descriptor by their statistics in the training data.
+
+    Attributes:
+        scaled: How many leading channels are divided by their root mean square.
+        centred: How many of the next are centred, and divided by their deviation. The rest stay as they are.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, channels: int, *, scaled: int, centred: int) -> None:
+        super().__init__()
+        self.scaled = scaled
+        self.centred = centred
+        self.register_buffer("mean", torch.zeros(channels, dtype=torch.float64))
+        self.register_buffer("std", torch.ones(channels, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std

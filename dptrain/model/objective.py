@@ -75,12 +75,15 @@ class Objective:
 
     Attributes:
         layout: The buckets of the trainable weights.
+        is_mixed: Whether the gradient is computed with a part of the model in bfloat16. `evaluate` never is.
     """
 
     def __init__(self, model: Potential, loss: Loss, layout: GradientLayout) -> None:
         self.model = model
         self.loss = loss
         self.layout = layout
+        is_possible = model.device.type == "cuda" and model.graph_spec.dtype == torch.float32
+        self.is_mixed = model.descriptor.has_bfloat16_form and is_possible
         self._lone_atoms = lone_atoms_for_training(model)
         self._lone_edges = [find_edges(atom, model.graph_spec.rcut) for atom in self._lone_atoms.structures]
         self._counted_types = model.counted.cpu().numpy()
@@ -117,7 +120,8 @@ class Objective:
         self, model: EnergyFunction, inputs: LabelledGraph, factors: Tensor, *, training: bool = True
     ) -> tuple[Tensor, Outputs]:
         """Return the loss and the outputs, with `model` in place of the objective's own. This is traced."""
-        terms = differentiate(model, inputs.graph, training=training)
+        graph = inputs.graph._replace(in_bfloat16=self.is_mixed and training)
+        terms = differentiate(model, graph, training=training)
         if inputs.held is not None:
             terms = terms._replace(energy=inputs.held.correct(terms.energy, inputs.graph.atype))
         loss, sums = self.loss(terms, inputs.labels, factors)

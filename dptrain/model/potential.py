@@ -1,4 +1,4 @@
-"""The whole model: a descriptor, a fitting net and an energy bias for each type."""
+"""The whole model: a descriptor, a fitting net, an energy bias for each type, and perhaps ZBL."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +12,9 @@ from dptrain.graph.graph import Graph, GraphSpec, TypePairs
 from dptrain.model.declarations import DeclaringModule, TypeAxis
 from dptrain.model.descriptors import DESCRIPTORS
 from dptrain.model.environment import Ghosts
-from dptrain.model.fitting import Fitting
+from dptrain.model.fitting import make_fitting
 from dptrain.model.layers import take
+from dptrain.model.zbl import ZBL, Bridge
 
 
 class Potential(DeclaringModule):
@@ -22,6 +23,7 @@ class Potential(DeclaringModule):
     Attributes:
         bias: (types,) in eV, always in float64: it can be a million times the errors that matter.
         counted: (types,) false for the types whose atoms have no energy.
+        repulsion: The term that is added to the learned energies, or None.
         graph_spec: What the graphs that it takes must be built with.
     """
 
@@ -35,7 +37,7 @@ class Potential(DeclaringModule):
         with _seeded(config.descriptor.seed, stream=0):
             self.descriptor = DESCRIPTORS[config.descriptor.type](config.descriptor, n_types)
         with _seeded(config.fitting_net.seed, stream=1):
-            self.fitting = Fitting(
+            self.fitting = make_fitting(
                 config.fitting_net,
                 self.descriptor.channels,
                 n_types,
@@ -51,10 +53,15 @@ class Potential(DeclaringModule):
         self.type_axes = {"bias": TypeAxis(n_types)}
         counted = [index not in config.atom_exclude_types for index in range(n_types)]
         self.register_buffer("counted", torch.tensor(counted), persistent=False)
+        self.repulsion = None
+        if config.bridging_method is not None:
+            self.repulsion = ZBL(config.type_map, self.counted)
+            self.descriptor.yield_to(Bridge(config.bridging_r_inner, config.bridging_r_outer))
+        has_capacity = not all(each.is_unlimited for each in config.descriptor.neighbor_lists().values())
         self.graph_spec = GraphSpec(
             n_types=n_types,
             neighbor_lists=self.descriptor.neighbor_lists,
-            truncate=config.truncate_neighbors,
+            truncate=config.truncate_neighbors and has_capacity,
             removed_pairs=_pairs(config.pair_exclude_types),
             silent_pairs=_pairs(config.descriptor.exclude_types),
             extras=self.descriptor.extras | self.fitting.extras,
@@ -84,6 +91,8 @@ class Potential(DeclaringModule):
         """
         descriptor = self.descriptor(graph, ghosts, edge_sums)
         energy = self.fitting(descriptor, graph).double() + take(self.bias, graph.atype)
+        if self.repulsion is not None:
+            energy = energy + self.repulsion(graph, ghosts)
         return energy * take(self.counted, graph.atype), descriptor
 
 

@@ -127,7 +127,15 @@ class PredictionFunction(nn.Module):
         graph, ghosts = self._connect_ghosts(inputs, atoms, packed, exchange)
         with torch.enable_grad():
             graph = graph.with_vectors([vector.detach().requires_grad_() for vector in graph.vectors()])
-            table = self._table_or_exact(graph, shortest)
+            grid = self._grid()
+            table = None
+            if self.model.descriptor.table_has_no_reach:
+                graph = graph._replace(grid=grid)
+            elif grid is not None:
+                is_in_reach = (shortest >= grid.reach).all()
+                table = _TableOrExact(
+                    self.model.descriptor, graph._replace(grid=grid), is_in_reach, self._cond
+                )
             edge_sums = None if table is None else table.sums().requires_grad_()
             energy, descriptor = self.model(graph, ghosts, edge_sums)
             atom_energy = take(energy, packed.position) * scale
@@ -193,12 +201,8 @@ class PredictionFunction(nn.Module):
             charge_spin = take(_clamped_charge(inputs.charge_spin), _with_spare_rows(atoms.parameter_row))
         return packed.graph, Ghosts(_with_spare_rows(atoms.atype), charge_spin, extend)
 
-    def _table_or_exact(self, graph: Graph, shortest: Tensor) -> "_TableOrExact | None":
-        if not self._has_table:
-            return None
-        grid = Grid._make(getattr(self, f"grid_{name}") for name in Grid._fields)
-        is_in_reach = (shortest >= grid.reach).all()
-        return _TableOrExact(self.model.descriptor, graph._replace(grid=grid), is_in_reach, self._cond)
+    def _grid(self) -> Grid | None:
+        return Grid._make(getattr(self, f"grid_{name}") for name in Grid._fields) if self._has_table else None
 
 
 class _EdgeSums(nn.Module):

@@ -37,7 +37,8 @@ def _shared_paths(model: Potential, link: Link, task: str) -> list[str]:
         return [path for path in _FITTING_PATHS if path in present]
     paths = []
     if model.descriptor.knows_types:
-        paths.append("descriptor.types")
+        shared = model.descriptor.shared_with_types
+        paths += [f"descriptor.{name}" for name, _ in model.descriptor.named_children() if name in shared]
     shares_whole_descriptor = link.levels[task] == 0
     if shares_whole_descriptor:
         paths.append("descriptor")

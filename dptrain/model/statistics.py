@@ -5,20 +5,25 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dptrain.data.system import Frame
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
 from dptrain.graph.graph import Batch, ExtraInput, GraphSpec
 from dptrain.graph.structure import Floats
+from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.environment import Environment, at_centers
 from dptrain.model.fitting import Standardize
+from dptrain.model.layers import Calibration
 from dptrain.model.lone_atoms import bias_to_store
 from dptrain.model.potential import Potential
 
 # The smallest scale of an environment matrix, and the scale for a type that the sample lacks.
 _SMALLEST_STD = 0.01
 _ABSENT_STD = 0.1
+# A deviation below this share of the mean is rounding, as in a sample of perfect crystals.
+_LEAST_DEVIATION = 1e-5
 # The fit of the bias compresses its rows when it has about this many.
 _ROWS_KEPT = 1000
 
@@ -113,6 +118,7 @@ def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]
     """
     environment_sums: dict[Environment, _EnvironmentSums] = {}
     extra_samples: dict[Standardize, _ExtraInputSample] = {}
+    output_sums: dict[Calibration, _OutputSums] = {}
     for model, batches in samples:
         model.config.check_lone_atoms()
         spec = replace(model.graph_spec, dtype=torch.float64)
@@ -122,10 +128,17 @@ def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]
             for module in model.modules()
             if isinstance(module, Environment)
         ]
+        own_output_sums = [
+            output_sums.setdefault(module, _OutputSums(module, model.descriptor))
+            for module in model.descriptor.modules()
+            if isinstance(module, Calibration)
+        ]
         for frames in batches:
             batch = build_batch([frame.structure for frame in frames], spec)
             for sums in own_sums:
                 sums.add(batch)
+            for of_outputs in own_output_sums:
+                of_outputs.add(batch)
             bias_fit.add(frames)
             for name, extra in model.fitting.extras.items():
                 module = getattr(model.fitting, name)
@@ -133,10 +146,9 @@ def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]
                     extra_samples[module] = _ExtraInputSample(module, model.config.data_stat_protect)
                 extra_samples[module].add(frames, name, extra)
         bias_fit.apply()
-    for sums in environment_sums.values():
-        sums.apply()
-    for sample in extra_samples.values():
-        sample.apply()
+    for of_kind in (environment_sums, output_sums, extra_samples):
+        for collected in of_kind.values():
+            collected.apply()
 
 
 class _EnvironmentSums:
@@ -172,6 +184,40 @@ class _EnvironmentSums:
         self.environment.std.copy_(std[:, : self.environment.std.shape[1]])
         if not self.environment.zero_mean:
             self.environment.mean.copy_(mean[:, 0])
+
+
+class _OutputSums:
+    """Sums the outputs of a descriptor whose `Calibration` is still neutral, and their squares.
+
+    Attributes:
+        sums: (2, channels) of the first and the second power.
+    """
+
+    def __init__(self, calibration: Calibration, descriptor: Descriptor) -> None:
+        self._calibration = calibration
+        self._descriptor = descriptor
+        self._n_atoms = 0
+        self.sums = torch.zeros(2, descriptor.channels, dtype=torch.float64)
+
+    @torch.no_grad()
+    def add(self, batch: Batch) -> None:
+        vectors = [vector.to(self._calibration.mean.dtype) for vector in batch.graph.vectors()]
+        outputs: Tensor = self._descriptor(batch.graph.with_vectors(vectors))[batch.position].double()
+        self.sums += torch.stack([outputs.sum(0), outputs.square().sum(0)])
+        self._n_atoms += len(outputs)
+
+    def apply(self) -> None:
+        """Set the calibration. A channel that the sample leaves at 0, or at a constant, keeps its scale."""
+        calibration = self._calibration
+        n_channels = calibration.scaled + calibration.centred
+        mean, square = self.sums[:, :n_channels] / self._n_atoms
+        mean[: calibration.scaled] = 0
+        std = (square - mean**2).clamp(min=0).sqrt()
+        is_measured = std > (_LEAST_DEVIATION * mean.abs()).clamp(
+            min=torch.finfo(calibration.std.dtype).eps ** 2
+        )
+        calibration.mean[:n_channels] = mean
+        calibration.std[:n_channels] = torch.where(is_measured, std / self._descriptor.calibrated_scale(), 1)
 
 
 class _ExtraInputSample:

@@ -63,7 +63,7 @@ def _correct_input(fitting: Fitting, correction: OutputCorrection) -> None:
     """
     if correction.shift is not None and fitting.zeroed is not None:
         raise NotExactError("atom_ener measures energies from a zero descriptor, which more slots would move")
-    scale = fitting.head.w.new_ones(fitting.net.widths[0])
+    scale = fitting.head.w.new_ones(fitting.linear_layers()[0].w.shape[-2])
     scale[: correction.channels] = correction.factor
     offset = fitting.head.w.new_zeros(*fitting.head.stack_shape, len(scale))
     if correction.shift is not None:

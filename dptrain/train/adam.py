@@ -18,7 +18,7 @@ _BLOCK = 16
 
 
 class AdamGroup(WeightGroup):
-    """Weights that Adam updates. Under HybridMuon those are all but the matrices, and they do not decay.
+    """Weights that Adam updates. Under HybridMuon those are all but the matrices.
 
     Attributes:
         exp_avg, exp_avg_sq: The moving averages of the gradient and of its square, laid out as `weights`.
@@ -31,15 +31,15 @@ class AdamGroup(WeightGroup):
     steps: Tensor
     owners: Tensor
 
-    def __init__(self, members: Mapping[str, Tensor], config: OptimizerConfig) -> None:
+    def __init__(self, members: Mapping[str, Tensor], config: OptimizerConfig, *, decays: bool) -> None:
         blocks = [math.ceil(member.numel() / _BLOCK) for member in members.values()]
         super().__init__(members, [_BLOCK * count for count in blocks])
         beside_muon = config.type == "HybridMuon"
         self._beta1 = config.adam_beta1
         self._beta2 = config.adam_beta2
         self._eps = 1e-20 if beside_muon else 1e-8
-        self._weight_decay = 0.0 if beside_muon else config.weight_decay
-        self._is_decoupled = config.type == "AdamW"
+        self._weight_decay = config.weight_decay if decays else 0.0
+        self._is_decoupled = config.type != "Adam"
         self._lr_divisor = config.lr_adjust if config.lr_adjust > 0 else 1
 
         device = self.weights.device

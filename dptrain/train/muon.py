@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.optimizer import OptimizerConfig
+from dptrain.errors import UserError
 from dptrain.model.declarations import declared_matrices
+from dptrain.model.potential import Potential
 from dptrain.train.weight_groups import WeightGroup
 
 # An iteration maps each singular value x to a x + b x³ + c x⁵. A round is one or more iterations that are
@@ -71,9 +73,20 @@ def _norms(matrices: Tensor) -> Tensor:
     return norms
 
 
-def muon_matrices(models: Iterable[nn.Module]) -> set[nn.Parameter]:
+def muon_matrices(models: Iterable[Potential], mode: str) -> set[nn.Parameter]:
     """Return the weights that Muon updates: the matrices that are more than one row or column."""
-    return {matrix for model in models for matrix in declared_matrices(model) if min(matrix.shape[-2:]) > 1}
+    matrices = set()
+    for model in models:
+        own = {matrix for matrix in declared_matrices(model) if min(matrix.shape[-2:]) > 1}
+        # DeePMD-kit holds the nets of each type apart, so only other stacks have three axes there.
+        has_stacks = model.descriptor.knows_types and any(matrix.dim() > 2 for matrix in own)
+        if has_stacks and mode != "slice":
+            raise UserError(
+                f'optimizer.muon_mode is "{mode}", and for {model.config.descriptor.type} dptrain has only '
+                '"slice". Remove the key, or train with DeePMD-kit.'
+            )
+        matrices |= own
+    return matrices
 
 
 class MuonGroup(WeightGroup):

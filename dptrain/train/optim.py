@@ -16,6 +16,7 @@ from dptrain.compile.example import example_graph
 from dptrain.config.input import Input
 from dptrain.config.optimizer import LearningRateConfig, OptimizerConfig
 from dptrain.errors import UserError
+from dptrain.model.declarations import declared_decaying
 from dptrain.model.forces import differentiate
 from dptrain.model.sharing import trained_weights
 from dptrain.train.adam import AdamGroup
@@ -109,33 +110,38 @@ class _Kind(NamedTuple):
         users: The names of the tasks that use them.
         matrix_shape: Their last two axes under Muon, and None under Adam.
         alone: The name of a weight that shares its group with no other.
+        decays: Whether the weight decay acts on them.
     """
 
     users: frozenset[str]
     dtype: torch.dtype
     matrix_shape: torch.Size | None
     alone: str | None
+    decays: bool
 
 
 def _group_weights(tasks: Mapping[str, Task], config: OptimizerConfig) -> dict[WeightGroup, frozenset[str]]:
     """Divide the trainable weights into as few groups as will do, and name the tasks that use each group."""
     models = {name: task.model for name, task in tasks.items()}
-    matrices = muon_matrices(models.values()) if config.type == "HybridMuon" else set()
+    has_muon = config.type == "HybridMuon"
+    matrices = muon_matrices(models.values(), config.muon_mode) if has_muon else set()
+    decaying = {weight for model in models.values() for weight in declared_decaying(model)}
     used = {name: _used_weights(task) for name, task in tasks.items()}
     by_kind: dict[_Kind, dict[str, Tensor]] = defaultdict(dict)
     for name, weight in trained_weights(models).items():
         users = frozenset(task_name for task_name in tasks if weight in used[task_name])
-        kind = _Kind(users, weight.dtype, None, None)
+        kind = _Kind(users, weight.dtype, None, None, decays=weight in decaying or not has_muon)
         if weight in matrices:
             # A stack has no gaps, so a weight of an odd size would put those behind it out of alignment.
             is_odd = weight.nbytes % ALIGNMENT_BYTES != 0
-            kind = _Kind(users, weight.dtype, weight.shape[-2:], name if is_odd else None)
+            kind = _Kind(users, weight.dtype, weight.shape[-2:], name if is_odd else None, decays=True)
         by_kind[kind][name] = weight
 
     groups: dict[WeightGroup, frozenset[str]] = {}
     for kind, members in by_kind.items():
-        rule = AdamGroup if kind.matrix_shape is None else MuonGroup
-        groups[rule(members, config)] = kind.users
+        is_adam = kind.matrix_shape is None
+        group = AdamGroup(members, config, decays=kind.decays) if is_adam else MuonGroup(members, config)
+        groups[group] = kind.users
     return groups
 
 

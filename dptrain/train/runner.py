@@ -56,10 +56,12 @@ class ModelRunner:
     def predict(self, batch: LabelledBatch, factors: Tensor) -> Outputs:
         """Return the outputs of a batch without gradients. `factors` are those of `Task.loss_factors`.
 
-        The embedding table is never used here, so validation measures the model that is frozen.
+        Neither the table nor bfloat16 is used here, so validation measures the model that is frozen.
         """
         inputs = batch.on_device()
         factors = factors.to(batch.task.model.device, non_blocking=True)
+        if batch.task.objective.is_mixed:
+            return self._with_memory(lambda: batch.task.objective.evaluate(inputs, factors))
         with self._evaluator(batch.task.objective, inputs) as evaluator:
             return self._with_memory(lambda: evaluator.evaluate(inputs, factors))
 

@@ -49,8 +49,15 @@ def evaluate_portable(structure, *paths):
     given = {name: torch.from_numpy(value)[None] for name, value in np.load(structure).items()}
     for path in paths:
         content = load_dp_model(path)
-        model = BaseModel.deserialize(content["model"])
-        get_model(content["model_def_script"]).load_state_dict(model.state_dict())
+        script = model_args().normalize_value(content["model_def_script"])
+        model_args().check_value(script, strict=True)
+        kind, build = BaseModel, get_model
+        if script["descriptor"]["type"] == "dpa4c":  # only this backend has it
+            from deepmd.pt_expt import model as exportable
+
+            kind, build = exportable.BaseModel, exportable.get_model
+        model = kind.deserialize(content["model"]).eval()
+        build(script).load_state_dict(model.state_dict())
         out = model(**{name: value.clone() for name, value in given.items()}, do_atomic_virial=True)
         np.savez(f"{path}.npz", **{name: value.detach().numpy() for name, value in out.items()})
 

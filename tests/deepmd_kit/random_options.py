@@ -132,7 +132,49 @@ def _dpa3(rng):
     return section | rng.choice([{}, {"add_chg_spin_ebd": True, "default_chg_spin": [-1.0, 2.0]}])
 
 
-DRAW = {"se_e2_a": _se_e2_a, "se_e2_r": _se_e2_r, "dpa1": _dpa1, "dpa2": _dpa2, "dpa3": _dpa3}
+def _radial_basis(rng):
+    section = {"rcut": 4.0, "n_radial": rng.choice([1, 5]), "basis_type": rng.choice(["bessel", "gaussian"])}
+    section |= rng.choice([{}, {"add_chg_spin_ebd": True, "default_chg_spin": [-1.0, 2.0]}])
+    return section | {"precision": "float64"}
+
+
+def _dpa4(rng):
+    section = {
+        "type": "dpa4",
+        "channels": rng.choice([3, 4, 8]),
+        "lmax": rng.choice([1, 2, 3, 4, 5]),
+        "kmax": rng.choice([0, 1, 1]),
+        "env_exp": rng.choice([[7, 5], [1, 3]]),
+        "radial_mlp": rng.choice([[0], [5, 3]]),
+        "radial_so2_mode": rng.choice(["none", "degree", "degree_channel", "degree_channel"]),
+        "focus_dim": rng.choice([0, 2]),
+        "ffn_neurons": rng.choice([0, 3]),
+        "grid_branch": [0, 0, rng.choice([0, 1])],
+        "sandwich_norm": [rng.random() < 0.5 for _ in range(4)],
+        "so3_readout": rng.choice(["none", "glu", "mlp"]),
+        "activation_function": rng.choice(ACTIVATIONS),
+        **_flags(rng, "edge_norm use_env_seed message_node_so3 ffn_so3_grid"),
+    }
+    counts = "n_blocks mixing_layers radial_so2_rank n_focus ffn_blocks readout_layers"
+    return section | {name: rng.choice([1, 2]) for name in counts.split()} | _radial_basis(rng)
+
+
+def _dpa4c(rng):
+    sizes = {"channels": [8, 16, 32, 64, 128], "lmax": [2, 3, 4], "radial_modes": [0, 1, 4]}
+    return {"type": "dpa4c", **{name: rng.choice(values) for name, values in sizes.items()}} | _radial_basis(
+        rng
+    )
+
+
+DRAW = {
+    "se_e2_a": _se_e2_a,
+    "se_e2_r": _se_e2_r,
+    "dpa1": _dpa1,
+    "dpa2": _dpa2,
+    "dpa3": _dpa3,
+    "dpa4": _dpa4,
+    "dpa4c": _dpa4c,
+}
 
 
 def random_section(kind, rng):
@@ -150,7 +192,16 @@ def random_section(kind, rng):
     fitting |= _flags(rng, "resnet_dt") | rng.choice(
         [{}, {"numb_fparam": 1, "default_fparam": [0.3]}, {"dim_case_embd": 2}]
     )
+    bridging = {}
+    if kind in ("dpa4", "dpa4c"):
+        del shared["env_protection"]
+    if kind == "dpa4":
+        fitting |= _flags(rng, "case_film_embd") | {"precision": "float64"}
+        # The atoms of the tests' cell are 1.6 Å apart and more.
+        zbl = {"bridging_method": "ZBL", "bridging_r_inner": rng.choice([1.0, 1.7]), "bridging_r_outer": 2.0}
+        bridging = rng.choice([{}, zbl])
     return {
+        **bridging,
         "type_map": TYPE_MAP,
         "descriptor": DRAW[kind](rng) | shared,
         "fitting_net": fitting,

@@ -34,6 +34,7 @@ SelPerType = Annotated[
     Expect('a list of one integer per type, "auto" or "auto:RATIO"'),
     AtMost(MAX_CAPACITY),
 ]
+ChargeAndSpin = Annotated[list[float], Field(min_length=2, max_length=2), Expect("a list of two numbers")]
 
 TYPE_EMBEDDING_KEYS: ForeignKeys = {
     "use_econf_tebd": Unsupported("type embeddings from electron configurations", False),
@@ -49,12 +50,14 @@ class ListRequest:
         sel: The capacity as the input gives it, which may be "auto" or "auto:RATIO".
         per_type: Whether each type of neighbour has a capacity of its own.
         slots_for_all: Whether "auto" gives slots even to a type that is never a neighbour.
+        is_unlimited: Whether the list holds every neighbour, and the input has no key for its capacity.
     """
 
     rcut: float
     sel: int | list[int] | str
     per_type: bool = False
     slots_for_all: bool = False
+    is_unlimited: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,9 +89,6 @@ class DescriptorBase(Section):
         description="Pairs of types that add nothing to the descriptor. Such neighbours still take up a "
         "slot.",
     )
-    env_protection: NonNegative = Field(
-        0.0, description="Added to each distance before dividing by it, in Å."
-    )
 
     def neighbor_lists(self) -> dict[str, ListRequest]:
         """Return the lists in use, the main one first, under the dotted keys of their capacities."""
@@ -117,7 +117,15 @@ class DescriptorBase(Section):
         return script
 
 
-class EmbeddingDescriptor(DescriptorBase):
+class EnvironmentDescriptor(DescriptorBase):
+    """A descriptor that reads its neighbours through an environment matrix."""
+
+    env_protection: NonNegative = Field(
+        0.0, description="Added to each distance before dividing by it, in Å."
+    )
+
+
+class EmbeddingDescriptor(EnvironmentDescriptor):
     """A descriptor made from one embedding of each neighbour within one cutoff."""
 
     rcut: Cutoff = Field(6.0, description="Distance at which neighbours stop counting, in Å.")
@@ -152,6 +160,14 @@ def fade_problems(section: Section, start: str, cutoff: str) -> Problems:
     """Require the key `start` to be below the key `cutoff`, since the switch needs a width."""
     if getattr(section, start) >= getattr(section, cutoff):
         yield start, f"must be less than {cutoff} ({getattr(section, cutoff)})"
+
+
+def charge_spin_problems(default: list[float] | None) -> Problems:
+    """Require `default_chg_spin` to be within the embeddings' tables."""
+    if default is not None:
+        charge, spin = map(int, default)
+        if not (-100 <= charge <= 99 and 0 <= spin <= 99):
+            yield "default_chg_spin", "needs a charge from -100 to 99 and a spin from 0 to 99"
 
 
 def axis_problems(axis_neuron: int, width: int, width_name: str) -> Problems:

@@ -8,7 +8,7 @@ from pydantic import Field
 from dptrain.config.descriptors.base import (
     LN_EPS,
     TYPE_EMBEDDING_KEYS,
-    DescriptorBase,
+    EnvironmentDescriptor,
     ListRequest,
     LnEps,
     Nesting,
@@ -135,7 +135,7 @@ class RepformerConfig(Section):
             yield "g1_out_mlp", "leaves the atoms' joint update no input; turn on update_g1_has_grrg or _drrd"
 
 
-class DPA2Config(DescriptorBase):
+class DPA2Config(EnvironmentDescriptor):
     """A DPA1-like first block, followed by layers that pass messages between atoms."""
 
     aliases: ClassVar[dict[str, str]] = {"repformer_add_type_ebd_to_seq": "add_tebd_to_repinit_out"}

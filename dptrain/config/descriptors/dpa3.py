@@ -6,12 +6,14 @@ from pydantic import Field
 
 from dptrain.config.descriptors.base import (
     TYPE_EMBEDDING_KEYS,
-    DescriptorBase,
+    ChargeAndSpin,
+    EnvironmentDescriptor,
     ListRequest,
     Nesting,
     ResidualInit,
     UpdateStyle,
     axis_problems,
+    charge_spin_problems,
     fade_problems,
 )
 from dptrain.config.findings import Findings, joined
@@ -23,7 +25,6 @@ from dptrain.config.values import (
     Capacity,
     Count,
     Cutoff,
-    Expect,
     NonNegative,
     Positive,
     Size,
@@ -31,8 +32,6 @@ from dptrain.config.values import (
 )
 
 FIXED_STD = 0.3
-
-ChargeAndSpin = Annotated[list[float], Field(min_length=2, max_length=2), Expect("a list of two numbers")]
 
 
 class RepflowConfig(Section):
@@ -147,7 +146,7 @@ class RepflowConfig(Section):
             yield "a_compress_use_split", reason
 
 
-class DPA3Config(DescriptorBase):
+class DPA3Config(EnvironmentDescriptor):
     """Message passing between atoms, edges and angles."""
 
     foreign: ClassVar[ForeignKeys] = TYPE_EMBEDDING_KEYS | {
@@ -176,7 +175,4 @@ class DPA3Config(DescriptorBase):
 
     def problems(self) -> Problems:
         yield from super().problems()
-        if self.default_chg_spin is not None:
-            charge, spin = map(int, self.default_chg_spin)
-            if not (-100 <= charge <= 99 and 0 <= spin <= 99):
-                yield "default_chg_spin", "needs a charge from -100 to 99 and a spin from 0 to 99"
+        yield from charge_spin_problems(self.default_chg_spin)

@@ -1,4 +1,4 @@
-"""The objects of a `.dp` file that all models use: layers, nets, embeddings, statistics and the fitting net.
+"""The objects of a `.dp` file that all models use: layers, nets, embeddings and statistics.
 
 A function that is named after such an object returns its tree for a module of ours.
 """
@@ -13,17 +13,10 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from dptrain.config.findings import shown
-from dptrain.config.model import FittingConfig
 from dptrain.formats.dp.container import FormatError, Tree, Variable, tagged, variables
 from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.environment import Environment
 from dptrain.model.layers import Layer, LayerNorm, Linear, Net, OneHotEmbedding
-from dptrain.model.potential import Potential
-
-_FITTING_OPTIONS = (
-    "neuron resnet_dt activation_function precision numb_fparam numb_aparam dim_case_embd default_fparam "
-    "use_aparam_as_mask atom_ener rcond"
-)
 
 
 def options(config: BaseModel, names: str) -> Tree:
@@ -78,7 +71,7 @@ def layer_norm(module: LayerNorm) -> Tree:
     return tagged("LayerNorm", 1, **keys, **variables(w=module.w, b=module.b))
 
 
-def _net_keys(net: Net, dtype: str, index: int | None) -> Tree:
+def net_keys(net: Net, dtype: str, index: int | None) -> Tree:
     """Return the keys that embedding and fitting networks have in common."""
     return {
         "in_dim": net.widths[0],
@@ -91,7 +84,7 @@ def _net_keys(net: Net, dtype: str, index: int | None) -> Tree:
 
 
 def _embedding_network(net: Net, index: int | None = None) -> Tree:
-    keys = _net_keys(net, precision(next(net.parameters())), index)
+    keys = net_keys(net, precision(next(net.parameters())), index)
     return tagged("EmbeddingNetwork", 2, bias=keys["layers"][0]["bias"], **keys)
 
 
@@ -101,10 +94,10 @@ def embedding_collection(net: Net, n_types: int, n_type_axes: int) -> Tree:
         networks = [_embedding_network(net)]
     else:
         networks = [_embedding_network(net, index) for index in range(n_types**n_type_axes)]
-    return _collection("embedding_network", n_types, n_type_axes, networks)
+    return collection("embedding_network", n_types, n_type_axes, networks)
 
 
-def _collection(kind: str, n_types: int, n_type_axes: int, networks: list[Tree]) -> Tree:
+def collection(kind: str, n_types: int, n_type_axes: int, networks: list[Tree]) -> Tree:
     return tagged(
         "NetworkCollection", 1, ndim=n_type_axes, ntypes=n_types, network_type=kind, networks=networks
     )
@@ -178,52 +171,3 @@ def environment(descriptor: Descriptor, module: Environment) -> Tree:
             "dstd": _PerSlot(module.std, capacity, width, divides=True),
         },
     }
-
-
-def read_fitting_options(node: Tree) -> Tree:
-    """Turn the file's fitting net into the input's `fitting_net` section."""
-    if node["type"] != "ener":
-        raise FormatError(
-            f"its fitting net is of type {shown(node['type'])}; dptrain reads energy models only"
-        )
-    section = known_options(node, FittingConfig)
-    flags = section.get("trainable")
-    if isinstance(flags, list) and len(set(flags)) == 1:
-        section["trainable"] = flags[0]
-    return {key: value for key, value in section.items() if value is not None}
-
-
-def describe_fitting(model: Potential) -> Tree:
-    """Describe the fitting net. Its own bias is zero, since the file keeps ours with the model."""
-    config = model.config.fitting_net
-    fitting = model.fitting
-    n_types = len(model.config.type_map)
-    indices = range(n_types) if fitting.per_type else [None]
-    networks = []
-    for index in indices:
-        keys = _net_keys(fitting.net, config.precision, index)
-        keys["layers"].append(layer(fitting.head, index=index))
-        networks.append(tagged("FittingNetwork", 1, out_dim=1, bias_out=True, **keys))
-    statistics = {}
-    for name, module in (("fparam", fitting.fparam), ("aparam", fitting.aparam)):
-        statistics[f"{name}_avg"] = None if module is None else module.mean
-        statistics[f"{name}_inv_std"] = None if module is None else module.inv_std
-    return tagged(
-        "Fitting",
-        4,
-        type="ener",
-        var_name="energy",
-        dim_out=1,
-        ntypes=n_types,
-        type_map=model.config.type_map,
-        dim_descrpt=model.descriptor.channels,
-        **options(config, _FITTING_OPTIONS),
-        mixed_types=not fitting.per_type,
-        exclude_types=model.config.atom_exclude_types,
-        trainable=[node["trainable"] for node in networks[0]["layers"]],
-        tot_ener_zero=False,
-        layer_name=None,
-        spin=None,
-        nets=_collection("fitting_network", n_types, int(fitting.per_type), networks),
-        **variables(bias_atom_e=model.bias.new_zeros(n_types, 1), case_embd=fitting.case_embd, **statistics),
-    )

@@ -30,6 +30,8 @@ _REPEATED = {
     *("temperature", "scaling_factor", "num_heads", "head_num", "has_gate", "attnw_shift", "ndim"),
     *("mixed_types", "dim_out", "tot_ener_zero", "axis_neuron", "update_style", "use_sqrt_nnei"),
     *("smooth_edge_update", "use_dynamic_sel", "sel_reduce_factor", "sequential_update", "a_sel", "e_sel"),
+    *("output_scale", "apply_envelope", "basis_type", "bias_out", "case_film_embd"),
+    *("inner_clamp_r_inner", "inner_clamp_r_outer"),
 }
 # Older files lack some options, which then take their defaults. No file lacks these, and no array shows them.
 _ALWAYS_GIVEN = re.compile(r"([ae]_)?rcut(_smth)?")
@@ -63,24 +65,39 @@ class Variable:
             raise FormatError(f"{place} holds values that are too large for its precision")
 
 
-def variables(**tensors: Tensor | list[Tensor] | None) -> Tree:
+class Divisor(Variable):
+    """An array by which the model divides."""
+
+    def set(self, array: NDArray[Any], place: str) -> None:
+        super().set(array, place)
+        if not self.tensor.all():
+            raise FormatError(f"{place} holds a zero, by which the model would divide")
+
+
+class Constant(Variable):
+    """An array that DeePMD-kit expects in a file, and that none of our results depends on. It is not read."""
+
+
+def variables(**tensors: Tensor | Variable | list[Tensor] | None) -> Tree:
     """Return the key under which an object holds its arrays, with these tensors as its variables."""
 
     def leaf(value: Any) -> Any:
         if isinstance(value, list):
             return [leaf(item) for item in value]
-        return None if value is None else Variable(value)
+        return Variable(value) if isinstance(value, Tensor) else value
 
     return {"@variables": {name: leaf(value) for name, value in tensors.items()}}
 
 
-def tagged(name: str, version: int, **keys: Any) -> Tree:
+def tagged(name: str, version: float, **keys: Any) -> Tree:
     """Return an object of the file that names its class in DeePMD-kit and the version of its layout."""
     return {"@class": name, "@version": version, **keys}
 
 
 def fill(ours: Any, theirs: Any, place: str) -> None:
     """Copy the arrays of a file's tree into the variables of a model's, checking that they match."""
+    if isinstance(ours, Constant):
+        return
     if isinstance(ours, Variable):
         _fill_variable(ours, theirs, place)
     elif isinstance(ours, list) and any(isinstance(item, dict | Variable) for item in ours):

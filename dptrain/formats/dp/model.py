@@ -8,11 +8,13 @@ import torch
 
 from dptrain.config.findings import shown
 from dptrain.config.load import parse_stored_model
+from dptrain.config.model import ModelConfig
 from dptrain.data.faults import cause
 from dptrain.data.readers.hdf5 import H5PY_ERRORS
 from dptrain.errors import UserError
-from dptrain.formats.dp import blocks
+from dptrain.formats.dp import fitting
 from dptrain.formats.dp.container import (
+    Constant,
     FormatError,
     Tree,
     Variable,
@@ -29,13 +31,19 @@ from dptrain.model.potential import Potential
 # The version of what we keep under the top-level key "dptrain".
 FORMAT = 1
 
+# The types of a file's model. DeePMD-kit does not know the last, and so refuses what it would get wrong.
+_STANDARD = "standard"
+_DPA4 = "SeZM"
+_WITH_ZBL = "dptrain_with_zbl"
+_BRIDGING_KEYS = ("bridging_method", "bridging_r_inner", "bridging_r_outer")
+
 
 def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -> None:
     """Write a model as a `.dp` file.
 
     With `for_tensorflow`, the bias goes into the fitting net: only there does it survive in a `.pb`.
     """
-    node = _describe(stored.model)
+    node = describe_atomic_model(stored.model)
     if for_tensorflow:
         node["fitting"]["@variables"]["bias_atom_e"] = Variable(stored.model.bias[:, None])
         node["@variables"]["out_bias"] = Variable(torch.zeros_like(stored.model.bias)[None, :, None])
@@ -48,7 +56,7 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
         "time": str(datetime.now(UTC)),
         "backend": "PyTorch",
         "pt_version": torch.__version__,
-        "model": node,
+        "model": _enclosed(node, config),
         "model_def_script": config.deepmd_script(),
         **variables(**distance),
         "dptrain": {
@@ -80,45 +88,86 @@ def read_dp(path: Path, *, name: Path | None = None) -> StoredModel:
 
 def deepmd_objection(model: Potential) -> str | None:
     """Say why DeePMD-kit could not run this model, if there is a reason. It then refuses the model's file."""
+    if model.repulsion is not None and model.config.descriptor.type != "dpa4":
+        return "it adds ZBL only to DPA4"
     return MAPPINGS[model.config.descriptor.type].objection(model.descriptor)
 
 
-def _describe(model: Potential) -> Tree:
-    """Return the file's object for a model, whose variables are the model's own tensors."""
+def add_fitting_bias(model: Potential, filled: Tree) -> None:
+    """Add the fitting net's bias, from a tree that has been filled, to the model's.
+
+    Files that began in TensorFlow keep the whole bias there.
+    """
+    model.bias += filled["fitting"]["@variables"]["bias_atom_e"].tensor[:, 0]
+
+
+def describe_atomic_model(model: Potential) -> Tree:
+    """Return the file's object for a model without ZBL. Its variables are the model's own tensors."""
     config = model.config
     bias = model.bias[None, :, None]
     return tagged(
         "Model",
         2,
-        type="standard",
+        type=_STANDARD,
         **config.model_dump(mode="json", include={"type_map", "atom_exclude_types", "pair_exclude_types"}),
         rcond=None,
         preset_out_bias=None,
         descriptor=MAPPINGS[config.descriptor.type].describe(model.descriptor, config.type_map),
-        fitting=blocks.describe_fitting(model),
+        fitting=fitting.describe(model),
         **variables(out_bias=bias, out_std=torch.ones_like(bias)),
     )
 
 
+def _enclosed(node: Tree, config: ModelConfig) -> Tree:
+    """Return the object that a file has for a whole model, given the one from `describe_atomic_model`."""
+    bridging = {key: getattr(config, key) for key in _BRIDGING_KEYS}
+    if config.descriptor.type == "dpa4":
+        pairs = config.deepmd_script()["pair_exclude_types"]
+        node["descriptor"]["config"]["exclude_types"] = pairs
+        node["@variables"]["dens_force_rmsd"] = Constant(torch.ones((), dtype=torch.float64))
+        node |= {"type": "sezm_atomic", "@version": 3, "pair_exclude_types": pairs, "active_mode": "ener"}
+        bridging["bridging_method"] = config.bridging_method or "NONE"
+        return tagged("Model", 1, type=_DPA4, atomic_model=node, **bridging)
+    if config.bridging_method is not None:
+        return tagged("Model", 1, type=_WITH_ZBL, atomic_model=node, **bridging)
+    return node
+
+
+def _unenclosed(node: Tree) -> tuple[Tree, Tree]:
+    """Undo `_enclosed`. Return the inner object, and the options that were around it."""
+    kind = node.get("type", _STANDARD)
+    if kind == _STANDARD:
+        return node, {}
+    if kind not in (_DPA4, _WITH_ZBL):
+        raise FormatError(f'it holds a model of type {shown(kind)}; dptrain reads "standard" ones and DPA4')
+    inner = node["atomic_model"]
+    if node["@version"] > 1 or inner["@version"] > 3:
+        raise FormatError("its model has a newer version than we read")
+    if node.get("lora") or inner.get("dens_fitting"):
+        raise FormatError("it uses LoRA or a denoising head, which dptrain does not have")
+    # Version 3 only adds that head.
+    return inner | {"@version": 2}, {key: node[key] for key in _BRIDGING_KEYS}
+
+
 def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
     """Build a fresh model from the options in a file of `n_bytes`, and fill it with the file's arrays."""
-    node = tree["model"]
+    node, outer_options = _unenclosed(tree["model"])
     ours = tree.get("dptrain", {})
     if ours.get("format", FORMAT) > FORMAT:
         raise FormatError(f"it has format {ours['format']}, from a newer dptrain; upgrade to read it")
     # A model from DeePMD-kit has only ever seen lists that were cut at `sel`.
-    options = _read_options(node) | {"truncate_neighbors": ours.get("truncate_neighbors", True)}
+    options = _read_options(node) | outer_options
+    options["truncate_neighbors"] = ours.get("truncate_neighbors", True)
     options["lone_atom_energies"] = ours.get("lone_atom_energies")
     config = parse_stored_model(options, str(path))
     with WeightLimit(path, n_bytes):
         model = Potential(config)
 
-    template = _describe(model)
+    template = describe_atomic_model(model)
     if not node.get("@variables"):
         del template["@variables"]
     fill(template, node, "model")
-    # Files that began in TensorFlow keep the bias in the fitting net.
-    model.bias += template["fitting"]["@variables"]["bias_atom_e"].tensor[:, 0]
+    add_fitting_bias(model, template)
 
     neighbor_stats = {"largest": ours.get("largest_neighbor_counts", {}), "shortest": _read_shortest(tree)}
     maker = ours.get("maker") or f"DeePMD-kit {tree.get('version', '')}".strip()
@@ -137,10 +186,6 @@ def _read_shortest(tree: Tree) -> float | None:
 
 def _read_options(node: Tree) -> Tree:
     """Return the `model` section of an input that builds this model."""
-    if node.get("type", "standard") != "standard":
-        raise FormatError(
-            f'it holds a model of type {shown(node["type"])}; dptrain reads "standard" ones only'
-        )
     descriptor = node["descriptor"]
     if descriptor["type"] not in MAPPINGS:
         raise FormatError(f"its descriptor is {shown(descriptor['type'])}; dptrain has {', '.join(MAPPINGS)}")
@@ -155,5 +200,5 @@ def _read_options(node: Tree) -> Tree:
         "atom_exclude_types": excluded,
         "pair_exclude_types": node.get("pair_exclude_types", []),
         "descriptor": MAPPINGS[descriptor["type"]].read_options(descriptor),
-        "fitting_net": blocks.read_fitting_options(node["fitting"]),
+        "fitting_net": fitting.read_options(node["fitting"]),
     }

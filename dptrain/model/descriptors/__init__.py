@@ -7,6 +7,8 @@ from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.descriptors.dpa1 import DPA1
 from dptrain.model.descriptors.dpa2 import DPA2
 from dptrain.model.descriptors.dpa3 import DPA3
+from dptrain.model.descriptors.dpa4 import DPA4
+from dptrain.model.descriptors.dpa4c import DPA4C
 from dptrain.model.descriptors.se_e2 import SeE2A, SeE2R
 
 # By the input's `type`; each takes its config and the number of types.
@@ -17,4 +19,6 @@ DESCRIPTORS: dict[str, Callable[[Any, int], Descriptor]] = {
     "se_atten_v2": DPA1,
     "dpa2": DPA2,
     "dpa3": DPA3,
+    "dpa4": DPA4,
+    "dpa4c": DPA4C,
 }

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dptrain.graph.graph import ExtraInput, Graph, Grid, ListSpec
 from dptrain.model.descriptors.widening import NotExactError, OutputCorrection
 from dptrain.model.environment import Ghosts
+from dptrain.model.zbl import Bridge
 
 # The name of the list in a descriptor that has only one.
 ONLY_LIST = "sel"
@@ -24,17 +25,23 @@ class Descriptor(nn.Module):
         extras: The inputs that it reads beside the geometry.
         channels: Width of the output.
         knows_types: Whether the output tells the centre's type, so that one fitting net serves all. Such a
-            descriptor has a `TypeEmbedding` named `types`, which tasks can share.
+            descriptor has an embedding named `types`.
+        shared_with_types: The modules that tasks have in common if they share only the type embedding.
         exchanges: How many times a forward pass calls `with_ghosts`.
         tabulated_nets: How many functions a graph's table would stand in for; 0 if it would be ignored.
+        table_has_no_reach: Whether its table covers every distance, so that the exact form is never needed.
+        has_bfloat16_form: Whether training on a GPU is to set `Graph.in_bfloat16`.
         capacity_power: With a capacity for each type, the power of their sum that divides the output.
     """
 
     neighbor_lists: dict[str, ListSpec]
     channels: int
     knows_types = True
+    shared_with_types: tuple[str, ...] = ("types",)
     exchanges = 0
     tabulated_nets = 0
+    table_has_no_reach = False
+    has_bfloat16_form = False
     capacity_power = 2
 
     def __init__(self) -> None:
@@ -70,6 +77,17 @@ class Descriptor(nn.Module):
     def series(self, grid: Grid) -> Tensor:
         """Return the coefficients, (tabulated_nets, points, channels), that stand in for the nets."""
         raise NotImplementedError
+
+    def frozen_buffers(self) -> dict[str, Tensor]:
+        """Return, by their names, values for buffers that spare work once the weights no longer change."""
+        return {}
+
+    def calibrated_scale(self) -> float:
+        """Return the size that the data is to give the outputs of its `Calibration`, if it has one."""
+        return 1.0
+
+    def yield_to(self, bridge: Bridge) -> None:
+        """Leave close pairs to an added repulsion from now on. Most descriptors go on seeing them."""
 
     def compensate_widening(self, narrow: Self) -> OutputCorrection | None:
         """Change the weights, which are those of `narrow`, so that the larger capacities change no result.

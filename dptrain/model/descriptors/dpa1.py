@@ -10,7 +10,7 @@ from dptrain.config.descriptors.dpa1 import DPA1Config
 from dptrain.config.sel import capacity
 from dptrain.graph.graph import Graph, Grid, ListSpec, Rows
 from dptrain.model.descriptors.base import ONLY_LIST, Descriptor, add_to_radial, invariants
-from dptrain.model.descriptors.embedding import TypedEmbedding, solid_harmonics
+from dptrain.model.descriptors.embedding import TypedEmbedding
 from dptrain.model.descriptors.messages import attend, outer
 from dptrain.model.descriptors.widening import (
     SMOOTH_ATTENTION,
@@ -19,6 +19,7 @@ from dptrain.model.descriptors.widening import (
     compensate_moment,
 )
 from dptrain.model.environment import Environment, Geometry, Ghosts, at_centers, neighbor_types
+from dptrain.model.harmonics import solid_harmonics
 from dptrain.model.layers import LayerNorm, Linear, TypeEmbedding, normal, take
 from dptrain.model.table import Table
 
@@ -176,8 +177,11 @@ class DPA1(Descriptor):
         inverse = (1 / (geometry.r + self.config.env_protection))[:, None]
         std = take(self.environment.std[:, 0], at_centers(rows, atype))
         radial = geometry.switch[:, None] * inverse / std[:, None, None]
-        degrees = zip(self.degree_gain, solid_harmonics(rows.vector * inverse, self.config.lmax), strict=True)
-        return torch.cat([geometry.matrix(), *(gain * radial * harmonics for gain, harmonics in degrees)], 1)
+        harmonics = solid_harmonics(rows.vector * inverse, self.config.lmax)[2:]
+        degrees = zip(self.degree_gain, harmonics, strict=True)
+        return torch.cat(
+            [geometry.matrix(), *(gain * radial * torch.stack(each, 1) for gain, each in degrees)], 1
+        )
 
     def _attended(
         self, geometry: Geometry, type_vectors: Tensor, rows: Rows, atype: Tensor, ghosts: Ghosts | None

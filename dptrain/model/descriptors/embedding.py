@@ -4,7 +4,6 @@ Throughout, `type_vectors` is the output of that type embedding, (types, tebd_di
 """
 
 from collections.abc import Sequence
-from math import sqrt
 
 import torch
 from torch import Tensor, nn
@@ -176,23 +175,3 @@ class TypedEmbedding(nn.Module):
         as_second = type_vectors.expand(n_types, n_types, -1)
         pairs = torch.cat([as_first, as_second], -1).flatten(0, 1)
         return take(net(pairs), first_type * n_types + second_type)
-
-
-def solid_harmonics(vector: Tensor, lmax: int) -> list[Tensor]:
-    """Return the real solid harmonics of (rows, 3, width): (rows, 2l + 1, width) for l from 2 to `lmax`."""
-    x, y, z = vector.unbind(1)
-    r2 = x * x + y * y + z * z
-    # Orders m ≥ 0 are the cosine terms and m < 0 the sine terms.
-    degrees = [{0: torch.ones_like(x)}, {0: z, 1: x, -1: y}]
-    for n in range(1, lmax):
-        last = degrees[n]
-        before = degrees[n - 1]
-        scale = sqrt((2 * n + 1) / (2 * n + 2))
-        new = {n + 1: scale * (x * last[n] - y * last[-n]), -n - 1: scale * (y * last[n] + x * last[-n])}
-        for m, value in last.items():
-            raised = (2 * n + 1) * z * value
-            if m in before:
-                raised = raised - sqrt((n + m) * (n - m)) * r2 * before[m]
-            new[m] = raised / sqrt((n + m + 1) * (n - m + 1))
-        degrees.append(new)
-    return [torch.stack(list(degree.values()), 1) for degree in degrees[2:]]

@@ -8,7 +8,7 @@ import torch
 
 from dptrain.config.input import SINGLE_TASK, Plan
 from dptrain.config.load import parse_model
-from dptrain.config.multi_task import problems_between
+from dptrain.config.multi_task import of_task, problems_between
 from dptrain.config.sel import replaced
 from dptrain.data.datasets import with_type_map
 from dptrain.errors import UserError
@@ -96,6 +96,10 @@ def build_run(plan: Plan, flags: TrainFlags, start: Start | None, ranks: Ranks) 
     _describe(first.models, ranks, batches_per_step)
     if options.enable_tf32 and ranks.device.type != "cuda":
         log.info("training.enable_tf32 has no effect on a CPU.")
+    for task in run.tasks.values():
+        if task.model.descriptor.has_bfloat16_form and not task.objective.is_mixed:
+            reason = "with float64" if ranks.device.type == "cuda" else "on a CPU"
+            log.info(of_task(task.name, f"model.descriptor.use_amp: mixed precision is off {reason}."))
     return run
 
 

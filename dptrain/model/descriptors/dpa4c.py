@@ -1,0 +1,169 @@
+"""DPA4C: invariants of one sum over the edges, in which one radial net serves all elements.
+
+An edge of length r and direction u has the *amplitude* s(r) (f(r) γ + β + M h(r)), with s the envelope. The
+radial net gives f and the profiles h. The ordered pair of types gives γ, β and M, its *conditioning*. The
+moment of degree l is the sum of the amplitudes times the harmonics of u.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from dptrain.config.descriptors.dpa4c import DPA4CConfig
+from dptrain.graph.graph import Graph, Grid, Rows
+from dptrain.model import table
+from dptrain.model.activations import swiglu
+from dptrain.model.descriptors.dpa4c_invariants import Invariants, channels_by_degree
+from dptrain.model.descriptors.radial import LEAST_MASS, ChargeSpinTables, UnlimitedDescriptor, envelope
+from dptrain.model.environment import Ghosts, at_centers, length, neighbor_types, sum_rows
+from dptrain.model.harmonics import solid_harmonics
+from dptrain.model.layers import Calibration, Linear, take
+
+ENVELOPE_EXPONENT = 5
+# Keeps the conditioning of a fresh model near to none.
+CONDITIONING_SCALE = 0.1
+
+
+class GatedNet(nn.Module):
+    """One hidden layer with a SwiGLU, and no biases.
+
+    Attributes:
+        width: Of the hidden layer: 8/3 of `channels`, rounded up to a multiple of 8.
+    """
+
+    def __init__(self, n_in: int, channels: int, n_out: int) -> None:
+        super().__init__()
+        self.width = 8 * math.ceil(channels / 3)
+        self.hidden = Linear(n_in, 2 * self.width, bias=False)
+        self.output = Linear(self.width, n_out, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output(swiglu(self.hidden(x)))
+
+
+class DPA4C(UnlimitedDescriptor):
+    """The moment of degree 0, the others' invariants, the two divisors of the sums and the type's vector.
+
+    Attributes:
+        pair_table: (types², conditioning) in a package, whose weights never change, and else None.
+    """
+
+    tabulated_nets = 1
+    table_has_no_reach = True
+    pair_table: Tensor | None
+
+    def __init__(self, config: DPA4CConfig, n_types: int) -> None:
+        channels = config.channels
+        # A charge gives each frame a conditioning of its own. That is then computed for each row by type.
+        super().__init__(config, n_types, channels, by_type=config.add_chg_spin_ebd)
+        self.config = config
+        self.has_bfloat16_form = config.use_amp
+        self.widths = channels_by_degree(channels, config.lmax)
+        self.radial_net = GatedNet(config.n_radial, channels, channels)
+        modes = config.radial_modes
+        self.profiles = Linear(self.radial_net.width, modes, bias=False) if modes else None
+        self.pair_net = GatedNet(2 * channels, 2 * channels, (2 + modes) * channels)
+        self.invariants = Invariants(self.widths[1:])
+        self.charge_spin = None
+        self.charge_net = None
+        if config.add_chg_spin_ebd:
+            self.charge_spin = ChargeSpinTables(channels)
+            self.charge_net = GatedNet(2 * channels, channels, channels + 2 * self.pair_net.width)
+            nn.init.zeros_(self.charge_net.output.w)
+        self.channels = 2 * channels + self.invariants.channels + 2
+        self.calibration = Calibration(self.channels, scaled=channels + self.invariants.channels, centred=2)
+        self.register_buffer("pair_table", None, persistent=False)
+
+    def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
+        config = self.config
+        rows = graph.main_list
+        n_atoms = graph.atype.shape[0]
+        type_vectors = self.types()
+        own_vector = take(type_vectors, graph.atype)
+        if self.charge_spin is None or self.charge_net is None:
+            pair = graph.atype[:, None] * type_vectors.shape[0] + neighbor_types(rows, graph.atype, ghosts)
+            pair_table = self._condition_all_pairs() if self.pair_table is None else self.pair_table
+            conditioning = take(pair_table, pair)
+        else:
+            from_charge = self.charge_net(self.charge_spin(graph.charge_spin))
+            shift, hidden_bias = from_charge.split([config.channels, 2 * self.pair_net.width], 1)
+            conditioning = self._condition_rows(rows, own_vector, hidden_bias)[:, None]
+            own_vector = own_vector + shift
+
+        r = length(rows.vector)
+        weight = envelope(r, config.rcut, ENVELOPE_EXPONENT)
+        square = weight * weight
+        harmonics = solid_harmonics(rows.vector / r[:, None], config.lmax)
+        angular = torch.stack([weight, *(square * each for degree in harmonics[1:] for each in degree)], 1)
+        sums = sum_rows(angular @ self._amplitude(r, conditioning, graph), rows, n_atoms)
+        masses = sum_rows(torch.stack([square.sum(1), (square * square).sum(1)], 1), rows, n_atoms)
+        divisors = (masses + LEAST_MASS).sqrt()
+
+        scalar_divisor, angular_divisor = divisors.unbind(1)
+        scalars, higher = sums.split([1, sums.shape[1] - 1], 1)
+        moments = higher[:, :, : self.widths[1]].permute(1, 2, 0).contiguous() / angular_divisor
+        by_degree = moments.split([len(degree) for degree in harmonics[1:]])
+        invariants = self.invariants(
+            [moment[:, :width] for moment, width in zip(by_degree, self.widths[1:], strict=True)]
+        )
+        parts = [scalars.squeeze(1) / scalar_divisor[:, None], invariants.T, divisors, own_vector]
+        return self.calibration(torch.cat(parts, 1))
+
+    def series(self, grid: Grid) -> Tensor:
+        """Return the series of f and h, as functions of the distance from 0 to the cutoff."""
+        values = self._radial((grid.nodes + 1) * (self.config.rcut / 2), torch.float64)
+        return (grid.fit @ values).to(self.basis.knots.dtype)[None]
+
+    def calibrated_scale(self) -> float:
+        return float(self.types().detach().square().mean().sqrt())
+
+    @torch.no_grad()
+    def frozen_buffers(self) -> dict[str, Tensor]:
+        return {"pair_table": self._condition_all_pairs()} if self.charge_net is None else {}
+
+    def _amplitude(self, r: Tensor, conditioning: Tensor, graph: Graph) -> Tensor:
+        """Return the amplitudes without their envelope, (rows, width, channels)."""
+        config = self.config
+        if graph.grid is None:
+            radial = self._radial(r, torch.bfloat16 if graph.in_bfloat16 else r.dtype).to(r.dtype)
+        else:
+            u = (r * (2 / config.rcut) - 1).clamp(max=1)
+            radial = table.values_at(self.series(graph.grid).squeeze(0), u, graph.grid).mT
+        scale, shift, *mixtures = conditioning.split(config.channels, -1)
+        shared, *profiles = radial.split([config.channels, *[1] * config.radial_modes], -1)
+        amplitude = shared * scale + shift
+        for mixture, profile in zip(mixtures, profiles, strict=True):
+            amplitude = amplitude + mixture * profile
+        return amplitude
+
+    def _radial(self, r: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return f and then h, (..., channels + modes), computed in `dtype`."""
+        hidden = swiglu(self.radial_net.hidden(self.basis(r).to(dtype)))
+        maps: list[Tensor] = [
+            linear.w for linear in (self.radial_net.output, self.profiles) if linear is not None
+        ]
+        return hidden @ torch.cat(maps, 1).to(dtype)
+
+    def _condition_all_pairs(self) -> Tensor:
+        """Return (types², conditioning), by the centre's type and within that by the neighbour's."""
+        vectors = self.types()
+        return self._condition(vectors[:, None], vectors[None], 0).flatten(0, 1)
+
+    def _condition_rows(self, rows: Rows, own_vector: Tensor, hidden_bias: Tensor) -> Tensor:
+        """Return (rows, conditioning) for a list by type, given two tensors with a row for each atom."""
+        assert rows.neighbor_type is not None
+        neighbor = take(self.types(), rows.neighbor_type)
+        return self._condition(at_centers(rows, own_vector), neighbor, at_centers(rows, hidden_bias))
+
+    def _condition(self, center: Tensor, neighbor: Tensor, hidden_bias: Tensor | int) -> Tensor:
+        """Return γ, β and each column of M side by side, for the vectors of two types, which broadcast."""
+        channels = self.config.channels
+        from_center, from_neighbor = self.pair_net.hidden.w.chunk(2)
+        hidden = swiglu(center @ from_center + neighbor @ from_neighbor + hidden_bias)
+        bounded = torch.tanh(CONDITIONING_SCALE * self.pair_net.output(hidden))
+        scale, shift, *mixture = bounded.split([channels, channels, *[bounded.shape[-1] - 2 * channels]], -1)
+        parts = [1 + scale, center + neighbor + shift]
+        if self.profiles is not None:
+            parts.append(mixture[0].unflatten(-1, (channels, -1)).mT.flatten(-2))
+        return torch.cat(parts, -1)

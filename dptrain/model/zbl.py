@@ -1,0 +1,79 @@
+"""The repulsion of screened nuclei at short range, and the bridge over which a learned model yields to it.
+
+The potential is that of Ziegler, Biersack and Littmark (The Stopping and Range of Ions in Solids, 1985).
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dptrain.config.elements import atomic_numbers
+from dptrain.graph.graph import Graph
+from dptrain.model.environment import Ghosts, at_centers, length, neighbor_types, sum_rows
+from dptrain.model.layers import take
+
+_COULOMB = 14.3996  # in eV Å
+_SCREENING_LENGTH = 0.88534 * 0.5291772109  # in Å
+_SCREENING_POWER = 0.23
+# The screening is a sum of exponentials. These are the share and the rate of each.
+_SCREENING = ((0.18175, 3.1998), (0.50986, 0.94229), (0.28022, 0.4029), (0.028171, 0.20162))
+# A factor of a gate below this counts as 0, which keeps the slopes of its logarithm finite.
+_CLOSED = 1e-18
+
+
+class ZBL(nn.Module):
+    """Gives each atom half the repulsion of every pair that it is in, up to the model's cutoff.
+
+    Attributes:
+        charge: (types,) of the nucleus; 0 for a type that takes no part.
+        screening: (types,) each nucleus's share of the inverse of the screening length, in 1/Å.
+    """
+
+    charge: Tensor
+    screening: Tensor
+
+    def __init__(self, type_map: Sequence[str], counted: Tensor) -> None:
+        super().__init__()
+        numbers = torch.tensor([atomic_numbers()[name] for name in type_map], dtype=torch.float64)
+        self.register_buffer("charge", numbers * counted, persistent=False)
+        self.register_buffer("screening", numbers**_SCREENING_POWER / _SCREENING_LENGTH, persistent=False)
+
+    def forward(self, graph: Graph, ghosts: Ghosts | None) -> Tensor:
+        """Return the energies, (atoms,) in eV and float64."""
+        rows = graph.main_list
+        center = at_centers(rows, graph.atype)[:, None]
+        neighbor = neighbor_types(rows, graph.atype, ghosts)
+        r = length(rows.vector.double())
+        scaled = r * (take(self.screening, center) + take(self.screening, neighbor))
+        screened = sum(share * torch.exp(-rate * scaled) for share, rate in _SCREENING)
+        charges = take(self.charge, center) * take(self.charge, neighbor) * rows.live
+        return sum_rows((_COULOMB / 2 * charges * screened / r).sum(1), rows, graph.atype.shape[0])
+
+
+class Bridge(NamedTuple):
+    """The distances, in Å, between which a learned model stops seeing a close pair."""
+
+    inner: float
+    outer: float
+
+    def clamped(self, r: Tensor) -> Tensor:
+        """Return distances that stay at `inner` below it, and are the true ones from `outer` on."""
+        t = self._progress(r)
+        blend = t**4 * (20 + t * (-45 + t * (36 - 10 * t)))
+        return torch.where(r >= self.outer, r, self.inner + (self.outer - self.inner) * blend)
+
+    def gate(self, clamped: Tensor, live: Tensor) -> Tensor:
+        """Return (atoms,) how much each atom is heard by the others: 0 once it has a neighbour at `inner`.
+
+        Args:
+            clamped, live: (atoms, width) the distances from `clamped`, and which of the slots hold an edge.
+        """
+        t = torch.where(live, self._progress(clamped), 1)
+        factor = t**4 * (35 + t * (-84 + t * (70 - 20 * t)))
+        is_open = factor > _CLOSED
+        return torch.where(is_open, factor, 1).log().sum(1).exp() * is_open.all(1)
+
+    def _progress(self, r: Tensor) -> Tensor:
+        return ((r - self.inner) / (self.outer - self.inner)).clamp(0, 1)
