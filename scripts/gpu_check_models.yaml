@@ -1,4 +1,14 @@
 # The models that scripts/gpu_check times, in its order. They have the sizes of DeePMD-kit's water examples.
+dpa4:
+  type: dpa4
+  descriptor: {rcut: 6.0, channels: 32, lmax: 2, n_blocks: 2, mixing_layers: 3, edge_norm: false,
+    message_node_so3: true, ffn_so3_grid: true, grid_branch: [0, 0, 1], so3_readout: mlp, use_amp: true, seed: 1}
+  fitting_net: {seed: 1}
+
+dpa4c:
+  descriptor: {type: dpa4c, rcut: 6.0, channels: 32, lmax: 2, seed: 1}
+  fitting_net: {neuron: [192, 192, 192], resnet_dt: false, activation_function: silu, precision: float32, seed: 1}
+
 dpa1_plain:
   descriptor: {type: se_atten_v2, sel: 120, rcut: 6.0, rcut_smth: 0.5, neuron: [25, 50, 100], axis_neuron: 16,
     attn_layer: 0, seed: 1}

@@ -71,9 +71,9 @@ DESCRIPTORS = {
     },
     "dpa3": {"type": "dpa3", "repflow": _REPFLOW | {"sequential_update": True, "nlayers": 1}},
     "dpa3_dynamic": {"type": "dpa3", "repflow": _REPFLOW | {"use_dynamic_sel": True, "a_compress_rate": 1}},
-    "dpa4": _DPA4 | _DPA4_PRESET | {"lmax": 2, "n_blocks": 2, "edge_norm": False},
+    "dpa4_preset": _DPA4 | _DPA4_PRESET | {"lmax": 2, "n_blocks": 2, "edge_norm": False},
     "dpa4_foci": _DPA4 | {"lmax": 3, "n_blocks": 1, "n_focus": 2, "focus_dim": 3, "radial_so2_rank": 2},
-    "dpa4c": {"type": "dpa4c", "rcut": RCUT, "channels": 8, "n_radial": 5},
+    "dpa4c_plain": {"type": "dpa4c", "rcut": RCUT, "channels": 8, "n_radial": 5},
     "dpa4c_modes": {
         "type": "dpa4c",
         "rcut": RCUT,

@@ -43,12 +43,13 @@ def constants_of(model: Potential, table: TableSize | None) -> dict[str, Tensor]
     The grid's tensors are padded to the largest size, so that tables of all sizes share a program.
     """
     constants = {f"model.{name}": tensor.detach() for name, tensor in model_state(model).items()}
-    for name, tensor in model.descriptor.frozen_buffers().items():
+    grid = None if table is None else make_grid(*table, model.device)
+    for name, tensor in model.descriptor.frozen_buffers(grid).items():
         constants[f"model.descriptor.{name}"] = tensor
-    if table is None:
+    if table is None or grid is None:
         return constants
     largest = make_grid(SIZES[-1], table.reach, model.device)
-    for name, tensor, room in zip(Grid._fields, make_grid(*table, model.device), largest, strict=True):
+    for name, tensor, room in zip(Grid._fields, grid, largest, strict=True):
         padded = torch.zeros_like(room)
         padded[tuple(map(slice, tensor.shape))] = tensor
         constants[f"grid.{name}"] = padded

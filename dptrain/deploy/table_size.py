@@ -88,17 +88,9 @@ def choose_table(model: Potential, shortest: float | None, source: Path) -> Tabl
 
 @torch.no_grad()
 def _largest_net_error(model: Potential, table: TableSize) -> float:
-    """Return a bound on the relative error of the worst net, over the table's whole range.
-
-    A series of twice the points is taken as exact. No polynomial of a series exceeds 1, so the differences
-    of the coefficients add up to a bound.
-    """
-    coarse = model.descriptor.series(make_grid(table.points, table.reach, model.device)).double()
-    fine = model.descriptor.series(make_grid(2 * table.points, table.reach, model.device)).double()
-    difference = fine - torch.nn.functional.pad(coarse, (0, 0, 0, table.points))
-    error = difference.norm(dim=2).sum(1)
-    size = fine.norm(dim=2).sum(1)
-    return float((error / size.clamp(min=1e-300)).max())
+    """Return the relative error of the worst net, measured on a grid of twice the points."""
+    grid, finer = (make_grid(factor * table.points, table.reach, model.device) for factor in (1, 2))
+    return float(model.descriptor.table_error(grid, finer))
 
 
 def _table_probes(model: Potential, reach: float) -> Graph:

@@ -134,27 +134,3 @@ class _Project(torch.autograd.Function):
         basis, u, orders, slope = ctx.saved_tensors
         values, slopes = evaluate(torch.cat([series, series @ slope.T], 1), u, orders).chunk(2, 1)
         return values, (slopes * basis).sum(1), None, None
-
-
-def values_at(series: Tensor, u: Tensor, grid: Grid) -> Tensor:
-    """Evaluate one series, (points, channels), at each of `u`, (rows, width), to (rows, channels, width)."""
-    return _Evaluate.apply(series, u, grid.orders.to(u.dtype), grid.slope.to(u.dtype))
-
-
-def _for_each_row(series: Tensor, u: Tensor) -> Tensor:
-    return series.T.expand(u.shape[0], -1, -1)
-
-
-class _Evaluate(torch.autograd.Function):
-    """The operator `evaluate` for one series. Its gradient for `u` holds as far as that of `_Project`."""
-
-    @staticmethod
-    def forward(ctx: Any, series: Tensor, u: Tensor, orders: Tensor, slope: Tensor) -> Tensor:
-        ctx.save_for_backward(series, u, orders, slope)
-        return evaluate(_for_each_row(series, u), u, orders)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
-        series, u, orders, slope = ctx.saved_tensors
-        of_series = project(grad, u, orders).sum(0).T if ctx.needs_input_grad[0] else None
-        return of_series, (grad * evaluate(_for_each_row(slope @ series, u), u, orders)).sum(1), None, None

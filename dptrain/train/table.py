@@ -67,7 +67,7 @@ class _GradientErrors(NamedTuple):
 
 
 class _SeriesTail(nn.Module):
-    """Computes the relative size of a table's last coefficients, for the worst of all nets, used or not."""
+    """Has a descriptor's `table_tail` as its forward pass, so that it can be compiled."""
 
     def __init__(self, model: Potential) -> None:
         super().__init__()
@@ -75,9 +75,7 @@ class _SeriesTail(nn.Module):
 
     @torch.no_grad()
     def forward(self, *grid: Tensor) -> tuple[Tensor]:
-        series = self.descriptor.series(Grid(*grid))
-        shares = series[:, -BLOCK:].norm(dim=(1, 2)) / series.norm(dim=(1, 2))
-        return (shares.max(),)
+        return (self.descriptor.table_tail(Grid(*grid)),)
 
 
 @dataclass

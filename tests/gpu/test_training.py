@@ -20,10 +20,11 @@ from dptrain.train.replay import Replay
 from dptrain.train.setup import compilation
 
 pytestmark = pytest.mark.parametrize(
-    "name", ["se_e2_a", "se_e2_r", "dpa1_plain", "dpa1_attention", "dpa2", "dpa3"]
+    "name",
+    ["se_e2_a", "se_e2_r", "dpa1_plain", "dpa1_attention", "dpa2", "dpa3", "dpa4_preset", "dpa4c_plain"],
 )
 
-TABULATED = ("se_e2_a", "dpa1_plain")
+TABULATED = ("se_e2_a", "dpa1_plain", "dpa4c_plain")
 N_STEPS = 8
 
 

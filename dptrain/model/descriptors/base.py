@@ -8,7 +8,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from dptrain.graph.graph import ExtraInput, Graph, Grid, ListSpec
+from dptrain.graph.graph import BLOCK, ExtraInput, Graph, Grid, ListSpec
 from dptrain.model.descriptors.widening import NotExactError, OutputCorrection
 from dptrain.model.environment import Ghosts
 from dptrain.model.zbl import Bridge
@@ -78,8 +78,27 @@ class Descriptor(nn.Module):
         """Return the coefficients, (tabulated_nets, points, channels), that stand in for the nets."""
         raise NotImplementedError
 
-    def frozen_buffers(self) -> dict[str, Tensor]:
-        """Return, by their names, values for buffers that spare work once the weights no longer change."""
+    def table_tail(self, grid: Grid) -> Tensor:
+        """Return the relative size of a table's last coefficients, for the worst of all nets, used or not."""
+        series = self.series(grid)
+        return (series[:, -BLOCK:].norm(dim=(1, 2)) / series.norm(dim=(1, 2))).max()
+
+    def table_error(self, grid: Grid, finer: Grid) -> Tensor:
+        """Return a bound on the relative error of the worst net, over the whole range of a table.
+
+        The series on the finer grid is taken as exact. No polynomial of a series exceeds 1, so the
+        differences of the coefficients add up to a bound.
+        """
+        coarse = self.series(grid).double()
+        fine = self.series(finer).double()
+        difference = fine - nn.functional.pad(coarse, (0, 0, 0, fine.shape[1] - coarse.shape[1]))
+        return (difference.norm(dim=2).sum(1) / fine.norm(dim=2).sum(1).clamp(min=1e-300)).max()
+
+    def frozen_buffers(self, grid: Grid | None) -> dict[str, Tensor]:
+        """Return, by their names, values for buffers that spare work once the weights no longer change.
+
+        Their shapes do not depend on the size of the grid.
+        """
         return {}
 
     def calibrated_scale(self) -> float:

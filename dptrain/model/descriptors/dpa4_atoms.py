@@ -129,7 +129,7 @@ class ProductGrid(nn.Module):
         values = rows.unflatten(1, (3, -1))[:, :n_orders].permute(0, 3, 2, 1).flatten(0, 1).flatten(1)
 
         weighted = values.T * torch.from_numpy(np.repeat(weights / n_rolls, n_rolls))
-        multiplicity = torch.from_numpy(np.repeat(2 * degree_of_each(lmax) + 1, n_orders))[:, None]
+        multiplicity = torch.from_numpy(np.repeat(2.0 * degree_of_each(lmax) + 1, n_orders))[:, None]
         self.register_buffer("to_points", values.contiguous(), persistent=False)
         self.register_buffer("from_points", (scale * multiplicity * weighted).contiguous(), persistent=False)
         self.register_buffer(

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.descriptors.dpa4c import DPA4CConfig
-from dptrain.graph.graph import Graph, Grid, Rows
-from dptrain.model import table
+from dptrain.graph.graph import SIZES, Graph, Grid, Rows
+from dptrain.model import pieces
 from dptrain.model.activations import swiglu
 from dptrain.model.descriptors.dpa4c_invariants import Invariants, channels_by_degree
 from dptrain.model.descriptors.radial import LEAST_MASS, ChargeSpinTables, UnlimitedDescriptor, envelope
@@ -46,12 +46,14 @@ class DPA4C(UnlimitedDescriptor):
     """The moment of degree 0, the others' invariants, the two divisors of the sums and the type's vector.
 
     Attributes:
-        pair_table: (types², conditioning) in a package, whose weights never change, and else None.
+        pair_table, radial_table: The conditioning of all pairs and the radial net's table, in a package,
+            whose weights never change. Elsewhere they are None.
     """
 
     tabulated_nets = 1
     table_has_no_reach = True
     pair_table: Tensor | None
+    radial_table: Tensor | None
 
     def __init__(self, config: DPA4CConfig, n_types: int) -> None:
         channels = config.channels
@@ -74,6 +76,7 @@ class DPA4C(UnlimitedDescriptor):
         self.channels = 2 * channels + self.invariants.channels + 2
         self.calibration = Calibration(self.channels, scaled=channels + self.invariants.channels, centred=2)
         self.register_buffer("pair_table", None, persistent=False)
+        self.register_buffer("radial_table", None, persistent=False)
 
     def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
         config = self.config
@@ -102,25 +105,39 @@ class DPA4C(UnlimitedDescriptor):
 
         scalar_divisor, angular_divisor = divisors.unbind(1)
         scalars, higher = sums.split([1, sums.shape[1] - 1], 1)
-        moments = higher[:, :, : self.widths[1]].permute(1, 2, 0).contiguous() / angular_divisor
-        by_degree = moments.split([len(degree) for degree in harmonics[1:]])
-        invariants = self.invariants(
-            [moment[:, :width] for moment, width in zip(by_degree, self.widths[1:], strict=True)]
-        )
+        by_degree = higher.split([len(degree) for degree in harmonics[1:]], 1)
+        moments = [
+            (moment[:, :, :width] / angular_divisor[:, None, None]).permute(2, 1, 0)
+            for moment, width in zip(by_degree, self.widths[1:], strict=True)
+        ]
+        invariants = self.invariants(moments)
         parts = [scalars.squeeze(1) / scalar_divisor[:, None], invariants.T, divisors, own_vector]
         return self.calibration(torch.cat(parts, 1))
 
-    def series(self, grid: Grid) -> Tensor:
-        """Return the series of f and h, as functions of the distance from 0 to the cutoff."""
-        values = self._radial((grid.nodes + 1) * (self.config.rcut / 2), torch.float64)
-        return (grid.fit @ values).to(self.basis.knots.dtype)[None]
+    def table_tail(self, grid: Grid) -> Tensor:
+        return pieces.tail(self._tabulate(grid))
+
+    def table_error(self, grid: Grid, finer: Grid) -> Tensor:
+        r = torch.linspace(0, self.config.rcut, pieces.TERMS * len(finer.nodes)).to(grid.nodes)[1:]
+        exact = self._radial(r, r.dtype)
+        error = pieces.look_up(self._tabulate(grid), r, self.config.rcut, grid) - exact
+        return error.norm(dim=1).max() / exact.norm(dim=1).max().clamp(min=1e-300)
 
     def calibrated_scale(self) -> float:
         return float(self.types().detach().square().mean().sqrt())
 
     @torch.no_grad()
-    def frozen_buffers(self) -> dict[str, Tensor]:
-        return {"pair_table": self._condition_all_pairs()} if self.charge_net is None else {}
+    def frozen_buffers(self, grid: Grid | None) -> dict[str, Tensor]:
+        buffers = {}
+        if self.charge_net is None:
+            buffers["pair_table"] = self._condition_all_pairs()
+        if grid is not None:
+            table = self._tabulate(grid).to(self.basis.knots.dtype)
+            buffers["radial_table"] = nn.functional.pad(table, (0, 0, 0, 0, 0, SIZES[-1] - len(table)))
+        return buffers
+
+    def _tabulate(self, grid: Grid) -> Tensor:
+        return pieces.tabulate(lambda r: self._radial(r, r.dtype), self.config.rcut, grid)
 
     def _amplitude(self, r: Tensor, conditioning: Tensor, graph: Graph) -> Tensor:
         """Return the amplitudes without their envelope, (rows, width, channels)."""
@@ -128,8 +145,8 @@ class DPA4C(UnlimitedDescriptor):
         if graph.grid is None:
             radial = self._radial(r, torch.bfloat16 if graph.in_bfloat16 else r.dtype).to(r.dtype)
         else:
-            u = (r * (2 / config.rcut) - 1).clamp(max=1)
-            radial = table.values_at(self.series(graph.grid).squeeze(0), u, graph.grid).mT
+            table = self._tabulate(graph.grid).to(r.dtype) if self.radial_table is None else self.radial_table
+            radial = pieces.look_up(table, r, config.rcut, graph.grid)
         scale, shift, *mixtures = conditioning.split(config.channels, -1)
         shared, *profiles = radial.split([config.channels, *[1] * config.radial_modes], -1)
         amplitude = shared * scale + shift

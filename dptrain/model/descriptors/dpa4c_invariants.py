@@ -1,18 +1,21 @@
 """The invariants that DPA4C forms of an atom's moments: products of two, three and four of them.
 
-The *moment* of degree l is (2l + 1 orders, channels). An atom's moments are tiny, so the atoms are the last
-axis of every tensor here. Each product is then a loop along the atoms, which vectorises.
+The *moment* of degree l is (channels, 2l + 1 orders) for each atom. That is tiny, so the atoms are the last
+axis of every tensor here, and each number of an atom is a *row*. The invariants take two rounds, in each of
+which new rows are sums of products of two earlier ones. A table lists those terms, so the traced graph is
+equally small for every degree.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import combinations_with_replacement, permutations, product
+from collections.abc import Iterator, Sequence
+from itertools import combinations_with_replacement, count, permutations, product
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dptrain.graph.structure import Floats
+from dptrain.graph.structure import Floats, Ints
 from dptrain.model.harmonics import triple_means
 from dptrain.model.layers import Linear, take
 
@@ -43,28 +46,92 @@ def _coupling(degrees: Sequence[int]) -> Floats:
     return means * np.sign(first_entry) / np.linalg.norm(means)
 
 
-def _distinct_entries(degrees: Sequence[int], widths: Sequence[int]) -> tuple[list[int], list[float]]:
-    """Choose one of each set of equal entries in a flattened product of moments of these degrees.
+def _distinct_entries(
+    degrees: Sequence[int], widths: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], float]]:
+    """Yield the channels of one of each set of equal entries in a product of moments of these degrees.
 
-    Returns:
-        Their places, and factors that give them the norm of the whole product.
+    Each comes with a factor, so that together they have the norm of the whole product.
     """
-    places = []
-    factors = []
-    for place, channels in enumerate(product(*map(range, widths))):
-        labelled = tuple(zip(degrees, channels, strict=True))
-        if list(labelled) == sorted(labelled):
+    for channels in product(*map(range, widths)):
+        labelled = list(zip(degrees, channels, strict=True))
+        if labelled == sorted(labelled):
             equal = {
                 order for order in permutations(labelled) if [each[0] for each in order] == list(degrees)
             }
-            places.append(place)
-            factors.append(math.sqrt(len(equal)))
-    return places, factors
+            yield channels, math.sqrt(len(equal))
 
 
-def _mix_channels(moment: Tensor, matrix: Tensor) -> Tensor:
-    """Multiply (orders, channels, atoms) by (channels, new channels)."""
-    return (moment[:, :, None] * matrix[:, :, None]).sum(1)
+class _Term(NamedTuple):
+    """The product of two rows and a factor."""
+
+    first: int
+    second: int
+    factor: float
+
+
+def _dot(first: Ints, second: Ints, factor: float) -> list[_Term]:
+    return [_Term(*rows, factor) for rows in zip(first.tolist(), second.tolist(), strict=True)]
+
+
+class _Products(nn.Module):
+    """Maps (rows, atoms) to new rows, each of which is the sum of some terms.
+
+    Attributes:
+        first, second, factor: (terms,) the fields of each.
+        result: (terms,) the new row that each belongs to.
+    """
+
+    first: Tensor
+    second: Tensor
+    factor: Tensor
+    result: Tensor
+
+    def __init__(self, sums: Sequence[Sequence[_Term]]) -> None:
+        super().__init__()
+        self.n_rows = len(sums)
+        terms = [term for of_row in sums for term in of_row]
+        for name, values in zip(_Term._fields, zip(*terms, strict=True), strict=True):
+            self.register_buffer(name, torch.from_numpy(np.array(values)), persistent=False)
+        result = np.repeat(np.arange(len(sums)), [len(of_row) for of_row in sums])
+        self.register_buffer("result", torch.from_numpy(result), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        terms = take(rows, self.first) * take(rows, self.second) * self.factor[:, None]
+        return rows.new_zeros(self.n_rows, rows.shape[1]).index_add(0, self.result, terms)
+
+
+def _list_terms(widths: Sequence[int], ranks: Sequence[int]) -> tuple[list[list[_Term]], list[list[_Term]]]:
+    """Return the terms of the two rounds. The second gives the invariants, in DeePMD-kit's order.
+
+    The rows are the aligned moments, which have these `widths`, then the probed ones, which have these
+    `ranks`, and then the results of the first round.
+    """
+    numbers = count()
+
+    def new_rows(*shape: int) -> Ints:
+        return np.fromiter(numbers, np.int64, math.prod(shape)).reshape(shape)
+
+    aligned = {degree: new_rows(width, 2 * degree + 1) for degree, width in enumerate(widths, 1)}
+    probed = {degree: new_rows(rank, 2 * degree + 1) for degree, rank in enumerate(ranks, 1)}
+    first_round = []
+    invariants = []
+    for degree, rows in aligned.items():
+        for (left, right), factor in _distinct_entries((degree, degree), (len(rows), len(rows))):
+            invariants.append(_dot(rows[left], rows[right], factor))
+
+    for triple in _degree_triples(len(widths)):
+        first, second, third = (probed[degree] for degree in triple)
+        coupled = new_rows(len(third), len(second), first.shape[1])
+        for of_third, of_second, matrix in product(third, second, _coupling(triple)):
+            entries = np.argwhere(matrix)
+            first_round.append([_Term(of_second[j], of_third[k], matrix[j, k]) for j, k in entries])
+        for (a, b, c), factor in _distinct_entries(triple, (len(first), len(second), len(third))):
+            invariants.append(_dot(first[a], coupled[c, b], factor))
+        if triple == _VECTORS_AND_TENSOR:
+            # The coupling's norm of 1 makes a tensor's product with a vector √5 times too short.
+            of_four = [_dot(vector, vector, 5.0) for vector in coupled.reshape(-1, 3)]
+    return first_round, invariants + of_four
 
 
 class Invariants(nn.Module):
@@ -72,15 +139,9 @@ class Invariants(nn.Module):
 
     Attributes:
         alignments: Their results are added to the moments of the degrees 1 and 2.
-        probes: They reduce those two to the few channels that enter products of three. An identity stands
-            where there is nothing to reduce.
-        couplings: Those of all `triples`, flattened and joined.
-        kept, factors: (invariants,) the distinct ones among all products, and their scales.
+        probes: They reduce those two to the few channels that enter products of three and four. An identity
+            stands where there is nothing to reduce.
     """
-
-    couplings: Tensor
-    kept: Tensor
-    factors: Tensor
 
     def __init__(self, widths: Sequence[int]) -> None:
         """Make the invariants of moments that have these channels, from degree 1 on."""
@@ -88,51 +149,23 @@ class Invariants(nn.Module):
         ranks = [widths[1], 2, *widths[2:]]
         self.alignments = nn.ModuleList(Linear(width, width, bias=False) for width in widths[:2])
         self.probes = nn.ModuleList(map(_orthonormal_map, widths, ranks))
-        self.triples = _degree_triples(len(widths))
-
-        forms = [((degree, degree), (width, width)) for degree, width in enumerate(widths, 1)]
-        products: list[tuple[Sequence[int], Sequence[int]]] = [*forms]
-        products += [(triple, [ranks[degree - 1] for degree in triple]) for triple in self.triples]
-        kept: list[int] = []
-        factors: list[float] = []
-        start = 0
-        for degrees, sizes in products:
-            places, own_factors = _distinct_entries(degrees, sizes)
-            kept += [start + place for place in places]
-            factors += own_factors
-            start += math.prod(sizes)
-        # The coupling's norm of 1 makes a tensor's product with a vector √5 times too short.
-        kept += range(start, start + ranks[0] * ranks[1])
-        factors += [5.0] * (ranks[0] * ranks[1])
-
-        self.channels = len(kept)
-        couplings = np.concatenate([_coupling(triple).ravel() for triple in self.triples])
-        self.register_buffer("couplings", torch.from_numpy(couplings), persistent=False)
-        self.register_buffer("kept", torch.tensor(kept), persistent=False)
-        self.register_buffer("factors", torch.tensor(factors, dtype=torch.float64), persistent=False)
+        self.first_round, self.second_round = map(_Products, _list_terms(widths, ranks))
+        self.channels = self.second_round.n_rows
 
     def forward(self, moments: Sequence[Tensor]) -> Tensor:
-        """Return the invariants of moments that are each (orders, channels, atoms)."""
-        aligned = list(moments)
+        """Return the invariants of moments that are each (channels, orders, atoms)."""
+        aligned = [moment.flatten(1) for moment in moments]
         for index, alignment in enumerate(self.alignments):
             assert isinstance(alignment, Linear)
-            aligned[index] = moments[index] + _mix_channels(moments[index], alignment.w)
+            aligned[index] = aligned[index] + alignment.w.T @ aligned[index]
         probed = [
-            _mix_channels(moment, probe.w) if isinstance(probe, Linear) else moment
+            probe.w.T @ moment if isinstance(probe, Linear) else moment
             for moment, probe in zip(aligned, self.probes, strict=True)
         ]
-
-        products = [(moment[:, :, None] * moment[:, None]).sum(0).flatten(0, 1) for moment in aligned]
-        sizes = [math.prod(2 * degree + 1 for degree in triple) for triple in self.triples]
-        for triple, coupling in zip(self.triples, self.couplings.split(sizes), strict=True):
-            first, second, third = (probed[degree - 1] for degree in triple)
-            with_third = coupling.view(-1, third.shape[0]) @ third.flatten(1)
-            with_third = with_third.view(first.shape[0], second.shape[0], 1, *third.shape[1:])
-            with_two = (with_third * second[:, :, None]).sum(1)
-            products.append((with_two[:, None] * first[:, :, None, None]).sum(0).flatten(0, 2))
-            if triple == _VECTORS_AND_TENSOR:
-                of_four = (with_two * with_two).sum(0).transpose(0, 1).flatten(0, 1)
-        return take(torch.cat([*products, of_four]), self.kept) * self.factors[:, None]
+        shapes = [moment.shape[1:] for moment in (*moments, *moments)]
+        parts = zip((*aligned, *probed), shapes, strict=True)
+        rows = torch.cat([part.unflatten(1, shape).flatten(0, 1) for part, shape in parts])
+        return self.second_round(torch.cat([rows, self.first_round(rows)]))
 
 
 def _orthonormal_map(width: int, rank: int) -> nn.Module:
