@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from dptrain.config.data import DataConfig
 from dptrain.config.descriptors import OTHER_DESCRIPTORS, DescriptorConfig
 from dptrain.config.descriptors.base import DescriptorBase
+from dptrain.config.fitting import FittingBase, FittingConfig
 from dptrain.config.input import Input
 from dptrain.config.section import NO_DEFAULT, Inert, Section
 from dptrain.config.values import ACTIVATIONS, AUTO_RATIO, Expect
@@ -19,10 +20,10 @@ from dptrain.config.values import ACTIVATIONS, AUTO_RATIO, Expect
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "input.md"
 
 # Their keys are listed once, not again for each section that extends them.
-SHARED = (DescriptorBase, DataConfig)
+SHARED = (DescriptorBase, FittingBase, DataConfig)
 
 
-def code(names: Iterable[str]) -> str:
+def code(names: Iterable[object]) -> str:
     """Return the names as a list of Markdown code spans."""
     return ", ".join(f"`{name}`" for name in names)
 
@@ -100,7 +101,7 @@ def table(section: type[Section], inherited: type[Section]) -> list[str]:
         if name in inherited.model_fields and inherited.model_fields[name].description == field.description:
             continue
         names = code([name, *(alias for alias, main in section.aliases.items() if main == name)])
-        if name == "type" and section is DescriptorBase:
+        if field.description is None:  # each kind of the section describes it
             continue
         values = code(section.type_names()) if name == "type" else accepted(field.annotation, field.metadata)
         selects_descriptor = name == "type" and issubclass(section, DescriptorBase)
@@ -109,11 +110,13 @@ def table(section: type[Section], inherited: type[Section]) -> list[str]:
     return lines + [f"| `{name}` | | true or false | {text} |" for name, text in section.folded.items()]
 
 
-def foreign_keys(section: type[Section]) -> list[str]:
+def foreign_keys(section: type[Section], inherited: type[Section]) -> list[str]:
     """Return the paragraphs on the keys that a section accepts without effect, and on those it refuses."""
     inert: dict[str, list[str]] = {}
     refused: dict[str, list[str]] = {}
     for name, rule in section.foreign.items():
+        if inherited is FittingBase and name in inherited.foreign:
+            continue
         if isinstance(rule, Inert):
             inert.setdefault(rule.reason, []).append(f"`{name}`")
         elif rule.default is NO_DEFAULT:
@@ -122,7 +125,7 @@ def foreign_keys(section: type[Section]) -> list[str]:
             off = f"`{json.dumps(rule.default)}`"
             refused.setdefault(rule.feature, []).append(f"`{name}` unless {off}")
     other_types = OTHER_DESCRIPTORS if section is DescriptorBase else section.other_types
-    if other_types:
+    if other_types and inherited is not FittingBase:
         refused["other values of `type`"] = [code(other_types)]
 
     paragraphs = []
@@ -135,16 +138,26 @@ def foreign_keys(section: type[Section]) -> list[str]:
 def chapter(section: type[Section], inherited: type[Section] = Section) -> list[str]:
     """Return the lines on a section, followed by those on the sections inside it."""
     title = f"`{section.place}`" if section.place else "Top level"
-    if inherited is DescriptorBase:
+    if inherited in (DescriptorBase, FittingBase):
         title += f": {section.model_fields['type'].default}"
     summary = inspect.cleandoc(section.__doc__ or "")
     if inherited is not Section:
         summary += f" It also has the keys of `{inherited.place}`."
-    lines = ["", f"## {title}", "", summary, "", *table(section, inherited), *foreign_keys(section)]
+    lines = [
+        "",
+        f"## {title}",
+        "",
+        summary,
+        "",
+        *table(section, inherited),
+        *foreign_keys(section, inherited),
+    ]
 
     for field in section.model_fields.values():
         if field.annotation == DescriptorConfig:
             lines += chapter(DescriptorBase)
+        if field.annotation == FittingConfig:
+            lines += chapter(FittingBase)
         for child in subsections(field.annotation):
             bases = [base for base in SHARED if base is not child and issubclass(child, base)]
             lines += chapter(child, *bases)

@@ -15,6 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from dptrain.config import legacy, multi_task
 from dptrain.config.descriptors import DescriptorConfig
+from dptrain.config.fitting import FittingConfig
 from dptrain.config.input import Input
 from dptrain.config.section import NO_DEFAULT, Inert, Section, Unsupported
 
@@ -22,6 +23,7 @@ FILE = Path(__file__).resolve().parents[1] / "docs" / "input.schema.json"
 
 Schema = dict[str, Any]
 
+IMPLIED_TYPES = ("ener", "dpa4", "dpa4_ener")
 NULL = {"type": "null"}
 COMMENTS: Schema = {r"^(_|\$schema$)": {}}
 
@@ -35,6 +37,11 @@ CONVERTED_VALUES: dict[str, Schema] = {
     "gradient_max_norm": NULL,
     "validation_metric": {"type": "string"},
     "preset_out_bias": {"type": "object"},
+    "grid_branch": {"type": "integer"},
+    **{
+        name: {"type": "string"}
+        for name in ("basis_type", "radial_so2_mode", "so3_readout", "bridging_method")
+    },
     "sel": {"type": "array", "items": {"type": "integer"}},
 }
 
@@ -82,8 +89,8 @@ class SectionSchemaGenerator:
     def field(self, name: str, field: FieldInfo) -> Schema:
         """Return the schema of one key, with its description."""
         members = get_args(field.annotation) or (field.annotation,)
-        if field.annotation == DescriptorConfig:
-            schema = self.descriptor()
+        if field.annotation in (DescriptorConfig, FittingConfig):
+            schema = self.by_type(members)
         elif inspect.isclass(members[0]) and issubclass(members[0], Section):
             inner = self.section(members[0])
             schema = {"if": NULL, "else": inner} if type(None) in members else {"allOf": [inner]}
@@ -97,9 +104,8 @@ class SectionSchemaGenerator:
                 schema["default"] = field.default
         return {"description": field.description, **schema}
 
-    def descriptor(self) -> Schema:
-        """Return a schema in which `type` picks the keys. A union would complain once for each descriptor."""
-        kinds = get_args(DescriptorConfig)
+    def by_type(self, kinds: tuple[type[Section], ...]) -> Schema:
+        """Return a schema in which `type` picks the keys. A union would complain once for each kind."""
         choices = [
             {
                 "if": {"required": ["type"], "properties": {"type": {"enum": kind.type_names()}}},
@@ -108,6 +114,9 @@ class SectionSchemaGenerator:
             for kind in kinds
         ]
         names = [name for kind in kinds for name in kind.type_names()]
+        # Without a type, a section is of the kind that the model's type implies.
+        implied = [self.section(kind) for kind in kinds if kind.model_fields["type"].default in IMPLIED_TYPES]
+        choices.append({"if": {"required": ["type"]}, "else": {"anyOf": implied}})
         return {"type": "object", "properties": {"type": {"enum": names}}, "allOf": choices}
 
     @staticmethod
@@ -116,7 +125,7 @@ class SectionSchemaGenerator:
         if isinstance(rule, Inert):
             return {"description": f"No effect: {rule.reason}.", "doNotSuggest": True}
         refusal = f"dptrain does not support {rule.feature}."
-        if rule.is_off is not None:
+        if rule.is_off is not None or rule.default is None:
             return {"description": refusal, "doNotSuggest": True}
         off = [None] if rule.default in (NO_DEFAULT, None) else [None, rule.default]
         return {"description": refusal, "enum": off, "doNotSuggest": True}

@@ -55,11 +55,15 @@ CASES = [
     Case("dpa1_plain", "silu", threads=1, loss="relative"),
     Case("dpa2", "tanh", threads=2, tabulated=True),
     Case("dpa3_dynamic", SILUT, threads=2),
+    Case("dpa4_preset", "silu", threads=2),
+    Case("dpa4c_plain", "silu", threads=1, tabulated=True),
 ]
 if os.environ.get("DPTRAIN_TEST_ALL"):  # each takes minutes to compile
     CASES += [
         Case("dpa2_plain", "silu", threads=1),
         Case("dpa3", "silu", threads=1),
+        Case("dpa4_foci", "silu", threads=1),
+        Case("dpa4c_modes", "silu", threads=2),
         Case("se_e2_r", "tanh", threads=1),
         Case("se_e2_r", "silu", threads=2, tabulated=True),
     ]

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ from deepmd.dpmodel.utils.serialization import load_dp_model, save_dp_model
 from deepmd.infer import DeepPot
 from deepmd.main import main
 from deepmd.pt.loss import EnergyStdLoss
-from deepmd.pt.model.model import BaseModel, get_model
 from deepmd.pt.train.training import Trainer
 from deepmd.utils.argcheck import model_args
 
@@ -36,6 +36,59 @@ def train():
     Path("steps.json").write_text(json.dumps(steps))
 
 
+def train_from_random_weights(backend):
+    """Train input.json after moving every weight at random, since several layers start at zero.
+
+    Keep the model before and after that move, and at the end; and each step's frames, loss and errors.
+    """
+    package = f"deepmd.{backend.strip('-').replace('-', '_')}.train"
+    trainer = import_module(f"{package}.training").Trainer
+    wrapper = import_module(f"{package}.wrapper").ModelWrapper
+    steps, run, forward = [], trainer.run, wrapper.forward
+
+    def recorded_run(self):
+        def save(path):
+            save_dp_model(path, {"model": self.model.serialize(), "model_def_script": {}})
+
+        save("fresh.dp")
+        _move_at_random(self.model.parameters())
+        save("start.dp")
+        run(self)
+        save("end.dp")
+
+    def recorded_forward(self, *arguments, label, **options):
+        result = forward(self, *arguments, label=label, **options)
+        errors = {name: float(value) for name, value in result[2].items()}
+        steps.append({"energies": label["energy"].ravel().tolist(), "loss": result[1].item(), **errors})
+        return result
+
+    trainer.run, wrapper.forward = recorded_run, recorded_forward
+    main([backend, "train", "input.json"])
+    Path("steps.json").write_text(json.dumps(steps))
+
+
+@torch.no_grad()
+def _move_at_random(tensors):
+    torch.manual_seed(0)
+    for tensor in tensors:
+        tensor += 0.2 * torch.randn_like(tensor)
+
+
+def _backend_for(script):
+    """Return the module that builds and loads a model. Only the exportable backend has DPA4C."""
+    return import_module(
+        "deepmd.pt_expt.model" if script["descriptor"]["type"] == "dpa4c" else "deepmd.pt.model.model"
+    )
+
+
+def _outputs(model, inputs):
+    """Return a model's results. DPA4 gives half of an edge's virial to each atom, which dptrain does not."""
+    out = model(**{name: value.clone() for name, value in inputs.items()}, do_atomic_virial=True)
+    if getattr(model, "model_type", None) == "SeZM":
+        del out["atom_virial"]
+    return out
+
+
 def evaluate(structure, *paths):
     """Evaluate frozen models as a user of DeePMD-kit would."""
     given = np.load(structure)
@@ -51,27 +104,23 @@ def evaluate_portable(structure, *paths):
         content = load_dp_model(path)
         script = model_args().normalize_value(content["model_def_script"])
         model_args().check_value(script, strict=True)
-        kind, build = BaseModel, get_model
-        if script["descriptor"]["type"] == "dpa4c":  # only this backend has it
-            from deepmd.pt_expt import model as exportable
-
-            kind, build = exportable.BaseModel, exportable.get_model
-        model = kind.deserialize(content["model"]).eval()
-        build(script).load_state_dict(model.state_dict())
-        out = model(**{name: value.clone() for name, value in given.items()}, do_atomic_virial=True)
+        backend = _backend_for(script)
+        model = backend.BaseModel.deserialize(content["model"]).eval()
+        backend.get_model(script).load_state_dict(model.state_dict())
+        out = _outputs(model, given)
         np.savez(f"{path}.npz", **{name: value.detach().numpy() for name, value in out.items()})
 
 
 def make_reference(folder, other):
     """Fill a folder of `tests/reference` from its input.json, on the structures of an `other` case."""
     script = model_args().normalize_value(json.loads(Path(folder, "input.json").read_text())["model"])
-    torch.manual_seed(0)
-    model = get_model(script)
-    descriptor, bias = model.get_descriptor(), model.get_out_bias()
-    with torch.no_grad():
-        for tensor in (*model.parameters(), bias):
-            tensor += 0.2 * torch.randn_like(tensor)
-        for tensor, least in zip(descriptor.get_stat_mean_and_stddev(), (0.0, 0.1), strict=True):
+    model = _backend_for(script).get_model(script).eval()
+    descriptor = model.get_descriptor()
+    _move_at_random([*model.parameters(), model.get_out_bias()])
+    for tensor, least in zip(descriptor.get_stat_mean_and_stddev(), (0.0, 0.1), strict=True):
+        if tensor.dim() == 1:  # DPA4C has one number for each output
+            tensor.copy_(10 * least + torch.rand_like(tensor))
+        else:
             tensor[..., 0] = least + 0.05 * torch.rand(len(tensor), 1)
     content = {"model": model.serialize(), "model_def_script": script}
     save_dp_model(str(Path(folder, "model.dp")), content)
@@ -83,10 +132,14 @@ def make_reference(folder, other):
     for name in sorted({key.partition(".")[0] for key in arrays}):
         given = {key: arrays.get(f"{name}.{key}") for key in ("coord", "atype", "box")}
         inputs = {key: torch.tensor(value)[None] for key, value in given.items() if value is not None}
-        out = model(**inputs, do_atomic_virial=True) | seen
+        out = _outputs(model, inputs) | seen
         shapes = {"energy": (), "atom_energy": (-1,), "force": (-1, 3), "virial": (3, 3)}
         shapes |= {"atom_virial": (-1, 3, 3), "descriptor": (len(given["atype"]), -1)}
-        arrays |= {f"{name}.{key}": out[key].detach().numpy().reshape(shape) for key, shape in shapes.items()}
+        arrays |= {
+            f"{name}.{key}": out[key].detach().numpy().reshape(shape)
+            for key, shape in shapes.items()
+            if key in out
+        }
     np.savez_compressed(Path(folder, "expected.npz"), **arrays)
 
 

@@ -24,7 +24,19 @@ SMALLEST = {
     },
 }
 SUPPORTED = {
-    *("standard", "se_e2_a", "se_e2_r", "se_atten", "se_atten_v2", "dpa2", "dpa3", "ener"),
+    *(
+        "standard",
+        "se_e2_a",
+        "se_e2_r",
+        "se_atten",
+        "se_atten_v2",
+        "dpa2",
+        "dpa3",
+        "dpa4",
+        "dpa4c",
+        "ener",
+        "dpa4_ener",
+    ),
     *("exp", "cosine", "wsd", "Adam", "AdamW", "HybridMuon"),
 }
 # What a type needs beside its name.
@@ -112,6 +124,8 @@ def probes_of_section(section, config, path, label):
     for variant in section.sub_variants.values():
         for tag, main in ({tag: tag for tag in variant.choice_dict} | variant.choice_alias).items():
             typed = edited(config, path, {"type": tag} | REQUIRED.get(main, {}))
+            if main == "dpa4" and label == ".model":
+                typed["model"]["descriptor"] = {}
             yield f"{label}.type" if main in SUPPORTED else "another type", tag, typed
             if tag == main and tag in SUPPORTED:
                 yield from probes_of_section(variant.choice_dict[tag], typed, path, label)

@@ -97,6 +97,22 @@ def assert_same_outputs(model, theirs, note=""):
         )
 
 
+def repeat_steps(run, steps, tolerance=1e-6):
+    """Take the steps that DeePMD-kit has recorded, on the same frames, and compare the losses."""
+    task = run.tasks[""]
+    frames = [frame for system in task.training.systems for frame in system.all_frames()]
+    by_energy = {float(frame.labels["energy"]): frame for frame in frames}
+    assert len(steps) == 20
+    # DeePMD-kit rounds the loss's prefactors to float32, which is most of the usual tolerance.
+    for number, theirs in enumerate(steps):
+        batch = task.make_batch([by_energy[energy] for energy in theirs["energies"]])
+        errors = run.stepper([batch], batch.counts, run.schedule(number), number).errors
+        assert errors["rmse"].item() ** 2 == pytest.approx(theirs["loss"], rel=tolerance), f"step {number}"
+        assert {name: error.item() for name, error in errors.items()} == pytest.approx(
+            {name: theirs[name] for name in errors}, rel=tolerance
+        )
+
+
 def train_in_both(raw):
     """Train there; then here, from the same weights on the same batches. Return our model."""
     raw["training"] |= {"numb_steps": 20, "disp_freq": 100, "save_freq": 100, "gradient_max_norm": 30.0}
@@ -118,18 +134,8 @@ def train_in_both(raw):
     torch.testing.assert_close(*statistics, rtol=1e-9, atol=1e-11)
 
     task.model.load_state_dict(fresh.state_dict())
-    frames = [frame for system in task.training.systems for frame in system.all_frames()]
-    by_energy = {float(frame.labels["energy"]): frame for frame in frames}
     steps = json.loads(Path("there/steps.json").read_text())
-    assert len(steps) == 20
-    # DeePMD-kit rounds the loss's prefactors to float32, which is most of this tolerance.
-    for number, theirs in enumerate(steps):
-        batch = task.make_batch([by_energy[energy] for energy in theirs["energies"]])
-        errors = run.stepper([batch], batch.counts, run.schedule(number), number).errors
-        assert errors["rmse"].item() ** 2 == pytest.approx(theirs["loss"], rel=1e-6), f"step {number}"
-        assert {name: error.item() for name, error in errors.items()} == pytest.approx(
-            {name: theirs[name] for name in errors}, rel=1e-6
-        )
+    repeat_steps(run, steps)
     return Checkpoint({"": StoredModel(task.model, task.neighbor_stats, "a test", len(steps))})
 
 
@@ -186,7 +192,7 @@ def test_a_radial_model_without_slots_for_a_type_is_kept_from_deepmd(monkeypatch
 @pytest.mark.parametrize("kind", DRAW)
 def test_random_combinations_of_options_agree(kind):
     rng = random.Random(0)
-    sections = [random_section(kind, rng) for _ in range(60)]
+    sections = [random_section(kind, rng) for _ in range(30 if kind == "dpa4" else 60)]
     models = [randomized(Potential(parse_model(section, kind))) for section in sections]
     paths = [Path(f"{index}.dp") for index in range(len(models))]
     for path, model in zip(paths, models, strict=True):

@@ -27,7 +27,7 @@ def assert_reproduces(model_path, case):
         detailed = model.predict(**inputs, atom_virial=True, descriptor=True)
         plain = model.predict(**inputs)
         for output, keys in ((detailed, OUTPUTS), (plain, OUTPUTS[:4])):
-            for key in keys:
+            for key in (key for key in keys if key in OUTPUTS[:4] or f"{name}.{key}" in arrays):
                 actual = getattr(output, key)
                 expected = arrays[f"{name}.{key}"]
                 np.testing.assert_allclose(
