@@ -230,6 +230,26 @@ def test_a_program_refuses_sizes_that_it_was_not_made_for():
     assert not program.accepts([torch.ones(9), torch.ones(8)])
 
 
+def test_the_backward_pass_follows_a_layout_that_inductor_chooses_at_every_size():
+    """Padding is a sure way to make Inductor keep a result with other strides than those of the trace."""
+
+    def loss(weights, x):
+        return ((x.sin().sum(3) @ weights).sin().sum(),)
+
+    weights = torch.randn(3, 5, 4, dtype=torch.float64)
+    inputs = [weights, torch.randn(3, 17, 5, 20, dtype=torch.float64)]
+    varying = [(), (1,)]
+    traced = trace_symbolically(loss, inputs, varying, {})
+    weights.requires_grad_()
+    padding = {"disable_padding_cpu": False, "pad_dynamic_shapes": True, "padding_stride_threshold": 0}
+    program = Program.compile(traced, inputs, varying, padding, {})
+    other = [weights, torch.randn(3, 29, 5, 20, dtype=torch.float64)]
+    assert program.accepts(other)
+    torch.testing.assert_close(
+        torch.autograd.grad(program(other), weights), torch.autograd.grad(loss(*other), weights)
+    )
+
+
 def test_a_program_without_the_cpp_wrapper_is_loaded_without_a_compiler(monkeypatch):
     inputs = [torch.ones(5)]
     varying = [(0,)]

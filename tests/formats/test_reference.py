@@ -47,5 +47,6 @@ def test_outputs_survive_writing_and_reading(case, tmp_path):
 def test_the_input_builds_the_same_model_as_the_file(case):
     """Our defaults are DeePMD-kit's: it wrote the file from this input."""
     section = json.loads((case / "input.json").read_text())["model"]
+    section["fitting_net"].pop("seed", None)  # No file holds it.
     from_input = parse_model(section | {"truncate_neighbors": True}, "input.json")
     assert dptrain.load(case / "model.dp").model.config == from_input

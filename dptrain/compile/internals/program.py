@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 import torch._inductor.config
+import torch._inductor.utils
 from torch import Tensor, fx
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.standalone_compile import AOTCompiledArtifact, standalone_compile
@@ -27,6 +28,7 @@ from dptrain.compile.internals.symbolic import (
 
 # The file of a stored `Program` that holds all but its C++ libraries.
 _GRAPHS = "graphs.pickle"
+_REPORT_OF_STRIDES = "torch._inductor.output_code.set_tracing_context_output_strides"
 
 
 class Program(Guarded):
@@ -65,6 +67,7 @@ class Program(Guarded):
             with (
                 torch._guards.tracing(torch._guards.TracingContext(mode)),
                 _backward_settings(),
+                mock.patch(_REPORT_OF_STRIDES, _report_symbolic_strides),
                 mock.patch.dict(select_decomp_table(), decompositions),
                 collecting_libraries(inputs[0].device) as libraries,
             ):
@@ -88,6 +91,16 @@ class Program(Guarded):
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._artifact(*varying_sizes(inputs, self._varying), *inputs)
+
+
+def _report_symbolic_strides(*arguments: Any) -> None:
+    """Tell the backward pass how the forward pass lays out what it keeps, in terms of the sizes.
+
+    Inductor may choose another layout than that of the trace. torch 2.11 and 2.13 then compile the backward
+    pass for the strides of the example, with no guard, and the gradients of all other sizes are wrong.
+    """
+    with mock.patch.object(torch._guards.TracingContext.get(), "fakify_first_call", True):
+        torch._inductor.utils.set_tracing_context_output_strides(*arguments)
 
 
 def _backward_settings() -> AbstractContextManager[None]:
