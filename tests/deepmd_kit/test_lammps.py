@@ -1,6 +1,6 @@
 """Packages in DeePMD-kit's unmodified pair style and in `dp test`, where `dp` and `lmp` are on the PATH.
 
-The contract between the two has no version, so only these tests show when it breaks. Two compiled models hold
+The contract between the two has no version, so only these tests show when it breaks. Four compiled models hold
 most features between them. Ranks talk over loopback.
 """
 
@@ -54,6 +54,11 @@ PASSING = {
     },
     "atom_exclude_types": [2],
 }
+ZBL = {"bridging_method": "ZBL", "bridging_r_inner": 0.8, "bridging_r_outer": 1.4}
+BRIDGED = {
+    "dpa4c": {"name": "dpa4c_modes", "activation": "silu", **ZBL},
+    "dpa4": {"name": "dpa4_preset", "activation": "silu", "type": "dpa4", **ZBL},
+}
 # The components of an atomic virial, in the order in which the pair style gives them to LAMMPS.
 COMPONENTS = ("xx", "yy", "zz", "yx", "zx", "zy", "xy", "xz", "yz")
 BAR = 1.6021765e6  # LAMMPS's factor from eV/Å³
@@ -106,6 +111,11 @@ def local(tmp_path_factory):
 @pytest.fixture(scope="module")
 def passing(tmp_path_factory):
     return freeze(tmp_path_factory.mktemp("passing"), random_model(**PASSING))
+
+
+@pytest.fixture(scope="module", params=BRIDGED)
+def bridged(request, tmp_path_factory):
+    return freeze(tmp_path_factory.mktemp("bridged"), random_model(**BRIDGED[request.param]))
 
 
 def liquid(spacing=1.9):
@@ -196,6 +206,11 @@ def droplet_at_the_border():
 @pytest.mark.parametrize(("make", "ranks"), [*CASES[1:], (droplet_at_the_border, 2)])
 def test_a_model_that_passes_messages_gives_the_results_of_predict(passing, make, ranks):
     assert_as_predicted(passing, make(), ranks, "charge_spin -1 2", charge_spin=[-1, 2])
+
+
+@pytest.mark.parametrize(("make", "ranks"), [*CASES, (droplet_at_the_border, 2)])
+def test_dpa4_and_dpa4c_with_zbl_give_the_results_of_predict(bridged, make, ranks):
+    assert_as_predicted(bridged, make(), ranks)
 
 
 def test_a_charge_without_a_default_has_to_be_given(passing):

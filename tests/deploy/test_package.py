@@ -99,6 +99,8 @@ def edit(path, change):
         pytest.param("dpa1_attention", {"fitting": {"numb_fparam": 2, "default_fparam": [1, 2]}}, marks=ALL),
         pytest.param("dpa2", {"truncate_neighbors": True}, marks=ALL),
         pytest.param("dpa3_dynamic", {"activation": "silut:0.4", "descriptor": CHARGED}, marks=ALL),
+        pytest.param("dpa4c_plain", {"activation": "silu", "descriptor": CHARGED}, marks=ALL),
+        pytest.param("dpa4_foci", {"activation": "silu", "descriptor": CHARGED}, marks=ALL),
     ],
 )
 def test_package_frozen_model_and_checkpoint_agree_at_every_size(name, options):
@@ -358,7 +360,7 @@ def test_a_kill_while_freezing_would_leave_nothing_beside_the_target(package, mo
     assert sorted(seen) == ["model.dp", "model.pt2"]
 
 
-@pytest.mark.parametrize("name", ["se_e2_a", "dpa1_plain", "dpa2"])
+@pytest.mark.parametrize("name", ["se_e2_a", "dpa1_plain", "dpa2", "dpa4c_modes"])
 def test_the_chosen_table_is_right_on_structures_that_it_was_not_measured_on(name):
     model = random_model(name).requires_grad_(False)
     table = choose_table(model, 1.0, Path("model.dp"))
