@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dptrain.deploy.predictor import Predictor
 
-__version__ = "0.2.0"
-
 
 def load(
     path: str | PathLike[str], *, head: str | None = None, device: str | None = None, compile: bool = False

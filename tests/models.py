@@ -95,6 +95,7 @@ def model_section(name, activation="tanh", precision="float64", fitting=None, de
         section |= act
     fitting_net = {"neuron": [8, 8], **shared, **act, **(fitting or {})}
     return {
+        **({"type": "dpa4"} if section["type"] == "dpa4" else {}),
         "type_map": TYPE_MAP,
         "descriptor": section | (descriptor or {}),
         "fitting_net": fitting_net,

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import click
 
-from dptrain import __version__
 from dptrain.cli.data import check, init, neighbor_stat, pack
 from dptrain.cli.model_files import change_bias, compress, convert, freeze, show
 from dptrain.cli.predict import eval_desc, model_devi, predict
@@ -13,6 +12,7 @@ from dptrain.cli.test import plot, test
 from dptrain.cli.train import bench, example, train
 from dptrain.errors import UserError, message_of
 from dptrain.job import Job
+from dptrain.version import __version__
 
 
 def _version_lines() -> Iterator[str]:

@@ -52,9 +52,12 @@ def _move_tf32(keys: dict[str, Any], findings: Findings) -> None:
         return
     if "enable_tf32" in model:
         asked = model["enable_tf32"]
-        if not isinstance(asked, bool) or training.get("enable_tf32", asked) != asked:
-            findings.refuse("model.enable_tf32", asked, "must be true or false, as training.enable_tf32 is")
+        if not isinstance(asked, bool):
+            findings.refuse("model.enable_tf32", asked, "must be true or false")
             return
+        # The out.json of DeePMD-kit has both keys, with different defaults.
+        if training.get("enable_tf32", asked) != asked:
+            findings.notes.append("training.enable_tf32 has no effect: model.enable_tf32 decides")
         keys["training"] = training | {"enable_tf32": asked}
     elif names_dpa4(model):
         keys["training"] = {"enable_tf32": True} | training

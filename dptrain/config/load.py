@@ -114,6 +114,8 @@ def _with_stand_in(raw: Any) -> Any:
     descriptor = {"type": "dpa4" if names_dpa4(model) else "dpa1", "trainable": trainable}
 
     fitting = model.get("fitting_net", {})
+    if names_dpa4(model) and isinstance(fitting, dict):
+        fitting = {"type": "dpa4_ener"} | fitting
     has_flag_per_layer = isinstance(fitting, dict) and isinstance(fitting.get("trainable"), list)
     if has_flag_per_layer and "n_neuron" not in fitting:
         # The stored net decides the depth. Until it is read, the placeholder has as many layers as flags.

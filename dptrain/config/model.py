@@ -167,10 +167,11 @@ class ModelConfig(Section):
 
     @classmethod
     def expand(cls, keys: dict[str, Any]) -> None:
-        if names_dpa4(keys):
+        if keys.get("type") in DPA4Config.type_names():
             for part, kind in (("descriptor", "dpa4"), ("fitting_net", "dpa4_ener")):
                 if isinstance(keys.get(part), dict):
                     keys[part] = {"type": kind} | keys[part]
+        if names_dpa4(keys):
             # DPA4 has no slots, so its two kinds of exclusion are one. DeePMD-kit stores it under both keys.
             descriptor = keys.get("descriptor")
             pairs = descriptor.get("exclude_types") if isinstance(descriptor, dict) else None
@@ -276,7 +277,11 @@ class ModelConfig(Section):
 
     def problems(self) -> Problems:
         if (self.descriptor.type == "dpa4") != (self.fitting_net.type == "dpa4_ener"):
-            yield "fitting_net.type", "dptrain has dpa4_ener for the descriptor dpa4, and ener for all others"
+            yield (
+                "fitting_net.type",
+                f"dptrain does not support this net with the descriptor {self.descriptor.type}. For DPA4, "
+                'set model.type to "dpa4" and leave out the types of its parts',
+            )
         if self.bridging_method is not None:
             if self.bridging_r_inner >= self.bridging_r_outer:
                 yield "bridging_r_inner", f"must be less than bridging_r_outer ({self.bridging_r_outer})"

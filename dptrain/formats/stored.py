@@ -14,10 +14,10 @@ import torch
 from pydantic import TypeAdapter
 from torch.overrides import TorchFunctionMode
 
-from dptrain import __version__
 from dptrain.errors import UserError
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.potential import Potential
+from dptrain.version import __version__
 
 THIS_PROGRAM = f"dptrain {__version__}"
 

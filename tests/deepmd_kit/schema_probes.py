@@ -24,19 +24,8 @@ SMALLEST = {
     },
 }
 SUPPORTED = {
-    *(
-        "standard",
-        "se_e2_a",
-        "se_e2_r",
-        "se_atten",
-        "se_atten_v2",
-        "dpa2",
-        "dpa3",
-        "dpa4",
-        "dpa4c",
-        "ener",
-        "dpa4_ener",
-    ),
+    *("standard", "ener", "dpa4", "dpa4_ener"),
+    *("se_e2_a", "se_e2_r", "se_atten", "se_atten_v2", "dpa2", "dpa3", "dpa4c"),
     *("exp", "cosine", "wsd", "Adam", "AdamW", "HybridMuon"),
 }
 # What a type needs beside its name.
@@ -126,8 +115,13 @@ def probes_of_section(section, config, path, label):
             typed = edited(config, path, {"type": tag} | REQUIRED.get(main, {}))
             if main == "dpa4" and label == ".model":
                 typed["model"]["descriptor"] = {}
-            yield f"{label}.type" if main in SUPPORTED else "another type", tag, typed
-            if tag == main and tag in SUPPORTED:
+            # DPA4's parts are supported only within its own type of model.
+            is_misplaced = (
+                main in ("dpa4", "dpa4_ener") and typed["model"].get("type", "standard") == "standard"
+            )
+            is_supported = main in SUPPORTED and not is_misplaced
+            yield f"{label}.type" if is_supported else "another type", tag, typed
+            if tag == main and is_supported:
                 yield from probes_of_section(variant.choice_dict[tag], typed, path, label)
 
 

@@ -28,10 +28,25 @@ REFUSED = {
     "model.type_embedding*": LACKING,
     "model.descriptor.attn_mask": LACKING,
     "model.descriptor.use_econf_tebd": LACKING,
+    "model.descriptor.atten_*": LACKING,
+    "model.descriptor.*_cartesian": LACKING,
+    "model.descriptor.node_wise_*": LACKING,
+    "model.descriptor.message_node_s2": LACKING,
+    "model.descriptor.glu_activation": LACKING,
+    "model.descriptor.grid_mlp": LACKING,
+    "model.descriptor.layer_scale": LACKING,
+    "model.descriptor.lebedev_quadrature": LACKING,
+    "model.descriptor.m_schedule": LACKING,
+    "model.descriptor.mmax": LACKING,
+    "model.descriptor.mlp_bias": LACKING,
+    "model.descriptor.so2_norm": LACKING,
+    "model.lora*": LACKING,
     "model.fitting_net.layer_name": LACKING,
     "loss.*_pref_h": LACKING,
     "training.change_bias_after_training": LACKING,
     "model.descriptor.repflow.use_dynamic_sel": FAILS_LATER,
+    "model.descriptor.default_chg_spin": FAILS_LATER,
+    "model.fitting_net.trainable": FAILS_LATER,
     "loss.f_use_norm": FAILS_LATER,
     "learning_rate": FAILS_LATER,
     "training.training_data": FAILS_LATER,
@@ -46,6 +61,16 @@ OTHER_VALUES = {
     "model.preset_out_bias": ({}, None),
     "model.descriptor.sel": ([2, 2], 4),
     "model.descriptor.repflow.skip_stat": (True, False),  # it has set fix_stat_std
+    "model.bridging_method": ("None", None),
+    "model.descriptor.grid_branch": (0, [0, 0, 0]),
+    "model.descriptor.radial_mlp": ([0], [64]),
+    "model.fitting_net.neuron": ([0], [192]),
+    # A schedule of two equal degrees has set the two keys below it.
+    "model.descriptor.l_schedule": ([2, 2], None),
+    "model.descriptor.lmax": (3, 2),
+    "model.descriptor.n_blocks": (3, 2),
+    # `dp --pt` reads model.enable_tf32 for DPA4, and that is true by default.
+    "training.enable_tf32": (False, True),
     # We compile by default, and train eagerly if that fails.
     "training.enable_compile": (False, None),
     # The schema documents 0.001 for AdamW, and the conversion of old inputs overwrites that.
@@ -103,7 +128,10 @@ def test_every_key_has_the_same_value_and_default(probes):
         except UserError:
             continue
         ours = plan.common.deepmd_script()
-        ours["model"]["finetune_head"] = plan.common.model.finetune_head
+        # The script leaves these keys out.
+        for key in ("finetune_head", "bridging_r_inner", "bridging_r_outer"):
+            ours["model"][key] = getattr(plan.common.model, key)
+        ours["model"]["enable_tf32"] = plan.common.training.enable_tf32
         for path, their_value, our_value in differences(probe["meaning"], ours, ""):
             pattern = pattern_for(path, OTHER_VALUES)
             if pattern is not None and OTHER_VALUES[pattern] == (their_value, our_value):
@@ -112,6 +140,14 @@ def test_every_key_has_the_same_value_and_default(probes):
                 unexplained.add(f"{path} is {our_value}, and {their_value} in DeePMD-kit")
     assert unexplained == set()
     assert used == OTHER_VALUES.keys()
+
+
+def test_an_input_that_deepmd_kit_has_filled_in_is_accepted(probes):
+    """That is the out.json of its runs."""
+    filled = [probe["meaning"] for probe in probes if probe["name"].endswith(".type")]
+    assert any(raw["model"]["type"] == "dpa4" for raw in filled)
+    for raw in filled:
+        parse_plan(raw, "out.json")
 
 
 def is_without_effect(path, value, probe, notes):

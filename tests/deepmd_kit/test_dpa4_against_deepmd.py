@@ -1,4 +1,4 @@
-"""DPA4 and DPA4C in both programs: their steps, statistics and checkpoints. DeePMD-kit has no .pth of them."""
+"""DPA4 and DPA4C in both programs: their steps, statistics and checkpoints."""
 
 import json
 import subprocess
@@ -41,12 +41,13 @@ MODELS = {
 
 
 def trained_there(name, scratch, optimizer):
-    """Let DeePMD-kit take 20 steps from random weights, and return a run of ours that is at the same start."""
+    """Let DeePMD-kit take 20 steps from random weights, and return a run of ours at the same start."""
     backend, model = MODELS[name]
     systems = mixed_systems(scratch, labels=ALL_LABELS)
     if backend == "--pt-expt":  # Its statistics fail on clusters.
         systems = systems[::2]
-    raw = whole_input(systems, model | {"data_stat_nbatch": 100})
+    # That many batches take each frame equally often, and are few enough for DeePMD-kit to use them all.
+    raw = whole_input(systems, model | {"data_stat_nbatch": 15})
     raw |= {
         "loss": LOSS,
         "optimizer": optimizer,

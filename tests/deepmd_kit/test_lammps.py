@@ -1,7 +1,7 @@
 """Packages in DeePMD-kit's unmodified pair style and in `dp test`, where `dp` and `lmp` are on the PATH.
 
-The contract between the two has no version, so only these tests show when it breaks. Four compiled models hold
-most features between them. Ranks talk over loopback.
+The contract between the two has no version, so only these tests show when it breaks. Four compiled models
+hold most features between them. Ranks talk over loopback.
 """
 
 import os
@@ -113,7 +113,7 @@ def passing(tmp_path_factory):
     return freeze(tmp_path_factory.mktemp("passing"), random_model(**PASSING))
 
 
-@pytest.fixture(scope="module", params=BRIDGED)
+@pytest.fixture(scope="module", params=["dpa4c", pytest.param("dpa4", marks=ALL)])
 def bridged(request, tmp_path_factory):
     return freeze(tmp_path_factory.mktemp("bridged"), random_model(**BRIDGED[request.param]))
 

@@ -20,7 +20,7 @@ LARGEST_FRAME = 300 if mockgpu.MODE else 12_288
 @pytest.fixture(scope="module", params=["se_e2_a", "dpa3", "dpa4_preset", "dpa4c_plain"])
 def frozen(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("frozen") / "model.dp"
-    # With a shortest distance, se_e2_a gets a table that ends there. One of the awkward batches has a closer pair.
+    # With a shortest distance, se_e2_a gets a table that ends there. An awkward batch has a closer pair.
     write_dp(path, StoredModel(random_model(request.param), NeighborStats(shortest=1.5), "a test", 0))
     return path
 

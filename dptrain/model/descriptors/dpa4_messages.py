@@ -180,7 +180,7 @@ class Convolution(DeclaringModule):
 
     matrices = ("before", "after", "widening", "mixer", "mixture_scales", "query", "key")
     elementwise = ("attention_norm", "gate_norm", "focus_norm")
-    decaying = ("radial_logit", "spare", "output_gate", "focus_logit")
+    decaying = ("radial_logit", "output_gate", "focus_logit")
     mixture: Tensor
     restoring: Tensor
 
