@@ -44,8 +44,8 @@ def trained_there(name, scratch, optimizer):
     """Let DeePMD-kit take 20 steps from random weights, and return a run of ours at the same start."""
     backend, model = MODELS[name]
     systems = mixed_systems(scratch, labels=ALL_LABELS)
-    if backend == "--pt-expt":  # Its statistics fail on clusters.
-        systems = systems[::2]
+    if backend == "--pt-expt":  # Its statistics fail on clusters, and give every system as many batches.
+        systems = systems[:1]
     # That many batches take each frame equally often, and are few enough for DeePMD-kit to use them all.
     raw = whole_input(systems, model | {"data_stat_nbatch": 15})
     raw |= {
