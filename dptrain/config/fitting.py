@@ -46,7 +46,7 @@ class FittingBase(Section):
     other_types: ClassVar[tuple[str, ...]] = ("dipole", "polar", "dos", "property", "population")
 
     type: str  # declared here so that it is the first key
-    neuron: list[int]
+    neuron: GatedWidths  # each kind of net declares it again
     trainable: Annotated[Trainable, Changeable] = Field(
         True,
         description="False freezes the net's weights. A list has an entry for each hidden layer, and one for "
@@ -162,6 +162,6 @@ def select_fitting(raw: Any, info: ValidationInfo) -> Any:
     by_type = {name: kind for kind in kinds for name in kind.type_names()}
     check_type(raw.get("type", "ener"), list(by_type), FittingBase.other_types)
     fitting = by_type[raw.get("type", "ener")].model_validate(raw, context=info.context)
-    channels = getattr(info.data.get("descriptor"), "channels", None)
+    channels = getattr((info.data or {}).get("descriptor"), "channels", None)
     # A `.dp` file has the widths as numbers, and an input has to compare as equal to it.
     return fitting.with_widths(channels) if isinstance(fitting, GatedFittingConfig) and channels else fitting

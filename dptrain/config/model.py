@@ -195,6 +195,12 @@ class ModelConfig(Section):
         """The lower of the precisions of the descriptor and the fitting net."""
         return min(self.descriptor.precision, self.fitting_net.precision)
 
+    def with_exclusions_of(self, stored: "ModelConfig") -> Self:
+        """Inherit the `exclude_types` of a stored DPA4 descriptor, which are its `pair_exclude_types`."""
+        if stored.descriptor.type != "dpa4" or self.pair_exclude_types:
+            return self
+        return self.model_copy(update={"pair_exclude_types": stored.pair_exclude_types})
+
     def preset_energies(self) -> dict[int, float]:
         """Return the entries of `preset_out_bias` that are not null, in eV, by the index of their type."""
         energies = self.preset_out_bias["energy"] if self.preset_out_bias else []
@@ -326,6 +332,8 @@ class ModelConfig(Section):
         script = super().deepmd_script()
         del script["truncate_neighbors"]
         script.pop("lone_atom_energies", None)
+        if self.bridging_method is None:
+            script |= {key: getattr(self, key) for key in _BRIDGING_KEYS} | {"bridging_method": "None"}
         if self.descriptor.type == "dpa4":
             pairs = self.pair_exclude_types + self.descriptor.exclude_types
             script["descriptor"]["exclude_types"] = pairs

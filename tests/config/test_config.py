@@ -214,6 +214,10 @@ def test_script_has_the_keys_and_defaults_of_deepmd(path: Path) -> None:
     expected = comparable(theirs)
     if model.descriptor.type == "se_e2_r":  # `dp --pt` ignores its default, and builds what true means
         expected["descriptor"]["type_one_side"] = True
+    if model.descriptor.type == "dpa4":  # We spell out the widths, and have TF32 under `training`.
+        expected["descriptor"]["radial_mlp"] = model.descriptor.radial_mlp
+        expected["fitting_net"]["neuron"] = model.fitting_net.neuron
+        del expected["enable_tf32"], expected["lora"]
     assert model.deepmd_script() == expected
     assert parse_model(theirs, "model.dp") == model
 

@@ -117,6 +117,8 @@ def test_no_refusal_of_a_feature_advises_dropping_its_key():
         for key, rule in section.foreign.items():
             if isinstance(rule, Unsupported):
                 edits = {D: DPA1} if section.place == D else {}
+                if section.__name__ == "DPA4Config":
+                    edits = {"model.type": "dpa4", D: {}}
                 message = complaint(edits | {f"{section.place}.{key}".lstrip("."): {"enable": True}})
                 assert "does not support" in message
                 assert not re.search("remove|delete|drop this|leave (it )?out", message, re.IGNORECASE)

@@ -61,7 +61,6 @@ OTHER_VALUES = {
     "model.preset_out_bias": ({}, None),
     "model.descriptor.sel": ([2, 2], 4),
     "model.descriptor.repflow.skip_stat": (True, False),  # it has set fix_stat_std
-    "model.bridging_method": ("None", None),
     "model.descriptor.grid_branch": (0, [0, 0, 0]),
     "model.descriptor.radial_mlp": ([0], [64]),
     "model.fitting_net.neuron": ([0], [192]),
@@ -128,9 +127,7 @@ def test_every_key_has_the_same_value_and_default(probes):
         except UserError:
             continue
         ours = plan.common.deepmd_script()
-        # The script leaves these keys out.
-        for key in ("finetune_head", "bridging_r_inner", "bridging_r_outer"):
-            ours["model"][key] = getattr(plan.common.model, key)
+        ours["model"]["finetune_head"] = plan.common.model.finetune_head
         ours["model"]["enable_tf32"] = plan.common.training.enable_tf32
         for path, their_value, our_value in differences(probe["meaning"], ours, ""):
             pattern = pattern_for(path, OTHER_VALUES)

@@ -120,7 +120,9 @@ class DPA4Config(RadialBasisDescriptor):
     ffn_so3_grid: bool = Field(
         False, description="Those nets multiply functions of a rotation, and not only of a direction."
     )
-    kmax: Literal[0, 1] = Field(1, description="Highest frequency of such functions along the roll.")
+    kmax: Annotated[Count, AtMost(1)] = Field(
+        1, description="Highest frequency of such functions along the roll."
+    )
     grid_branch: Branches = Field(
         [0, 0, 0],
         description="With 1 as the last entry, the feed-forward nets mix their channels around the product. "

@@ -96,7 +96,7 @@ def with_pretrained_options(pretrained: PretrainedBranch, wanted: ModelConfig) -
     for part in inherited_parts:
         options = replaced(getattr(stored, part), "trainable", getattr(wanted, part).trainable)
         wanted = replaced(wanted, part, options)
-    return wanted
+    return wanted.with_exclusions_of(stored)
 
 
 def tuned_config(wanted: ModelConfig, pretrained: PretrainedBranch) -> ModelConfig:
@@ -189,6 +189,8 @@ def take_weights(models: Mapping[str, Potential], branches: Mapping[str, Pretrai
         if new_types := [name for name in model.config.type_map if name not in old_types]:
             line += f" It does not know {', '.join(new_types)}, which start from random weights."
         log.info(line)
+        if pretrained.model.config.bridging_method and not model.config.bridging_method:
+            log.warning(f'{task_prefix(task)}Its ZBL is dropped. model.bridging_method: "ZBL" would keep it.')
         if not pretrained.with_fitting:
             origin = "is another task's" if model.fitting.net in filled else "starts afresh"
             log.info(f"{task_prefix(task)}The fitting net {origin}.")
