@@ -6,6 +6,7 @@ operator would take a launch for every few dozen weights, and the learning rate 
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -53,7 +54,12 @@ class AdamGroup(WeightGroup):
         self._exp_avg_sq_views = self.views(self.exp_avg_sq)
         self._step_views = list(self.steps.unbind())
 
-    def step(self, gradient: Tensor, lr: Tensor, running: Tensor) -> None:
+    @classmethod
+    def step_on_device(cls, gradients: Mapping[Self, Tensor], lr: Tensor, running: Tensor) -> None:
+        for group, gradient in gradients.items():
+            group._step(gradient, lr.to(gradient.dtype), running.to(gradient.dtype))
+
+    def _step(self, gradient: Tensor, lr: Tensor, running: Tensor) -> None:
         rate = lr / self._lr_divisor * running
         if self._weight_decay and self._is_decoupled:
             self.weights.mul_(1 - rate * self._weight_decay)

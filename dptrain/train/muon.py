@@ -6,6 +6,7 @@ step, and iterates in bfloat16, which many CPUs only emulate.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,9 @@ _FIRST_TRUST = 0.5
 _TRUST_DECAY = 0.9
 _LEAST_STEP = 0.1
 
+# A GPU does this many multiplications in about the time that a kernel takes at the least.
+_WORK_OF_A_LAUNCH = 10**8
+
 
 def orthogonalised(matrices: Tensor, *, gram: bool) -> Tensor:
     """Bring the singular values of each of (matrices, m, n) to about 1.
@@ -65,6 +69,61 @@ def orthogonalised(matrices: Tensor, *, gram: bool) -> Tensor:
         assert total is not None
         x = x.bmm(total.mT) if is_tall else total.bmm(x)
     return x
+
+
+def orthogonalised_together(stacks: Sequence[Tensor], *, gram: bool) -> list[Tensor]:
+    """Return `orthogonalised` of each stack, with fewer kernels.
+
+    Stacks of similar sizes are padded with zeros and joined. Rows and columns of zeros stay so, and do not
+    change the others.
+    """
+    wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
+    results: dict[int, Tensor] = {}
+    for members in _to_join([stack.shape for stack in wide]):
+        _, m, n = _joined_shape([wide[index].shape for index in members])
+        padded = [
+            nn.functional.pad(wide[index].float(), (0, n - wide[index].shape[2], 0, m - wide[index].shape[1]))
+            for index in members
+        ]
+        parts = orthogonalised(torch.cat(padded), gram=gram).split([len(stack) for stack in padded])
+        for index, part in zip(members, parts, strict=True):
+            _, rows, columns = wide[index].shape
+            own = part[:, :rows, :columns]
+            results[index] = own if wide[index] is stacks[index] else own.mT
+    return [results[index] for index in range(len(stacks))]
+
+
+def _to_join(shapes: Sequence[torch.Size]) -> list[list[int]]:
+    """Sort stacks of wide matrices into sets, in which the padding costs less than further kernels would.
+
+    Square matrices take another iteration than the rest, and so stay among themselves.
+    """
+
+    def work(members: list[int]) -> int:
+        count, m, n = _joined_shape([shapes[index] for index in members])
+        return count * m * m * n
+
+    def is_square(index: int) -> bool:
+        return shapes[index][1] == shapes[index][2]
+
+    sets: list[list[int]] = []
+    for index in sorted(range(len(shapes)), key=lambda index: shapes[index][1:], reverse=True):
+        choices = [
+            (work([*members, index]) - work(members) - work([index]), members)
+            for members in sets
+            if is_square(members[0]) == is_square(index)
+        ]
+        waste, members = min(choices, default=(math.inf, []))
+        if waste <= _WORK_OF_A_LAUNCH:
+            members.append(index)
+        else:
+            sets.append([index])
+    return sets
+
+
+def _joined_shape(shapes: Sequence[torch.Size]) -> tuple[int, int, int]:
+    counts, heights, widths = zip(*shapes, strict=True)
+    return sum(counts), max(heights), max(widths)
 
 
 def _norms(matrices: Tensor) -> Tensor:
@@ -111,23 +170,35 @@ class MuonGroup(WeightGroup):
         self.register_buffer("momentum", torch.zeros_like(self.weights).view(-1, m, n))
         self.register_buffer("trust", self.weights.new_full((len(self.momentum), 1, 1), _FIRST_TRUST))
 
-    def step(self, gradient: Tensor, lr: Tensor, running: Tensor | float) -> None:
+    @classmethod
+    def step_on_device(cls, gradients: Mapping[Self, Tensor], lr: Tensor, running: Tensor) -> None:
+        directions = [
+            group._advance(gradient, running.to(gradient.dtype)) for group, gradient in gradients.items()
+        ]
+        gram = next(iter(gradients))._config.enable_gram
+        for group, steps in zip(gradients, orthogonalised_together(directions, gram=gram), strict=True):
+            group._move(steps, (lr * running).to(group.weights.dtype))
+
+    def step_on_cpu(self, grads: Sequence[Tensor], lr: Tensor) -> None:
+        direction = self._advance(torch.cat(list(grads)), 1.0)
+        self._move(orthogonalised(direction, gram=self._config.enable_gram), lr)
+
+    def _advance(self, gradient: Tensor, running: Tensor | float) -> Tensor:
+        """Update the momentum and the trust, and return the direction of Nesterov's step."""
         config = self._config
         gradient = gradient.view_as(self.momentum)
         self.momentum.lerp_(gradient, (1 - config.momentum) * running)
-        direction = gradient.lerp(self.momentum, config.momentum)  # Nesterov's
+        if config.magma_muon:
+            self.trust.lerp_(self._agreement(gradient), (1 - _TRUST_DECAY) * running)
+        return gradient.lerp(self.momentum, config.momentum)
 
-        rate = lr * running
+    def _move(self, steps: Tensor, rate: Tensor) -> None:
+        config = self._config
         if config.weight_decay:
             self.weights.mul_(1 - rate * config.weight_decay)
         if config.magma_muon:
-            self.trust.lerp_(self._agreement(gradient), (1 - _TRUST_DECAY) * running)
             rate = rate * (_LEAST_STEP + (1 - _LEAST_STEP) * self.trust)
-        steps = orthogonalised(direction, gram=config.enable_gram)
-        self.weights.view_as(steps).addcmul_(steps, rate, value=-self._scale)
-
-    def step_on_cpu(self, grads: Sequence[Tensor], lr: Tensor) -> None:
-        self.step(torch.cat(list(grads)), lr, 1.0)
+        self.weights.view_as(self.momentum).addcmul_(steps, rate, value=-self._scale)
 
     def moments(self) -> dict[str, dict[str, Tensor]]:
         momenta = self.momentum.split(self._matrices_of_members)

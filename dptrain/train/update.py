@@ -5,7 +5,7 @@ and replayed as a CUDA graph. A CPU runs it eagerly, where a few operators for e
 be worth compiling.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -161,10 +161,12 @@ class TaskUpdate(nn.Module):
         """Take the step at a length of 1 or 0, so that the host need not know which."""
         by_dtype = {gradient.dtype: gradient for gradient in gradients}
         running = ~self.halted
+        by_rule: dict[type[WeightGroup], dict[WeightGroup, Tensor]] = defaultdict(dict)
         for number, group in enumerate(self.groups):
-            dtype = group.weights.dtype
-            gradient = by_dtype[dtype].index_select(0, self.get_buffer(f"index{number}"))
-            group.step(gradient.where(running, 0), self.lr.to(dtype), running.to(dtype))
+            gradient = by_dtype[group.weights.dtype].index_select(0, self.get_buffer(f"index{number}"))
+            by_rule[type(group)][group] = gradient.where(running, 0)
+        for rule, of_groups in by_rule.items():
+            rule.step_on_device(of_groups, self.lr, running)
         for group in self._averaged_groups:
             group.advance_average(self._ema_share * running.to(group.weights.dtype))
 

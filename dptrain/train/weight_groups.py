@@ -7,6 +7,7 @@ small model, and a GPU far more. So the weights of a group become views of the g
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -63,12 +64,13 @@ class WeightGroup(nn.Module):
         assert self.average is not None
         self.average.lerp_(self.weights, share)
 
-    def step(self, gradient: Tensor, lr: Tensor, running: Tensor) -> None:
-        """Update the weights and the moments, without reading any number on the host.
+    @classmethod
+    def step_on_device(cls, gradients: Mapping[Self, Tensor], lr: Tensor, running: Tensor) -> None:
+        """Update the weights and the moments of some groups, without reading any number on the host.
 
         Args:
-            gradient: Laid out as `weights`, and finite.
-            running: 1 to take the step. With 0, nothing changes.
+            gradients: That of each group, laid out as its `weights`, and finite.
+            running: Whether to take the step. If it is false, nothing changes.
         """
         raise NotImplementedError
 

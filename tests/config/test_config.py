@@ -217,6 +217,7 @@ def test_script_has_the_keys_and_defaults_of_deepmd(path: Path) -> None:
     if model.descriptor.type == "dpa4":  # We spell out the widths, and have TF32 under `training`.
         expected["descriptor"]["radial_mlp"] = model.descriptor.radial_mlp
         expected["fitting_net"]["neuron"] = model.fitting_net.neuron
+        expected["descriptor"]["grid_branch"] = model.descriptor.grid_branch
         del expected["enable_tf32"], expected["lora"]
     assert model.deepmd_script() == expected
     assert parse_model(theirs, "model.dp") == model

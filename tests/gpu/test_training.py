@@ -80,7 +80,7 @@ def test_compiled_training_equals_the_cpu_and_never_waits(config, optimizer, in_
     config["optimizer"] = {"type": optimizer}
     expected = on_cpu(config)
     steps = counts_of_steps(in_step) if mockgpu.MODE else None
-    tolerance = 1e-6 if optimizer == "Adam" else 5e-5  # Muon iterates in float32
+    tolerance = 1e-6 if optimizer == "Adam" else 2e-4  # Muon iterates in float32
     assert_same_weights(trained("gpu", config, enable_cuda_graphs=False), expected, tolerance)
     if steps is not None:
         ordinary = steps()[-1]

@@ -23,7 +23,7 @@ from dptrain.compile.errors import CompileError
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import differentiate
 from dptrain.model.gradients import GradientLayout
-from dptrain.train.muon import orthogonalised
+from dptrain.train.muon import orthogonalised, orthogonalised_together
 from dptrain.train.optim import Optimizer
 
 MUON = {"type": "HybridMuon"}
@@ -77,6 +77,15 @@ def test_a_step_is_the_orthogonal_factor_of_each_matrix(shape, gram, tolerance):
     steps = orthogonalised(matrices, gram=gram).double()
     assert torch.linalg.matrix_norm(steps[:2] - polar(matrices[:2]), 2).max() < tolerance
     assert not steps[2].any()
+
+
+@pytest.mark.parametrize("gram", [False, True])
+def test_stacks_that_are_padded_and_joined_take_the_same_steps(gram):
+    generator = torch.Generator().manual_seed(2)
+    shapes = [(3, 40, 7), (1, 9, 9), (2, 5, 30), (200, 2, 3), (2, 20, 20), (1, 150, 400), (1, 8, 40)]
+    stacks = [torch.randn(shape, generator=generator) for shape in shapes]
+    expected = [orthogonalised(stack, gram=gram) for stack in stacks]
+    torch.testing.assert_close(orthogonalised_together(stacks, gram=gram), expected, rtol=0, atol=1e-4)
 
 
 def test_a_matrix_of_low_rank_does_not_blow_up():
