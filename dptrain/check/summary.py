@@ -133,7 +133,8 @@ class DataSummary:
             yield Line("shortest distance", f"{stats.shortest:.3f} Å, {self._closest_pair}")
         for key, request in self._lists.items():
             most = stats.largest[key] if request.per_type else stats.largest[key][0]
-            yield Line("most neighbours", f"{most} within {request.rcut:g} Å; {key} is {request.sel}")
+            capacity = "" if request.is_unlimited else f"; {key} is {request.sel}"
+            yield Line("most neighbours", f"{most} within {request.rcut:g} Å{capacity}")
 
     def _outlier_lines(self, heading: str, values: Floats, floor: float, template: str) -> Iterator[Line]:
         distances = np.abs(values - np.nanmedian(values))

@@ -56,7 +56,11 @@ def init(paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, *
     with replacing(output) as scratch:
         scratch.write_text(recipe(data), encoding="utf-8")
     for name in data.unused:
-        advice = "DPA3 takes it, with add_chg_spin_ebd" if name == "charge_spin" else "other frames lack it"
+        advice = (
+            "DPA3, DPA4 and DPA4C take it, with add_chg_spin_ebd"
+            if name == "charge_spin"
+            else "other frames lack it"
+        )
         log.warning(f"The data has {name}, which this input does not use: {advice}.")
     log.info(
         f"Wrote {output}: {data.n_steps} steps on {data.n_frames} frames of {', '.join(data.elements)}. "

@@ -30,6 +30,11 @@ GatedWidths = Annotated[
 ]
 
 
+def gated_width(n_in: int) -> int:
+    """Return the usual width of a gated layer: 8/3 of its input, rounded up to a multiple of 32."""
+    return 32 * math.ceil(n_in / 12)
+
+
 def _names_no_layer(names: Any) -> bool:
     return isinstance(names, list) and all(name is None for name in names)
 
@@ -113,7 +118,7 @@ class GatedFittingConfig(FittingBase):
     }
 
     type: Literal["dpa4_ener"] = Field(
-        "dpa4_ener", description="Selects this net. It is the default for DPA4."
+        "dpa4_ener", description="Selects this net. It is the default if model.type is dpa4."
     )
     neuron: GatedWidths = Field(
         [0],
@@ -144,9 +149,7 @@ class GatedFittingConfig(FittingBase):
             n_in += self.numb_aparam
         if not self.case_film_embd:
             n_in += self.dim_case_embd
-        return self.model_copy(
-            update={"neuron": [width or 32 * math.ceil(n_in / 12) for width in self.neuron]}
-        )
+        return self.model_copy(update={"neuron": [width or gated_width(n_in) for width in self.neuron]})
 
 
 FittingConfig = PlainFittingConfig | GatedFittingConfig

@@ -176,7 +176,8 @@ class ModelConfig(Section):
             descriptor = keys.get("descriptor")
             pairs = descriptor.get("exclude_types") if isinstance(descriptor, dict) else None
             if pairs and keys.get("pair_exclude_types", []) in ([], pairs):
-                keys["pair_exclude_types"] = keys["descriptor"].pop("exclude_types")
+                keys["pair_exclude_types"] = pairs
+                keys["descriptor"] = keys["descriptor"] | {"exclude_types": []}
 
     @classmethod
     def prepare(cls, keys: dict[str, Any], findings: Findings) -> None:
@@ -191,15 +192,24 @@ class ModelConfig(Section):
         return max(request.rcut for request in self.descriptor.neighbor_lists().values())
 
     @property
+    def has_capacity(self) -> bool:
+        """Whether DeePMD-kit gives the atoms a limited number of slots for their neighbours."""
+        return not all(request.is_unlimited for request in self.descriptor.neighbor_lists().values())
+
+    @property
     def precision(self) -> str:
         """The lower of the precisions of the descriptor and the fitting net."""
         return min(self.descriptor.precision, self.fitting_net.precision)
 
-    def with_exclusions_of(self, stored: "ModelConfig") -> Self:
-        """Inherit the `exclude_types` of a stored DPA4 descriptor, which are its `pair_exclude_types`."""
-        if stored.descriptor.type != "dpa4" or self.pair_exclude_types:
-            return self
-        return self.model_copy(update={"pair_exclude_types": stored.pair_exclude_types})
+    def with_terms_of(self, stored: "ModelConfig") -> Self:
+        """Inherit what a stored model has beside its nets, and without which they would predict otherwise.
+
+        That is ZBL, and the `exclude_types` of a DPA4. Keys that the input has stay.
+        """
+        keys = [key for key in _BRIDGING_KEYS if key not in self.model_fields_set]
+        if stored.descriptor.type == "dpa4" and not self.pair_exclude_types:
+            keys.append("pair_exclude_types")
+        return self.model_copy(update={key: getattr(stored, key) for key in keys})
 
     def preset_energies(self) -> dict[int, float]:
         """Return the entries of `preset_out_bias` that are not null, in eV, by the index of their type."""
@@ -276,6 +286,8 @@ class ModelConfig(Section):
         return [*with_indices, *self._lists_by_type()]
 
     def notes(self) -> Iterator[str]:
+        if self.truncate_neighbors and not self.has_capacity:
+            yield f"model.truncate_neighbors has no effect: {self.descriptor.type} keeps every neighbour"
         if self.bridging_method is None or self.descriptor.type != "dpa4":
             for key in _BRIDGING_KEYS[1:]:
                 if getattr(self, key) != type(self).model_fields[key].default:
@@ -291,6 +303,8 @@ class ModelConfig(Section):
         if self.bridging_method is not None:
             if self.bridging_r_inner >= self.bridging_r_outer:
                 yield "bridging_r_inner", f"must be less than bridging_r_outer ({self.bridging_r_outer})"
+            if self.descriptor.type == "dpa4" and self.bridging_r_outer >= self.cutoff:
+                yield "bridging_r_outer", f"must be less than the cutoff ({self.cutoff})"
             if unknown := [name for name in self.type_map if name not in atomic_numbers()]:
                 yield (
                     "bridging_method",

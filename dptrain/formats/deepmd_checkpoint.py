@@ -52,11 +52,13 @@ def read_branch(path: Path, weights: Mapping[str, Any], head: str | None) -> Sto
             dpa4.require_version(round(float(arrays.get("atomic_model.descriptor.version_tensor", 1.0)), 3))
         for name, variable in _variables(template, "atomic_model"):
             fill(variable, arrays.get(_plain_name(name)), _plain_name(name))
+        shortest = float(arrays.get("min_nbor_dist", arrays.get("_min_nbor_dist", -1)))
     except FormatError as error:
         raise UserError(f"{path}: {error}.") from error
+    except TypeError as error:
+        raise UserError(f"{path}: this checkpoint is damaged ({error}).") from error
     add_fitting_bias(model, template)
 
-    shortest = float(arrays.get("min_nbor_dist", arrays.get("_min_nbor_dist", -1)))
     neighbor_stats = {"shortest": shortest if 0 < shortest < torch.inf else None}
     return stored_model(model, neighbor_stats, "DeePMD-kit", None)
 
@@ -67,7 +69,9 @@ def _section_of(weights: Mapping[str, Any], head: str | None) -> dict[str, Any]:
 
 
 def _as_array(value: Any) -> Any:
-    return value.detach().numpy() if isinstance(value, Tensor) else None
+    if not isinstance(value, Tensor):
+        return None
+    return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
 
 
 def _plain_name(name: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dptrain.errors import UserError
 from dptrain.graph.edges import Edges, find_edges
@@ -62,8 +63,16 @@ def build_batch(
     place = torch.cat([position, torch.arange(n_own, n_atoms)])
     for name, rows in graph.neighbor_lists.items():
         graph.neighbor_lists[name] = rows._replace(neighbor=pick(place, rows.neighbor))
+    if spec.lists_types:
+        graph = graph._replace(present_types=_present_types(graph.group_sizes, padded))
     batch = Batch(graph, position, torch.from_numpy(frame), len(sizes), shortest)
     return batch if device == _CPU else batch.to(device)
+
+
+def _present_types(atoms_per_type: Tensor, padded: bool) -> Tensor:
+    present = atoms_per_type.nonzero().flatten()
+    size = round_up(len(present)) if padded else max(len(present), MIN_SIZE)
+    return present[torch.arange(size).clamp(max=len(present) - 1)]
 
 
 def _join(found: Sequence[Edges], sizes: Sequence[int]) -> Edges:
@@ -95,4 +104,6 @@ def extra_input(structure: Structure, name: str, extra: ExtraInput) -> Floats:
             f"{structure.origin}: charge_spin is [{value[0]:g}, {value[1]:g}]; the charge must be from "
             f"{min(CHARGES)} to {max(CHARGES)} and the spin from {min(SPINS)} to {max(SPINS)}."
         )
+    if extra.is_whole and np.any(np.round(value) != value):
+        raise UserError(f"{structure.origin}: {name} is {np.asarray(value).tolist()}; give whole numbers.")
     return np.broadcast_to(np.asarray(value, np.float64), (len(structure.atype), extra.width))

@@ -139,6 +139,8 @@ class Graph(NamedTuple):
         first_type: (atoms,) the type of the first atom of each atom's frame.
         group_sizes: (types,) atoms per type.
         fparam, aparam, charge_spin: (atoms, width), where the model reads them.
+        present_types: The types that the atoms have, in order, where the model reads that and there are no
+            ghosts. The last may be repeated.
         grid: If present, a model that can tabulate its embedding does so, on this grid.
         in_bfloat16: If true, a model that has a form of mixed precision takes it.
     """
@@ -150,6 +152,7 @@ class Graph(NamedTuple):
     fparam: Tensor | None = None
     aparam: Tensor | None = None
     charge_spin: Tensor | None = None
+    present_types: Tensor | None = None
     grid: Grid | None = None
     in_bfloat16: bool = False
 
@@ -269,10 +272,16 @@ class ListSpec:
 
 @dataclass(frozen=True)
 class ExtraInput:
-    """An input beside the geometry. `default` stands in where a structure has none."""
+    """An input beside the geometry.
+
+    Attributes:
+        default: Stands in where a structure has none.
+        is_whole: Whether fractions are refused.
+    """
 
     width: int
     default: tuple[float, ...] | None = None
+    is_whole: bool = False
 
 
 @dataclass(frozen=True)
@@ -286,6 +295,7 @@ class GraphSpec:
         silent_pairs: Type pairs whose edges add nothing but still occupy a slot.
         extras: Those of `fparam`, `aparam` and `charge_spin` that the model reads.
         dtype: That of the edge vectors.
+        lists_types: Whether a batch has `Graph.present_types`.
     """
 
     n_types: int
@@ -295,6 +305,7 @@ class GraphSpec:
     silent_pairs: TypePairs
     extras: dict[str, ExtraInput]
     dtype: torch.dtype
+    lists_types: bool = False
 
     @property
     def main_list(self) -> ListSpec:

@@ -55,17 +55,19 @@ class Potential(DeclaringModule):
         self.register_buffer("counted", torch.tensor(counted), persistent=False)
         self.repulsion = None
         if config.bridging_method is not None:
-            self.repulsion = ZBL(config.type_map, self.counted)
+            # DeePMD-kit cuts the repulsion off, and has it only for DPA4.
+            fade_end = None if config.descriptor.type == "dpa4" else config.cutoff
+            self.repulsion = ZBL(config.type_map, self.counted, fade_end)
             self.descriptor.yield_to(Bridge(config.bridging_r_inner, config.bridging_r_outer))
-        has_capacity = not all(each.is_unlimited for each in config.descriptor.neighbor_lists().values())
         self.graph_spec = GraphSpec(
             n_types=n_types,
             neighbor_lists=self.descriptor.neighbor_lists,
-            truncate=config.truncate_neighbors and has_capacity,
+            truncate=config.truncate_neighbors and config.has_capacity,
             removed_pairs=_pairs(config.pair_exclude_types),
             silent_pairs=_pairs(config.descriptor.exclude_types),
             extras=self.descriptor.extras | self.fitting.extras,
             dtype=dtype,
+            lists_types=self.descriptor.reads_present_types,
         )
 
     @property

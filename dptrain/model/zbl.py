@@ -19,6 +19,8 @@ _SCREENING_LENGTH = 0.88534 * 0.5291772109  # in Å
 _SCREENING_POWER = 0.23
 # The screening is a sum of exponentials. These are the share and the rate of each.
 _SCREENING = ((0.18175, 3.1998), (0.50986, 0.94229), (0.28022, 0.4029), (0.028171, 0.20162))
+# The share of the cutoff over which the repulsion fades out.
+_FADING_SHARE = 0.25
 # A factor of a gate below this counts as 0, which keeps the slopes of its logarithm finite.
 _CLOSED = 1e-18
 
@@ -34,8 +36,10 @@ class ZBL(nn.Module):
     charge: Tensor
     screening: Tensor
 
-    def __init__(self, type_map: Sequence[str], counted: Tensor) -> None:
+    def __init__(self, type_map: Sequence[str], counted: Tensor, fade_end: float | None) -> None:
+        """Make a repulsion that falls smoothly to 0 at `fade_end`, in Å, or else jumps at the cutoff."""
         super().__init__()
+        self._fade_end = fade_end
         numbers = torch.tensor([atomic_numbers()[name] for name in type_map], dtype=torch.float64)
         self.register_buffer("charge", numbers * counted, persistent=False)
         self.register_buffer("screening", numbers**_SCREENING_POWER / _SCREENING_LENGTH, persistent=False)
@@ -49,7 +53,14 @@ class ZBL(nn.Module):
         scaled = r * (take(self.screening, center) + take(self.screening, neighbor))
         screened = sum(share * torch.exp(-rate * scaled) for share, rate in _SCREENING)
         charges = take(self.charge, center) * take(self.charge, neighbor) * rows.live
+        if self._fade_end is not None:
+            charges = charges * _smooth_step(((1 - r / self._fade_end) / _FADING_SHARE).clamp(0, 1))
         return sum_rows((_COULOMB / 2 * charges * screened / r).sum(1), rows, graph.atype.shape[0])
+
+
+def _smooth_step(t: Tensor) -> Tensor:
+    """Rise from 0 to 1 as `t` does, with three derivatives that are 0 at both ends."""
+    return t**4 * (35 + t * (-84 + t * (70 - 20 * t)))
 
 
 class Bridge(NamedTuple):
@@ -70,8 +81,7 @@ class Bridge(NamedTuple):
         Args:
             clamped, live: (atoms, width) the distances from `clamped`, and which of the slots hold an edge.
         """
-        t = torch.where(live, self._progress(clamped), 1)
-        factor = t**4 * (35 + t * (-84 + t * (70 - 20 * t)))
+        factor = _smooth_step(torch.where(live, self._progress(clamped), 1))
         is_open = factor > _CLOSED
         return torch.where(is_open, factor, 1).log().sum(1).exp() * is_open.all(1)
 

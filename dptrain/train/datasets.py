@@ -249,7 +249,9 @@ def count_neighbors(stats: NeighborStats, systems: Sequence[System], model: Mode
         for number, index in densest_frames(systems, list(lists.values()), DENSEST_WORK):
             (frame,) = systems[number].frames([index])
             stats.add(frame.structure, lists, len(model.type_map))
-    counts = ", ".join(f"{most} for {key}" for key, most in stats.largest.items())
+    counts = ", ".join(
+        f"{most} for {key}" if model.has_capacity else str(sum(most)) for key, most in stats.largest.items()
+    )
     shortest = "" if stats.shortest is None else f"; shortest distance {stats.shortest:.3f} Å"
     log.info(f"Most neighbours: {counts}{shortest} ({time.perf_counter() - start:.1f} s).")
     return counts_all

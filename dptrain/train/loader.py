@@ -9,7 +9,7 @@ import numpy as np
 from dptrain.data.orders import TASKS, generator
 from dptrain.data.sampling import Position
 from dptrain.train.task import BatchRequest, LabelledBatch, Task
-from dptrain.train.workers import Worker
+from dptrain.train.workers import Worker, start_workers
 
 
 class LoaderState(NamedTuple):
@@ -58,7 +58,7 @@ class Loader:
         self._tasks = [tasks[name] for name in sorted(tasks)]
         self._own_batches = own_batches
         self._seed = seed
-        self._idle_workers = [Worker(self._tasks) for _ in range(workers)]
+        self._idle_workers = start_workers(self._tasks, workers)
         self._queue: deque[_QueuedStep] = deque()
         self._used_draws = 0
         self._queued_draws = 0

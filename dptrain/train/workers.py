@@ -8,6 +8,7 @@ frames through a pipe, and writes their tensors to a file in memory, from which 
 straight into pinned memory. That file needs no room in /dev/shm, of which containers have little.
 """
 
+import ctypes
 import gc
 import io
 import logging
@@ -18,7 +19,7 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Pipe
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -28,6 +29,30 @@ from dptrain.train.parcel import Parcel, Place
 from dptrain.train.task import BatchRequest, LabelledBatch, Task
 
 log = logging.getLogger(__name__)
+
+
+class _Written(NamedTuple):
+    """A batch that a worker has made.
+
+    Attributes:
+        offset, places: Where its tensors begin in the file, and where each lies from there.
+        rest: All else that it holds, pickled.
+    """
+
+    offset: int
+    places: tuple[Place, ...]
+    rest: bytes
+
+
+def start_workers(tasks: Sequence[Task], count: int) -> "list[Worker]":
+    """Start up to `count` workers. A job may have too little memory for them all, or too few processes."""
+    workers: list[Worker] = []
+    try:
+        while len(workers) < count:
+            workers.append(Worker(tasks))
+    except OSError as error:
+        log.warning(f"Only {len(workers)} of {count} processes for batches have started ({error.strerror}).")
+    return workers
 
 
 class Worker:
@@ -41,7 +66,7 @@ class Worker:
         # Both processes have these objects, so a message only names them.
         self._known = [*tasks, *(system for task in tasks for system in task.training.systems)]
         self._numbers = _numbered(self._known)
-        self._memory = io.FileIO(os.memfd_create("batches"), "r+")
+        self._memory = _file_in_memory()
         self._pipe, workers_end = Pipe()
         with warnings.catch_warnings():
             # The other threads belong to CUDA and to `stop`, and hold no lock that a worker takes.
@@ -71,16 +96,16 @@ class Worker:
         except (EOFError, OSError):
             self._give_up()
             return None
-        return None if answer is None else [self._read(task, *part) for part in answer]
+        return None if answer is None else [self._read(task, part) for part in answer]
 
-    def _read(self, task: Task, offset: int, places: tuple[Place, ...], rest: bytes) -> LabelledBatch:
+    def _read(self, task: Task, written: _Written) -> LabelledBatch:
         device = task.model.device
-        parcel = Parcel.empty(places, device)
-        self._memory.seek(offset)
+        parcel = Parcel.empty(written.places, device)
+        self._memory.seek(written.offset)
         unread = parcel.buffer.numpy().data
         while unread:  # one call reads at most 2 GB
             unread = unread[self._memory.readinto(unread) :]
-        batch: LabelledBatch = _loads(rest, [task, *map(torch.from_numpy, parcel.arrays())])
+        batch: LabelledBatch = _loads(written.rest, [task, *map(torch.from_numpy, parcel.arrays())])
         return batch if device.type == "cpu" else batch._replace(parcel=parcel)
 
     def _give_up(self) -> None:
@@ -104,8 +129,8 @@ class Worker:
         finally:
             os._exit(0)  # the trainer's handlers of exit are not this process's
 
-    def _write(self, batches: Sequence[LabelledBatch]) -> list[tuple[int, tuple[Place, ...], bytes]]:
-        """Write the tensors of each batch, and return the arguments with which `_read` puts it together."""
+    def _write(self, batches: Sequence[LabelledBatch]) -> list[_Written]:
+        """Write the tensors of each batch to the file."""
         answer = []
         offset = 0
         for batch in batches:
@@ -115,9 +140,19 @@ class Worker:
             unwritten = parcel.buffer.numpy().data
             while unwritten:
                 unwritten = unwritten[self._memory.write(unwritten) :]
-            answer.append((offset, parcel.places, _dumps(batch, _numbered([batch.task, *tensors]))))
+            rest = _dumps(batch, _numbered([batch.task, *tensors]))
+            answer.append(_Written(offset, parcel.places, rest))
             offset += len(parcel.buffer)
         return answer
+
+
+def _file_in_memory() -> io.FileIO:
+    # The Python of conda-forge has no `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"batches", 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.set_inheritable(descriptor, False)
+    return io.FileIO(descriptor, "r+")
 
 
 def _end_process(process: int) -> None:

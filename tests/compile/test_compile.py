@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from models import awkward_batches, model_section, random_model, random_structure
+from models import TYPE_MAP, awkward_batches, model_section, random_model, random_structure
 from objectives import labelled, objective_of
 
 from dptrain.compile import objective as compiled_objective
@@ -39,6 +39,7 @@ class Case(NamedTuple):
     threads: int  # Inductor writes other code for one thread than for several
     tabulated: bool = False
     loss: str = "squares"
+    n_types: int = 3
 
 
 # The keys of `objective_of` for each form of the loss.
@@ -57,6 +58,7 @@ CASES = [
     Case("dpa3_dynamic", SILUT, threads=2),
     Case("dpa4_preset", "silu", threads=2),
     Case("dpa4c_plain", "silu", threads=1, tabulated=True),
+    Case("dpa4c_plain", "silu", threads=2, tabulated=True, n_types=20),
 ]
 if os.environ.get("DPTRAIN_TEST_ALL"):  # each takes minutes to compile
     CASES += [
@@ -80,7 +82,8 @@ def _restore_threads():
 @cache
 def _compile(case):
     held = [-3.0, None, 2.0] if case.loss == "huber" else None
-    model = random_model(case.model, activation=case.activation, lone_atom_energies=held)
+    type_map = [*TYPE_MAP, *(f"X{number}" for number in range(len(TYPE_MAP), case.n_types))]
+    model = random_model(case.model, activation=case.activation, lone_atom_energies=held, type_map=type_map)
     return CompiledObjective(objective_of(model, **LOSSES[case.loss]), tabulated=case.tabulated)
 
 

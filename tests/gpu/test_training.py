@@ -37,6 +37,7 @@ def config(scratch, name, monkeypatch):
     steps = {"numb_steps": N_STEPS, "disp_freq": 100, "save_freq": 100}
     config = whole_input(systems, model_section(name), enable_compile=True, **steps)
     del config["training"]["validation_data"]
+    config["training"]["enable_tf32"] = False  # DPA4 has it by default, and Muon magnifies its rounding
     return config
 
 

@@ -6,6 +6,7 @@ from ase import Atoms
 from ase.neighborlist import neighbor_list
 from inputs import dptrain_command
 from models import RCUT, TYPE_MAP, random_model, random_structure
+from scipy.special import betainc
 
 import dptrain
 from dptrain.deploy.predictor import Predictor
@@ -21,6 +22,11 @@ def repulsion(z1, z2, r):
     x = r * (z1**0.23 + z2**0.23) / 0.46850
     shares, rates = [0.18175, 0.50986, 0.28022, 0.02817], [3.19980, 0.94229, 0.40290, 0.20162]
     return 14.3996 * z1 * z2 / r * (np.exp(-np.multiply.outer(x, rates)) @ shares)
+
+
+def faded(z1, z2, r):
+    """Over the last quarter of the cutoff, the repulsion follows the regularised incomplete beta function."""
+    return repulsion(z1, z2, r) * betainc(4, 4, np.clip(4 * (1 - r / RCUT), 0, 1))
 
 
 def opened(model, path) -> Predictor:
@@ -40,13 +46,21 @@ def test_a_stored_model_adds_the_repulsion_of_all_pairs(name, tmp_path):
     atoms = Atoms(np.take(TYPE_MAP, structure.atype), structure.coord, cell=structure.box, pbc=True)
     i, j, r, vector = neighbor_list("ijdD", atoms, RCUT)
     pair = atoms.numbers[i], atoms.numbers[j]
-    energies = np.bincount(i, repulsion(*pair, r)) / 2
-    slope = (repulsion(*pair, r + 1e-6) - repulsion(*pair, r - 1e-6)) / 2e-6
+    energies = np.bincount(i, faded(*pair, r)) / 2
+    slope = (faded(*pair, r + 1e-6) - faded(*pair, r - 1e-6)) / 2e-6
     forces = np.zeros((20, 3))
     np.add.at(forces, i, (slope / r)[:, None] * vector)
     assert energies.min() > 0.1
     np.testing.assert_allclose(bridged.atom_energy - plain.atom_energy, energies, rtol=1e-4)
     np.testing.assert_allclose(bridged.force - plain.force, forces, atol=1e-4 * np.abs(forces).max())
+
+
+def test_the_energy_of_heavy_atoms_does_not_jump_at_the_cutoff(tmp_path):
+    model = opened(random_model("se_e2_a", type_map=["W", "Ta", "Mo"], **ZBL), tmp_path / "model.dp")
+    inside, outside = (
+        model.predict(np.array([[0, 0, 0], [r, 0, 0]]), [0, 0]).energy for r in (RCUT - 1e-4, RCUT + 1e-4)
+    )
+    assert abs(inside - outside) < 1e-9 < 0.01 < repulsion(74, 74, RCUT)
 
 
 def test_dpa4_sees_no_distance_below_the_bridge_and_all_beyond_it(tmp_path):

@@ -58,6 +58,20 @@ def test_it_starts_from_the_old_predictions_plus_the_new_bias(name, elements, sc
     assert "is finished" in train(config, "--finetune", source, "--use-pretrain-script")
 
 
+@pytest.mark.parametrize("name", ["dpa4_preset", "dpa1_plain"])
+def test_the_stored_script_brings_its_zbl_unless_the_input_has_the_key(name, scratch):
+    source = stored(name, bridging_method="ZBL", bridging_r_inner=0.7, bridging_r_outer=2.1)
+    elements = ["C", "O"]
+    config = whole_input(shifted_data(source, elements), {"descriptor": {}}, numb_steps=0)
+    train(config, "--finetune", source, "--use-pretrain-script")
+    assert_starts_shifted(source, elements)
+    assert "is finished" in train(config, "--finetune", source, "--use-pretrain-script")
+
+    enter("without")
+    config["model"]["bridging_method"] = "none"
+    assert "ZBL is dropped" in train(config, "--finetune", source, "--use-pretrain-script")
+
+
 @pytest.mark.parametrize("case", ["se_e2_a_water", "se_e2_r_exclude", "dpa2_medium", "dpa3_water"])
 def test_so_does_a_model_of_deepmd_kit_with_the_elements_of_the_data(case, scratch):
     source = REFERENCE / case / "model.dp"

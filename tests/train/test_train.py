@@ -1,5 +1,6 @@
 """`dptrain train`, as a user runs it."""
 
+import errno
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -294,6 +296,13 @@ def test_a_worker_that_dies_changes_nothing(systems, monkeypatch, in_step):
     in_step[4] = lambda: os.kill(forked[1], signal.SIGTERM)  # which is for the trainer to act on
     assert train(whole_input(systems)).count("A process that made batches has ended") == 1
     torch.testing.assert_close(weights(), weights("../model.ckpt.pt"), rtol=0, atol=0)
+
+
+def test_training_goes_on_if_no_worker_can_start(systems, monkeypatch):
+    monkeypatch.setattr("dptrain.train.setup.build._n_workers", lambda ranks: 2)
+    monkeypatch.delattr(os, "memfd_create")  # as in the Python of conda-forge
+    monkeypatch.setattr(os, "fork", mock.Mock(side_effect=OSError(errno.ENOMEM, "no memory")))
+    assert "Only 0 of 2 processes for batches have started (no memory)" in train(whole_input(systems))
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(systems):

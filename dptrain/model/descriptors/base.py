@@ -31,6 +31,7 @@ class Descriptor(nn.Module):
         tabulated_nets: How many functions a graph's table would stand in for; 0 if it would be ignored.
         table_has_no_reach: Whether its table covers every distance, so that the exact form is never needed.
         has_bfloat16_form: Whether training on a GPU is to set `Graph.in_bfloat16`.
+        reads_present_types: Whether a batch is to have `Graph.present_types`.
         capacity_power: With a capacity for each type, the power of their sum that divides the output.
     """
 
@@ -42,6 +43,7 @@ class Descriptor(nn.Module):
     tabulated_nets = 0
     table_has_no_reach = False
     has_bfloat16_form = False
+    reads_present_types = False
     capacity_power = 2
 
     def __init__(self) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.descriptors.dpa4 import EPS, DPA4Config
+from dptrain.config.fitting import gated_width
 from dptrain.graph.graph import Graph, Rows
 from dptrain.model.activations import activation
 from dptrain.model.descriptors.base import invariants
@@ -153,7 +154,7 @@ class Block(nn.Module):
 
 
 def _hidden_channels(config: DPA4Config) -> int:
-    return config.ffn_neurons or 32 * math.ceil(config.channels / 12)
+    return config.ffn_neurons or gated_width(config.channels)
 
 
 class DPA4(UnlimitedDescriptor):

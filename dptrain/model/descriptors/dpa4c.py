@@ -23,6 +23,8 @@ from dptrain.model.layers import Calibration, Linear, take
 ENVELOPE_EXPONENT = 5
 # Keeps the conditioning of a fresh model near to none.
 CONDITIONING_SCALE = 0.1
+# With more types than this, a step conditions only the pairs of those that its batch has.
+_FEW_TYPES = 16
 
 
 class GatedNet(nn.Module):
@@ -61,6 +63,7 @@ class DPA4C(UnlimitedDescriptor):
         super().__init__(config, n_types, channels, by_type=config.add_chg_spin_ebd)
         self.config = config
         self.has_bfloat16_form = config.use_amp
+        self.reads_present_types = n_types > _FEW_TYPES and not config.add_chg_spin_ebd
         self.widths = channels_by_degree(channels, config.lmax)
         self.radial_net = GatedNet(config.n_radial, channels, channels)
         modes = config.radial_modes
@@ -85,9 +88,7 @@ class DPA4C(UnlimitedDescriptor):
         type_vectors = self.types()
         own_vector = take(type_vectors, graph.atype)
         if self.charge_spin is None or self.charge_net is None:
-            pair = graph.atype[:, None] * type_vectors.shape[0] + neighbor_types(rows, graph.atype, ghosts)
-            pair_table = self._condition_all_pairs() if self.pair_table is None else self.pair_table
-            conditioning = take(pair_table, pair)
+            conditioning = self._condition_edges(graph, ghosts, type_vectors)
         else:
             from_charge = self.charge_net(self.charge_spin(graph.charge_spin))
             shift, hidden_bias = from_charge.split([config.channels, 2 * self.pair_net.width], 1)
@@ -130,7 +131,7 @@ class DPA4C(UnlimitedDescriptor):
     def frozen_buffers(self, grid: Grid | None) -> dict[str, Tensor]:
         buffers = {}
         if self.charge_net is None:
-            buffers["pair_table"] = self._condition_all_pairs()
+            buffers["pair_table"] = self._condition_pairs(self.types())
         if grid is not None:
             table = self._tabulate(grid).to(self.basis.knots.dtype)
             buffers["radial_table"] = nn.functional.pad(table, (0, 0, 0, 0, 0, SIZES[-1] - len(table)))
@@ -162,9 +163,21 @@ class DPA4C(UnlimitedDescriptor):
         ]
         return hidden @ torch.cat(maps, 1).to(dtype)
 
-    def _condition_all_pairs(self) -> Tensor:
+    def _condition_edges(self, graph: Graph, ghosts: Ghosts | None, type_vectors: Tensor) -> Tensor:
+        """Return (atoms, width, conditioning)."""
+        center = graph.atype[:, None]
+        neighbor = neighbor_types(graph.main_list, graph.atype, ghosts)
+        if self.pair_table is not None:
+            return take(self.pair_table, center * type_vectors.shape[0] + neighbor)
+        if graph.present_types is not None:
+            type_vectors = take(type_vectors, graph.present_types)
+            place = (graph.group_sizes > 0).cumsum(0) - 1
+            center = take(place, center)
+            neighbor = take(place, neighbor)
+        return take(self._condition_pairs(type_vectors), center * type_vectors.shape[0] + neighbor)
+
+    def _condition_pairs(self, vectors: Tensor) -> Tensor:
         """Return (types², conditioning), by the centre's type and within that by the neighbour's."""
-        vectors = self.types()
         return self._condition(vectors[:, None], vectors[None], 0).flatten(0, 1)
 
     def _condition_rows(self, rows: Rows, own_vector: Tensor, hidden_bias: Tensor) -> Tensor:

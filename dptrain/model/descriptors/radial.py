@@ -120,7 +120,7 @@ class UnlimitedDescriptor(Descriptor):
         self.basis = RadialBasis(config)
         if config.add_chg_spin_ebd:
             default = None if config.default_chg_spin is None else tuple(config.default_chg_spin)
-            self.extras["charge_spin"] = ExtraInput(2, default)
+            self.extras["charge_spin"] = ExtraInput(2, default, is_whole=True)
 
     def compensate_widening(self, narrow: Self) -> OutputCorrection | None:
         return None

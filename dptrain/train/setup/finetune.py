@@ -96,7 +96,7 @@ def with_pretrained_options(pretrained: PretrainedBranch, wanted: ModelConfig) -
     for part in inherited_parts:
         options = replaced(getattr(stored, part), "trainable", getattr(wanted, part).trainable)
         wanted = replaced(wanted, part, options)
-    return wanted.with_exclusions_of(stored)
+    return wanted.with_terms_of(stored)
 
 
 def tuned_config(wanted: ModelConfig, pretrained: PretrainedBranch) -> ModelConfig:

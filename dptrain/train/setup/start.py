@@ -55,7 +55,7 @@ class TrainFlags:
         if self.finetune is None:
             return with_stored_nets(wanted, stored, set())
         from_input = (_BESIDE_THE_NETS | {"fitting_net"}) if new_fitting else _BESIDE_THE_NETS
-        return with_stored_nets(wanted.with_exclusions_of(stored), stored, from_input)
+        return with_stored_nets(wanted.with_terms_of(stored), stored, from_input)
 
 
 @dataclass(frozen=True)
