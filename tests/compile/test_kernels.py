@@ -65,6 +65,14 @@ def test_products(dtype):
         assert_close(native.matmul(a, b, c, d), a @ b + c @ d)
 
 
+def test_stacks_of_tiny_products(dtype):
+    rng = np.random.default_rng(3)
+    for rows, depth, columns, count in rng.choice([1, 7, 9, 16, 32, 48, 64], (400, 4)).tolist():
+        a, c = (strided(rng, dtype, count, rows, depth) for _ in range(2))
+        b, d = (strided(rng, dtype, count, depth, columns) for _ in range(2))
+        assert_close(native.matmul(a, b, c, d), a @ b + c @ d)
+
+
 def test_grouped_products(dtype):
     rng = np.random.default_rng(1)
     for n_in, n_out in rng.choice(SIZES[:-1], (30, 2)).tolist():

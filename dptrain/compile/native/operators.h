@@ -5,6 +5,7 @@
 #include "openblas.h"
 #include "series.h"
 #include "tensors.h"
+#include "tiny.h"
 
 namespace dptrain {
 
@@ -14,7 +15,11 @@ inline void multiply_stacks(const Tensor& out, const Tensor& a, const Tensor& b,
     using T = decltype(zero);
     const Stack<T> results(out), left(a), right(b);
     const auto product_at = [&](Int i) { return Product<T>{results[i], left[i], right[i], adds}; };
-    multiply_all(out.dim() == 3 ? out.size(0) : 1, product_at, get_num_threads());
+    const Int count = out.dim() == 3 ? out.size(0) : 1;
+    const TinyKernel<T> kernel = tiny_kernel(product_at(0));
+    if (!kernel) return multiply_all(count, product_at, get_num_threads());
+#pragma omp parallel for schedule(static) if (count * product_at(0).work() > 2 * kWorkPerThread)
+    for (Int i = 0; i < count; ++i) kernel(product_at(i));
   });
 }
 

@@ -21,7 +21,7 @@ from dptrain.compile.internals import building
 from dptrain.compile.scratch import environment_variable, scratch_folder
 from dptrain.graph.graph import BLOCK
 
-_HEADERS = ("openblas.h", "simd.h", "series.h", "tensors.h", "operators.h")
+_HEADERS = ("openblas.h", "simd.h", "series.h", "tiny.h", "tensors.h", "operators.h")
 # Inductor's own flags turn off the vectorising of loops, even under `omp simd`.
 FLAGS = ("-O2", "-g0", "-ffp-contract=fast", "-ftree-loop-vectorize")
 _LIBRARY = "kernels.so"
