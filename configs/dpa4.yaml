@@ -1,4 +1,4 @@
-# DPA4-Mini: messages that turn with the structure. It is the most accurate model, and needs the least data.
+# DPA4-Mini: messages that turn with the structure. It is the most accurate model.
 # docs/models.md lists the other sizes.
 model:
   type: dpa4
