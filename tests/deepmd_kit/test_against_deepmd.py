@@ -97,8 +97,11 @@ def assert_same_outputs(model, theirs, note=""):
         )
 
 
-def repeat_steps(run, steps, tolerance=1e-6):
-    """Take the steps that DeePMD-kit has recorded, on the same frames, and compare the losses."""
+def repeat_steps(run, steps, tolerance=1e-6, negligible=1e-12):
+    """Take the steps that DeePMD-kit has recorded, on the same frames, and compare the losses.
+
+    One frame's error can be near zero by chance, so it may also be off by what is `negligible`.
+    """
     task = run.tasks[""]
     frames = [frame for system in task.training.systems for frame in system.all_frames()]
     by_energy = {float(frame.labels["energy"]): frame for frame in frames}
@@ -109,7 +112,7 @@ def repeat_steps(run, steps, tolerance=1e-6):
         errors = run.stepper([batch], batch.counts, run.schedule(number), number).errors
         assert errors["rmse"].item() ** 2 == pytest.approx(theirs["loss"], rel=tolerance), f"step {number}"
         assert {name: error.item() for name, error in errors.items()} == pytest.approx(
-            {name: theirs[name] for name in errors}, rel=tolerance
+            {name: theirs[name] for name in errors}, rel=tolerance, abs=negligible
         )
 
 

@@ -81,7 +81,7 @@ def test_the_statistics_the_losses_of_20_steps_and_the_checkpoint_agree(name, sc
 def test_muon_and_the_weight_decay_take_the_same_weights(name, scratch):
     """DeePMD-kit's Muon iterates in half precision. A weight under another rule would be off by far more."""
     run = trained_there(name, scratch, {"type": "HybridMuon", "weight_decay": 3.0})
-    repeat_steps(run, json.loads(Path("steps.json").read_text()), tolerance=2e-2)
+    repeat_steps(run, json.loads(Path("steps.json").read_text()), tolerance=2e-2, negligible=5e-3)
     start, end = (dict(read_model(Path(path)).model.named_parameters()) for path in ("start.dp", "end.dp"))
     for key, weight in run.tasks[""].model.named_parameters():
         assert (weight - end[key]).norm() <= 0.1 * (end[key] - start[key]).norm(), key
