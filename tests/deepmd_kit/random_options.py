@@ -161,9 +161,8 @@ def _dpa4(rng):
 
 def _dpa4c(rng):
     sizes = {"channels": [8, 16, 32, 64, 128], "lmax": [2, 3, 4], "radial_modes": [0, 1, 4]}
-    return {"type": "dpa4c", **{name: rng.choice(values) for name, values in sizes.items()}} | _radial_basis(
-        rng
-    )
+    drawn = {name: rng.choice(values) for name, values in sizes.items()}
+    return {"type": "dpa4c"} | drawn | _radial_basis(rng)
 
 
 DRAW = {
@@ -192,16 +191,16 @@ def random_section(kind, rng):
     fitting |= _flags(rng, "resnet_dt") | rng.choice(
         [{}, {"numb_fparam": 1, "default_fparam": [0.3]}, {"dim_case_embd": 2}]
     )
-    bridging = {}
+    own_keys = {}
     if kind in ("dpa4", "dpa4c"):
         del shared["env_protection"]
     if kind == "dpa4":
         fitting |= _flags(rng, "case_film_embd") | {"precision": "float64"}
         # The atoms of the tests' cell are 1.6 Å apart and more.
         zbl = {"bridging_method": "ZBL", "bridging_r_inner": rng.choice([1.0, 1.7]), "bridging_r_outer": 2.0}
-        bridging = rng.choice([{}, zbl])
+        own_keys = {"type": "dpa4"} | rng.choice([{}, zbl])
     return {
-        **bridging,
+        **own_keys,
         "type_map": TYPE_MAP,
         "descriptor": DRAW[kind](rng) | shared,
         "fitting_net": fitting,
