@@ -34,7 +34,7 @@ from dptrain.config.values import (
 from dptrain.errors import UserError
 
 _PAIR_TABLE_ONLY = "it acts only with use_srtab"
-_BRIDGING_KEYS = ("bridging_method", "bridging_r_inner", "bridging_r_outer")
+BRIDGING_KEYS = ("bridging_method", "bridging_r_inner", "bridging_r_outer")
 
 
 def names_dpa4(model: Any) -> bool:
@@ -206,7 +206,7 @@ class ModelConfig(Section):
 
         That is ZBL, and the `exclude_types` of a DPA4. Keys that the input has stay.
         """
-        keys = [key for key in _BRIDGING_KEYS if key not in self.model_fields_set]
+        keys = [key for key in BRIDGING_KEYS if key not in self.model_fields_set]
         if stored.descriptor.type == "dpa4" and not self.pair_exclude_types:
             keys.append("pair_exclude_types")
         return self.model_copy(update={key: getattr(stored, key) for key in keys})
@@ -289,7 +289,7 @@ class ModelConfig(Section):
         if self.truncate_neighbors and not self.has_capacity:
             yield f"model.truncate_neighbors has no effect: {self.descriptor.type} keeps every neighbour"
         if self.bridging_method is None or self.descriptor.type != "dpa4":
-            for key in _BRIDGING_KEYS[1:]:
+            for key in BRIDGING_KEYS[1:]:
                 if getattr(self, key) != type(self).model_fields[key].default:
                     yield f"model.{key} has no effect: it acts only on DPA4 with bridging_method"
 
@@ -347,7 +347,7 @@ class ModelConfig(Section):
         del script["truncate_neighbors"]
         script.pop("lone_atom_energies", None)
         if self.bridging_method is None:
-            script |= {key: getattr(self, key) for key in _BRIDGING_KEYS} | {"bridging_method": "None"}
+            script |= {key: getattr(self, key) for key in BRIDGING_KEYS} | {"bridging_method": "None"}
         if self.descriptor.type == "dpa4":
             pairs = self.pair_exclude_types + self.descriptor.exclude_types
             script["descriptor"]["exclude_types"] = pairs
@@ -362,6 +362,6 @@ class ModelConfig(Section):
         if self.lone_atom_energies is None:
             keys.pop("lone_atom_energies", None)
         if self.bridging_method is None:
-            for key in _BRIDGING_KEYS:
+            for key in BRIDGING_KEYS:
                 keys.pop(key, None)
         return keys

@@ -8,7 +8,7 @@ import torch
 
 from dptrain.config.findings import shown
 from dptrain.config.load import parse_stored_model
-from dptrain.config.model import ModelConfig
+from dptrain.config.model import BRIDGING_KEYS, ModelConfig
 from dptrain.data.faults import cause
 from dptrain.data.readers.hdf5 import H5PY_ERRORS
 from dptrain.errors import UserError
@@ -35,7 +35,6 @@ FORMAT = 1
 _STANDARD = "standard"
 _DPA4 = "SeZM"
 _WITH_ZBL = "dptrain_with_zbl"
-_BRIDGING_KEYS = ("bridging_method", "bridging_r_inner", "bridging_r_outer")
 
 
 def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -> None:
@@ -120,7 +119,7 @@ def describe_atomic_model(model: Potential) -> Tree:
 
 def _enclosed(node: Tree, config: ModelConfig) -> Tree:
     """Return the object that a file has for a whole model, given the one from `describe_atomic_model`."""
-    bridging = {key: getattr(config, key) for key in _BRIDGING_KEYS}
+    bridging = {key: getattr(config, key) for key in BRIDGING_KEYS}
     if config.descriptor.type == "dpa4":
         pairs = config.deepmd_script()["pair_exclude_types"]
         node["descriptor"]["config"]["exclude_types"] = pairs
@@ -146,7 +145,7 @@ def _unenclosed(node: Tree) -> tuple[Tree, Tree]:
     if node.get("lora") or inner.get("dens_fitting"):
         raise FormatError("it uses LoRA or a denoising head, which dptrain does not have")
     # Version 3 only adds that head.
-    return inner | {"@version": 2}, {key: node[key] for key in _BRIDGING_KEYS}
+    return inner | {"@version": 2}, {key: node[key] for key in BRIDGING_KEYS}
 
 
 def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
