@@ -64,4 +64,6 @@ def wait_until(condition, process, pause=0.01):
 def assert_ends(processes, status, timeout=400):
     for process in processes:
         assert process.wait(timeout) == status, process.output()
-        assert "Traceback" not in process.output()
+        # One node's torchrun may log a traceback of its own, if the other's has closed their store first.
+        own = [line for line in process.output().splitlines() if "torch/distributed/elastic/" not in line]
+        assert not any("Traceback" in line for line in own), process.output()
