@@ -26,6 +26,7 @@ from torch.utils import _pytree as pytree
 from dptrain.compile.errors import CompileError
 from dptrain.compile.internals.building import working_in
 from dptrain.compile.internals.gathers import scalar_gathers, stored_tables
+from dptrain.compile.internals.repeats import merged_repeats
 from dptrain.compile.internals.symbolic import (
     Decompositions,
     Varying,
@@ -177,6 +178,7 @@ def compile_ahead(
             _without_trial_runs(),
             scalar_gathers(),
             stored_tables(),
+            merged_repeats(inputs[0].device),
             same_sizes(),
             warnings.catch_warnings(),
             scratch_folder() as scratch,

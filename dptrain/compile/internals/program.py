@@ -15,6 +15,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.standalone_compile import AOTCompiledArtifact, standalone_compile
 
 from dptrain.compile.internals.building import collecting_libraries, supplying_libraries
+from dptrain.compile.internals.repeats import merged_repeats
 from dptrain.compile.internals.symbolic import (
     Decompositions,
     Guarded,
@@ -67,6 +68,7 @@ class Program(Guarded):
             with (
                 torch._guards.tracing(torch._guards.TracingContext(mode)),
                 _backward_settings(),
+                merged_repeats(inputs[0].device),
                 mock.patch(_REPORT_OF_STRIDES, _report_symbolic_strides),
                 mock.patch.dict(select_decomp_table(), decompositions),
                 collecting_libraries(inputs[0].device) as libraries,
