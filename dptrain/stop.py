@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,10 +27,12 @@ class Stop:
 
     Attributes:
         reason: One of `REASONS`, once a request has come.
+        started: When the command began, by `time.monotonic`.
     """
 
     def __init__(self) -> None:
         self.reason: str | None = None
+        self.started = time.monotonic()
         self._is_deferred = False
 
     @contextmanager

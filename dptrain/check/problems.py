@@ -19,6 +19,7 @@ from dptrain.errors import UserError
 from dptrain.graph.edges import find_edges
 from dptrain.model.loss import Loss
 from dptrain.train.datasets import check_coverage, check_labels, open_systems
+from dptrain.train.isolated_atoms import report_undetermined, with_isolated_atoms
 from dptrain.train.virials.check import check_virials
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,10 @@ class _TaskChecker:
                     sampler = _sampler(training, options.training_data)
                     check_labels(Loss(self._config.loss), sampler, validation, self._task)
             training_summary = self._read_all(training, model, "training_data")
+            if not self.n_problems:
+                config = self._config.model_copy(update={"model": model})
+                held = with_isolated_atoms(config, training, validation, self._task)
+                report_undetermined(held, training_summary.compositions(), self._task)
             if not self.n_problems and not self._task:
                 check_coverage(model, training_summary.neighbor_stats, inherited=False)
             lines += self._table("Training data", training, list(training_summary.lines()))

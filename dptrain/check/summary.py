@@ -1,4 +1,4 @@
-"""What `dptrain check` says of a set of sound frames: their elements, labels, outliers and neighbours."""
+"""What `dptrain check` says of sound frames: their elements, labels, groups, outliers and neighbours."""
 
 import hashlib
 from array import array
@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dptrain.config.model import ModelConfig
-from dptrain.data.source import Source
-from dptrain.data.system import Frame
+from dptrain.data.source import DEFAULT_GROUP, Source, rows_by_key
+from dptrain.data.system import LISTED_GROUPS, Frame, has_groups
+from dptrain.errors import one_line
 from dptrain.graph.edges import Edges
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Floats, Ints, Structure
@@ -22,6 +23,8 @@ _FORCE_FLOOR = 10.0  # eV/Å
 # For a normal distribution, the standard deviation is this many median absolute deviations.
 _STD_PER_MAD = 1.4826
 _MOST_LISTED = 5
+# A config_type with this many labels has a median and a spread of its own.
+_FEWEST_IN_GROUP = 5
 
 Formula = tuple[tuple[int, int], ...]
 """The types of a frame, each with its number of atoms."""
@@ -48,10 +51,12 @@ class DataSummary:
         self._closest_pair = ""
         self._label_counts: Counter[str] = Counter()
         self._formula_numbers: dict[Formula, int] = {}
+        self._group_numbers: dict[str, int] = {}
         # These have an entry for each frame. NaN stands for a label that the frame lacks.
         self._sources: list[Source] = []
         self._rows = array("q")
         self._formulas = array("q")
+        self._groups = array("q")
         self._digests = array("q")
         self._energies_per_atom = array("d")
         self._largest_forces = array("d")
@@ -63,6 +68,7 @@ class DataSummary:
         self._label_counts.update(frame.labels.keys())
         formula = tuple(sorted(Counter(structure.atype.tolist()).items()))
         self._formulas.append(self._formula_numbers.setdefault(formula, len(self._formula_numbers)))
+        self._groups.append(self._group_numbers.setdefault(frame.config_type, len(self._group_numbers)))
         self._sources.append(source)
         self._rows.append(frame.source[1])
         self._digests.append(_digest(structure))
@@ -82,11 +88,18 @@ class DataSummary:
         frames_with_type = (int(frames_of_formula[counts > 0].sum()) for counts in atoms_of_formula.T)
         yield Line("elements", _in_frames(dict(zip(self._type_map, frames_with_type, strict=True))))
         yield Line("labels", _in_frames(self._label_counts) or "none")
+        if has_groups(self._group_numbers):
+            yield from self._group_lines()
         if self._label_counts["energy"]:
             yield from self._energy_lines(atoms_of_formula / sizes[:, None])
         if self._label_counts["force"]:
             yield from self._force_lines()
         yield from self._neighbor_lines()
+
+    def compositions(self) -> Floats:
+        """Return the number of atoms of each type, (formulas, types), for the frames with an energy."""
+        with_energy = np.asarray(self._formulas)[~np.isnan(self._energies_per_atom)]
+        return self._atoms_of_each_formula()[np.unique(with_energy)]
 
     def overlap_lines(self, training: "DataSummary") -> Iterator[Line]:
         """Yield the count of this set's structures that the training set has too, and the first of them."""
@@ -115,6 +128,28 @@ class DataSummary:
                 atoms[number, kind] = count
         return atoms  # type: ignore[return-value]
 
+    def _group_lines(self) -> Iterator[Line]:
+        """Yield the size of each config_type and the ranges of its labels, the largest group first."""
+        members = sorted(
+            zip(self._group_numbers, self._members(), strict=True), key=lambda pair: -len(pair[1])
+        )
+        yield Line("config_type", f"{len(members)} {'group' if len(members) == 1 else 'groups'}")
+        for name, frames in members[:LISTED_GROUPS]:
+            facts = [f"{len(frames)} {'frame' if len(frames) == 1 else 'frames'}"]
+            energies = np.asarray(self._energies_per_atom)[frames]
+            forces = np.asarray(self._largest_forces)[frames]
+            if not np.isnan(energies).all():
+                facts.append(f"{np.nanmin(energies):.6g} to {np.nanmax(energies):.6g} eV per atom")
+            if not np.isnan(forces).all():
+                facts.append(f"forces up to {np.nanmax(forces):.3g} eV/Å")
+            yield Line("", f"{one_line(name)}: {', '.join(facts)}")
+        if len(members) > LISTED_GROUPS:
+            yield Line("", f"and {len(members) - LISTED_GROUPS} smaller ones")
+
+    def _members(self) -> list[Ints]:
+        """Return the frames of each group, in the order of `_group_numbers`."""
+        return rows_by_key(np.asarray(self._groups))
+
     def _energy_lines(self, compositions: Floats) -> Iterator[Line]:
         energies = np.asarray(self._energies_per_atom)
         yield Line("energy", f"{np.nanmin(energies):.6g} to {np.nanmax(energies):.6g} eV per atom")
@@ -137,16 +172,29 @@ class DataSummary:
             yield Line("most neighbours", f"{most} within {request.rcut:g} Å{capacity}")
 
     def _outlier_lines(self, heading: str, values: Floats, floor: float, template: str) -> Iterator[Line]:
-        distances = np.abs(values - np.nanmedian(values))
-        bound = max(floor, _OUTLIER_DEVIATIONS * _STD_PER_MAD * np.nanmedian(distances))
-        outliers = np.flatnonzero(distances > bound)
+        """Yield the frames that lie far from the others of their group or, if that is small, from all."""
+        distances, bound = _distances_and_bound(values, floor)
+        is_outlier = distances > bound
+        for frames in self._members():
+            if np.count_nonzero(~np.isnan(values[frames])) >= _FEWEST_IN_GROUP:
+                distances[frames], bound = _distances_and_bound(values[frames], floor)
+                is_outlier[frames] = distances[frames] > bound
+        outliers = np.flatnonzero(is_outlier)
         yield Line(heading, str(len(outliers) or "none"))
         furthest_first = outliers[np.argsort(-distances[outliers], kind="stable")]
         for number in furthest_first[:_MOST_LISTED].tolist():
-            yield Line("", f"{self._origin(number)}: {template.format(values[number])}")
+            name = list(self._group_numbers)[self._groups[number]]
+            group = "" if name == DEFAULT_GROUP else f" ({one_line(name)})"
+            yield Line("", f"{self._origin(number)}{group}: {template.format(values[number])}")
 
     def _origin(self, number: int) -> str:
         return "{} frame {}".format(*self._sources[number].locate(self._rows[number]))
+
+
+def _distances_and_bound(values: Floats, floor: float) -> tuple[Floats, float]:
+    """Return each value's distance from the median, and the distance beyond which it is an outlier."""
+    distances = np.abs(values - np.nanmedian(values))
+    return distances, max(floor, float(_OUTLIER_DEVIATIONS * _STD_PER_MAD * np.nanmedian(distances)))
 
 
 def _in_frames(counts: Mapping[str, int]) -> str:

@@ -5,6 +5,7 @@ the refusal of a wrong option come at once.
 """
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -22,6 +23,28 @@ if TYPE_CHECKING:
     from dptrain.deploy.predictor import Predictor
 
 _PICTURE_SUFFIXES = (".png", ".pdf", ".svg")
+# The seconds in each unit of a length of time.
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_seconds(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
+    """Read a length of time, such as the value of --max-time.
+
+    "90" and "12:30" are refused, since they are minutes to Slurm and something else to PBS or to most people.
+    """
+    if value is None:
+        return None
+    if plain := re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?) *([smhd])", value.strip()):
+        seconds = float(plain[1]) * _UNITS[plain[2]]
+    elif clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-9]{1,2}):([0-9]{1,2})", value.strip()):
+        seconds = sum(
+            int(part or 0) * unit for part, unit in zip(clock.groups(), _UNITS.values(), strict=True)
+        )
+    else:
+        raise click.BadParameter(
+            "give a number with s, m, h or d, such as 90m, or [DAYS-]HOURS:MINUTES:SECONDS."
+        )
+    return min(seconds, 1000 * _UNITS["d"])
 
 
 def _parse_label_keys(

@@ -1,7 +1,6 @@
 """The commands that train: `train`, `bench` and `example`."""
 
 import os
-import re
 import shlex
 import shutil
 from pathlib import Path
@@ -9,13 +8,11 @@ from pathlib import Path
 import click
 
 from dptrain.cli.common import PATH, log, logged, read_training_input
-from dptrain.cli.options import model_suffix
+from dptrain.cli.options import model_suffix, parse_seconds
 from dptrain.errors import UserError
 from dptrain.job import Job
 from dptrain.stop import Stop
 
-# The seconds in each unit of --max-time.
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 # In a checkout it holds links to examples/water; a wheel or an sdist has the files themselves.
 _WATER = Path(__file__).parents[1] / "water"
 
@@ -27,26 +24,6 @@ def _refuse(context: click.Context, option: click.Parameter, value: object) -> N
             f"{option.opts[-1]} is not supported. `--finetune MODEL --model-branch RANDOM` takes a "
             "descriptor and starts the rest afresh."
         )
-
-
-def _seconds(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
-    """Read the value of --max-time.
-
-    "90" and "12:30" are refused, since they are minutes to Slurm and something else to PBS or to most people.
-    """
-    if value is None:
-        return None
-    if plain := re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?) *([smhd])", value.strip()):
-        seconds = float(plain[1]) * _UNITS[plain[2]]
-    elif clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-9]{1,2}):([0-9]{1,2})", value.strip()):
-        seconds = sum(
-            int(part or 0) * unit for part, unit in zip(clock.groups(), _UNITS.values(), strict=True)
-        )
-    else:
-        raise click.BadParameter(
-            "give a number with s, m, h or d, such as 90m, or [DAYS-]HOURS:MINUTES:SECONDS."
-        )
-    return min(seconds, 1000 * _UNITS["d"])
 
 
 @click.command()
@@ -67,7 +44,7 @@ def _seconds(context: click.Context, option: click.Parameter, value: str | None)
 @click.option("--skip-neighbor-stat", is_flag=True, help="Do not count neighbours first; sel stays as given.")
 @click.option(
     "--max-time",
-    callback=_seconds,
+    callback=parse_seconds,
     metavar="TIME",
     help="Save and stop after this long, such as 90m, 23.5h or 1-23:30:00.",
 )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -10,7 +11,7 @@ from dptrain.config.findings import nearest
 from dptrain.config.limits import AtMost
 from dptrain.config.marks import ComparedWhole, FreeOnResume
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
-from dptrain.config.values import NUMBER, Count, Expect, Numbers, Size, Sizes, Text
+from dptrain.config.values import NUMBER, Count, Expect, Numbers, Positive, Size, Sizes, Text
 from dptrain.config.virials import ShearOrder, StressUnit, VirialSign
 
 PROBABILITY_TOLERANCE = 1e-6
@@ -78,6 +79,7 @@ LabelKeys = Annotated[
     AfterValidator(_one_tensor),
 ]
 FramesBySystem = Annotated[dict[str, list[Count]], Expect('a table such as {"data/water": [4, 17]}')]
+GroupWeights = Annotated[dict[str, Positive], Expect('a table of numbers > 0, such as {"Surface": 5}')]
 AutoProb = Annotated[str, Expect("a string"), AfterValidator(_auto_prob)]
 
 
@@ -125,6 +127,11 @@ class DataConfig(Section):
         description="dptrain only. The keys that hold the labels in XYZ, .traj and VASP files. A label may "
         "have several keys, with commas between them; each frame then uses the first that it has.",
     )
+    config_type_weights: Annotated[GroupWeights, ComparedWhole] = Field(
+        {},
+        description="dptrain only. A factor in the loss for the frames of each config_type, on top of their "
+        "own weights. Frames without a config_type belong to Default.",
+    )
     stress_unit: Annotated[StressUnit | None, FreeOnResume] = Field(
         None,
         description="dptrain only. The unit of the stresses in XYZ and .traj files. If it is not given, they "
@@ -162,6 +169,14 @@ class ValidationDataConfig(DataConfig):
     systems: Annotated[AnySystems, FreeOnResume] = Field(
         [], description="The data, given as in training_data. Leave it out if validation_fraction is set."
     )
-    numb_btch: Annotated[Size, AtMost(1_000_000)] = Field(
-        1, description="Number of batches whose errors are averaged for each row of the learning curve."
+    numb_btch: Annotated[Size | None, AtMost(1_000_000)] = Field(
+        None,
+        description="Number of batches whose errors are averaged for the learning curve. They are the same "
+        "for each row. Null takes all frames or, beyond 4 atoms for each step of disp_freq or 10,000 in all, "
+        "evenly spread ones.",
     )
+
+    def notes(self) -> Iterator[str]:
+        for key in ("sys_probs", "auto_prob"):
+            if self.numb_btch is None and getattr(self, key) != type(self).model_fields[key].default:
+                yield f"{self.place}.{key} has no effect: without numb_btch, all frames count alike"

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 
 from dptrain.config.descriptors import DescriptorConfig, select_descriptor
 from dptrain.config.descriptors.dpa4 import DPA4Config
-from dptrain.config.elements import atomic_numbers
+from dptrain.config.elements import non_elements
 from dptrain.config.findings import Findings
 from dptrain.config.fitting import AtomEnergies, FittingConfig, GatedFittingConfig, select_fitting
 from dptrain.config.limits import MAX_TYPES, MaxEntries
@@ -26,6 +26,7 @@ from dptrain.config.values import (
     Cutoff,
     Expect,
     Positive,
+    Share,
     Size,
     Text,
     TypeIndices,
@@ -129,6 +130,11 @@ class ModelConfig(Section):
     bridging_r_outer: Annotated[Cutoff, FreeOnFinetune] = Field(
         0.8, description="With ZBL, the distance in Å from which DPA4 sees pairs as they are."
     )
+    repulsive_core: Annotated[bool, FreeOnFinetune] = Field(
+        False,
+        description="dptrain only. Mute the nets for atoms that come closer than in the training data, and "
+        "let ZBL repel them. LAMMPS runs such a model as a .pt2, and DeePMD-kit refuses it in other formats.",
+    )
     pair_exclude_types: Annotated[TypePairs, FreeOnFinetune, Untraced] = Field(
         [], description="Pairs of types that do not see each other."
     )
@@ -145,8 +151,14 @@ class ModelConfig(Section):
     ] = Field(
         None,
         description="dptrain only. The energy, in eV, that a new run keeps fixed for an atom of each type "
-        "without neighbours. Null takes these energies from fitting_net.atom_ener. With [], atom_ener acts "
-        "as in `dp --pt`: its numbers are ignored, and the net's output for a zero descriptor is subtracted.",
+        "without neighbours. Null takes these energies from fitting_net.atom_ener, or else from the isolated "
+        "atoms in the training data. With [] none is held, and atom_ener acts as in `dp --pt`: its numbers "
+        "are ignored, and the net's output for a zero descriptor is subtracted.",
+    )
+    initial_output_scale: Annotated[Share, InitOnly, FreeOnFinetune, Untraced] = Field(
+        1.0,
+        description="dptrain only. A factor on the random weights with which the fitting net's last layer "
+        "starts. With 0.1, a fresh model has almost no forces to unlearn.",
     )
     data_stat_nbatch: Annotated[Size, InitOnly, FreeOnFinetune, Untraced] = Field(
         10, description="Number of batches from each system on which the statistics are computed."
@@ -204,9 +216,9 @@ class ModelConfig(Section):
     def with_terms_of(self, stored: "ModelConfig") -> Self:
         """Inherit what a stored model has beside its nets, and without which they would predict otherwise.
 
-        That is ZBL, and the `exclude_types` of a DPA4. Keys that the input has stay.
+        That is ZBL, the repulsive core, and the `exclude_types` of a DPA4. The input's keys stay.
         """
-        keys = [key for key in BRIDGING_KEYS if key not in self.model_fields_set]
+        keys = [key for key in (*BRIDGING_KEYS, "repulsive_core") if key not in self.model_fields_set]
         if stored.descriptor.type == "dpa4" and not self.pair_exclude_types:
             keys.append("pair_exclude_types")
         return self.model_copy(update={key: getattr(stored, key) for key in keys})
@@ -305,11 +317,9 @@ class ModelConfig(Section):
                 yield "bridging_r_inner", f"must be less than bridging_r_outer ({self.bridging_r_outer})"
             if self.descriptor.type == "dpa4" and self.bridging_r_outer >= self.cutoff:
                 yield "bridging_r_outer", f"must be less than the cutoff ({self.cutoff})"
-            if unknown := [name for name in self.type_map if name not in atomic_numbers()]:
-                yield (
-                    "bridging_method",
-                    f"needs the symbols of elements in type_map, and {unknown[0]} is none",
-                )
+        for key in ("bridging_method", "repulsive_core"):
+            if getattr(self, key) and (unknown := non_elements(self.type_map)):
+                yield key, f"needs the symbols of elements in type_map, and {unknown[0]} is none"
         n_types = len(self.type_map)
         if n_types == 0:
             return  # the section is checked again once the data has given the types
@@ -344,8 +354,9 @@ class ModelConfig(Section):
 
     def deepmd_script(self) -> dict[str, Any]:
         script = super().deepmd_script()
-        del script["truncate_neighbors"]
+        del script["truncate_neighbors"], script["initial_output_scale"]
         script.pop("lone_atom_energies", None)
+        script.pop("repulsive_core", None)
         if self.bridging_method is None:
             script |= {key: getattr(self, key) for key in BRIDGING_KEYS} | {"bridging_method": "None"}
         if self.descriptor.type == "dpa4":
@@ -357,10 +368,12 @@ class ModelConfig(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave out the keys of unused features, which earlier releases would refuse in a checkpoint."""
+        """Leave out the keys of the features that the model does not use."""
         keys: dict[str, Any] = handler(self)
         if self.lone_atom_energies is None:
             keys.pop("lone_atom_energies", None)
+        if not self.repulsive_core:
+            keys.pop("repulsive_core", None)
         if self.bridging_method is None:
             for key in BRIDGING_KEYS:
                 keys.pop(key, None)

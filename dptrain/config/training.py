@@ -118,9 +118,16 @@ class TrainingConfig(Section):
     validation_seed: Annotated[Count, PerTask] = Field(
         0, description="dptrain only. Seed with which validation_fraction picks its frames."
     )
-    numb_steps: Count | None = Field(None, description="Length of the run in steps. Give this or numb_epoch.")
+    numb_steps: Count | None = Field(
+        None, description="Length of the run in steps. Give this, numb_epoch or numb_minutes."
+    )
     numb_epoch: Positive | None = Field(
         None, description="Length of the run in passes over the training data."
+    )
+    numb_minutes: Annotated[Positive | None, AtMost(1_000_000)] = Field(
+        None,
+        description="dptrain only. Length of the run in minutes, with the start and the compilation. The "
+        "number of steps then follows from their measured speed, and so differs between runs.",
     )
     seed: Seed | None = Field(None, description="Seed of the order of the batches.")
     accumulate_batches: Annotated[Size, AtMost(10_000), FreeOnResume] = Field(
@@ -212,13 +219,13 @@ class TrainingConfig(Section):
         if (validation := self.validation_data) is not None:
             if self.validation_fraction is None and not validation.systems:
                 yield "validation_data.systems", "give one or more paths, or training.validation_fraction"
-            for key in ("systems", "rglob_patterns", "exclude_frames", "label_keys"):
+            for key in ("systems", "rglob_patterns", "exclude_frames", "label_keys", "config_type_weights"):
                 if self.validation_fraction is not None and getattr(validation, key):
                     yield f"validation_data.{key}", "validation_fraction takes its frames from training_data"
         if self.save_ckpt.endswith("/"):
             yield "save_ckpt", f'needs a name after the folder, such as "{self.save_ckpt}model.ckpt"'
-        if (self.numb_steps is None) == (self.numb_epoch is None):
-            yield "numb_steps", "give exactly one of numb_steps and numb_epoch"
+        if [self.numb_steps, self.numb_epoch, self.numb_minutes].count(None) != 2:
+            yield "numb_steps", "give exactly one of numb_steps, numb_epoch and numb_minutes"
 
 
 class ValidatingConfig(Section):

@@ -1,6 +1,7 @@
 """The training and validation systems that an input describes, and the type map that they imply.
 
-A `Dataset` applies the keys that choose frames: `exclude_frames` and `validation_fraction`.
+A `Dataset` applies the keys that choose frames: `exclude_frames` and `validation_fraction`. It also
+gives the systems their `config_type_weights`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,13 +16,18 @@ from dptrain.config.findings import shown
 from dptrain.config.model import ModelConfig
 from dptrain.config.training import TrainingConfig
 from dptrain.data.convention import conventions_of
-from dptrain.data.faults import OnFault, refuse
+from dptrain.data.faults import OnFault, listed, refuse
 from dptrain.data.find import open_paths, systems_for
 from dptrain.data.source import Source
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
+from dptrain.graph.structure import Ints
 
 _HERE = Path()
+# A config_type with fewer frames than this needs them all for training.
+_FEWEST_TO_SPLIT = 4
+# Covering the groups may double the held-out frames, or add this many if that is more.
+_MOST_FURTHER_FRAMES = 10
 
 
 def excluded_rows(
@@ -71,7 +77,8 @@ def split(
     """Return the systems to train on and those to validate on. Either may have empty ones.
 
     The frames with the lowest random keys are held out. A frame's key depends only on the seed, its system's
-    number and its own, so systems that are appended later move hardly any frame to the other side.
+    number and its own, so systems that are appended later move hardly any frame to the other side. Each
+    config_type that this passes over then gives up a frame too.
 
     Args:
         keep_systems: Leave each system a frame to train on, since lists in the input index them.
@@ -96,9 +103,36 @@ def split(
             f"leave none for {emptied}. Lower it, or give validation_data.systems."
         )
     held = np.zeros(total, bool)
-    held[order[:wanted]] = True
+    held[_covering(order, _group_numbers(systems), wanted)] = True
     pairs = list(zip(systems, np.split(held, starts[1:]), strict=True))
     return [system.only(~mask) for system, mask in pairs], [system.only(mask) for system, mask in pairs]
+
+
+def _group_numbers(systems: Sequence[System]) -> Ints:
+    """Return a number for each frame's config_type, system after system."""
+    numbers: dict[str, int] = {}
+    of_source = {
+        source: np.array([numbers.setdefault(name, len(numbers)) for name in source.config_types])
+        for source in dict.fromkeys(system.source for system in systems)
+    }
+    return np.concatenate([of_source[system.source][system.config_type_indices()] for system in systems])
+
+
+def _covering(order: Ints, groups: Ints, wanted: int) -> Ints:
+    """Choose the first `wanted` frames of `order`, and one more of each group that those pass over.
+
+    Each group keeps a frame to train on. If there are more groups than frames to spare, the largest are
+    covered. Groups are ignored if they hold only a frame or two on average, since they are then mere names.
+    """
+    sizes = np.bincount(groups)
+    _, from_the_end = np.unique(groups[order][::-1], return_index=True)
+    spare = np.delete(order, len(order) - 1 - from_the_end)
+    if len(spare) < max(wanted, len(groups) / 2):
+        return order[:wanted]
+    present, first_places = np.unique(groups[spare], return_index=True)
+    is_missed = (first_places >= wanted) & (sizes[present] >= _FEWEST_TO_SPLIT)
+    largest_first = first_places[is_missed][np.argsort(-sizes[present][is_missed], kind="stable")]
+    return np.concatenate([spare[:wanted], spare[largest_first[: max(wanted, _MOST_FURTHER_FRAMES)]]])
 
 
 def _scrambled(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -138,6 +172,12 @@ class Dataset:
             excluded.setdefault(str(root / name), []).extend(frames)
         self.conventions = conventions_of(self.sources, data, root, report)
         self._dropped = excluded_rows(self.sources, excluded, report)
+        self._config_type_weights = data.config_type_weights
+        known = sorted({name for source in self.sources for name in source.config_types})
+        for name in data.config_type_weights:
+            if known and name not in known:
+                reason = f"which no frame has as its config_type. The data has {listed(known)}"
+                report(UserError(f"config_type_weights names {shown(name)}, {reason}."))
 
     def systems(self, needs: Needs) -> list[System]:
         """Return all systems, without their excluded frames."""
@@ -174,7 +214,11 @@ class Dataset:
 
     def _all_systems(self, needs: Needs) -> list[System]:
         systems = systems_for(self.sources, needs, self._report)
-        return [replace(system, convention=self.conventions[system.source]) for system in systems]
+        weights = self._config_type_weights
+        return [
+            replace(system, convention=self.conventions[system.source], config_type_weights=weights)
+            for system in systems
+        ]
 
     def _remaining(self, systems: Sequence[System]) -> list[System]:
         if not (kept := without_rows(systems, self._dropped)) and systems:

@@ -67,9 +67,10 @@ def _copy(source: Source, elements: list[str], writer: PackWriter) -> int:
     for group in groups:
         system = writer.add_system(group.name, group.n_atoms)
         for rows in frame_chunks(group.rows, group.n_atoms):
-            for row, record in zip(rows, source.read(rows), strict=True):
+            config_types = source.config_type_indices(np.array(rows))
+            for row, record, index in zip(rows, source.read(rows), config_types, strict=True):
                 record["atype"] = types[source.types_of(row, record, len(types))]
-                writer.add(record, system, partial(_place, source, row))
+                writer.add(record, system, partial(_place, source, row), source.config_types[index])
     return len(groups)
 
 

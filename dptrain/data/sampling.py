@@ -20,6 +20,8 @@ from dptrain.graph.structure import Ints
 STATISTICS_PER_BATCH = 6000
 # This size fixes the order in which statistics are summed, and so the last bits of a model's weights.
 _STATISTICS_ATOMS_AT_ONCE = 300
+# In `spread_batches`, a batch of small frames has at least this many atoms.
+_FEWEST_ATOMS = 32
 # The most systems, or with pooling the most batches, that `typical_batches` takes.
 _PROBED_SYSTEMS = 50
 _PROBED_BATCHES = 8
@@ -173,6 +175,21 @@ class Sampler:
         for number, system in enumerate(self.systems[:_PROBED_SYSTEMS]):
             chosen = self._random_indices(number, min(self.batch_sizes[number], system.n_frames))
             yield system.frames(chosen), self.probabilities[number]
+
+    def spread_batches(self, most_atoms: float) -> Iterator[Draw]:
+        """Yield all frames, or up to about `most_atoms` in frames that are spread evenly over the systems.
+
+        The batches have the input's size unless that is tiny. `next_batch` is unaffected.
+        """
+        n_atoms = sum(system.n_frames * system.n_atoms for system in self.systems)
+        stride = max(1, math.ceil(n_atoms / most_atoms))
+        frames_passed = 0
+        for system, asked_size in zip(self.systems, self.batch_sizes, strict=True):
+            chosen = range(-frames_passed % stride, system.n_frames, stride)
+            frames_passed += system.n_frames
+            size = max(asked_size, _FEWEST_ATOMS // system.n_atoms)
+            for start in range(0, len(chosen), size):
+                yield Draw([(system, list(chosen[start : start + size]))])
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position in the sequence as plain data."""

@@ -35,6 +35,9 @@ FIELDS = tuple(sorted(_POSITIONS, key=_POSITIONS.__getitem__))
 BIT = {name: 1 << _POSITIONS[name] for name in FIELDS}
 PER_ATOM = ("coord", "aparam", *(label.name for label in LABELS.values() if label.per_atom))
 
+# MACE's name for the group of the frames that have no config_type.
+DEFAULT_GROUP = "Default"
+
 # The number of frames with each type that a source remembers, so that samples miss no rare element.
 EXAMPLES = 16
 
@@ -87,6 +90,7 @@ class Source(ABC):
             order that the user chose.
         contents: (frames,) the sum of `BIT` over the fields that each frame has.
         has_respelled_keys: Whether a key of `label_keys` gave some frame its label in another spelling.
+        config_types: The names of the groups into which the data sorts its frames.
     """
 
     name: str
@@ -94,6 +98,7 @@ class Source(ABC):
     declared: bool = True
     contents: NDArray[np.uint16]
     has_respelled_keys: bool = False
+    config_types: Sequence[str] = (DEFAULT_GROUP,)
 
     @abstractmethod
     def read(self, rows: Sequence[int]) -> list[Record]:
@@ -110,6 +115,10 @@ class Source(ABC):
     @abstractmethod
     def examples(self) -> Mapping[int, Sequence[int]]:
         """Return the first `EXAMPLES` frames that have each type, for the types that occur."""
+
+    def config_type_indices(self, rows: Ints) -> NDArray[np.integer[Any]]:
+        """Return the place of each of these frames' groups in `config_types`."""
+        return np.zeros(len(rows), np.int32)
 
     def locate(self, row: int, field: str | None = None) -> tuple[str, int]:
         """Return the file that holds a frame or one of its fields, and the frame's number there."""
@@ -161,6 +170,7 @@ class Subset(Source):
         self.contents = np.zeros(len(stored_rows), np.uint16 if stored is None else stored.contents.dtype)
         if stored is not None:
             self.has_respelled_keys = stored.has_respelled_keys
+            self.config_types = stored.config_types
             kept = stored_rows >= 0
             self.contents[kept] = stored.contents[stored_rows[kept]]
 
@@ -184,6 +194,10 @@ class Subset(Source):
     def sizes(self, rows: Ints) -> NDArray[np.integer[Any]]:
         assert self._stored is not None
         return self._stored.sizes(self._stored_rows[rows])
+
+    def config_type_indices(self, rows: Ints) -> NDArray[np.integer[Any]]:
+        assert self._stored is not None
+        return self._stored.config_type_indices(self._stored_rows[rows])
 
     def examples(self) -> Mapping[int, Sequence[int]]:
         if self._stored is None:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from dptrain.data.faults import listed, refuse_all
 from dptrain.data.source import (
     ABOUT_LABELS,
     BIT,
+    DEFAULT_GROUP,
     PARAMETERS,
     WEIGHTED_LABELS,
     Record,
@@ -32,6 +33,8 @@ from dptrain.targets import LABELS, VIRIAL
 READ_ATOMS = 10_000
 # The atoms of the frames that go through a model together. Larger batches are no faster on a CPU.
 EVALUATED_ATOMS = 200
+# The most config_types that `check` and a training list. `dptrain test` lists any number.
+LISTED_GROUPS = 40
 # The bounds of `System.chunks`.
 _FRAMES_IN_MEMORY = 1000
 _ATOMS_IN_MEMORY = 100_000
@@ -47,12 +50,14 @@ class Frame:
         labels: Any of `targets.LABELS`, by name and in the shapes and units that are declared there.
         source: The folder or file that it comes from and its number there, as `exclude_frames` takes them.
         weights: The positive factor of a label's term in the loss, for the labels where that is not 1.
+        config_type: The name of its group.
     """
 
     structure: Structure
     labels: dict[str, Floats] = field(default_factory=dict)
     source: tuple[str, int] = ("", 0)
     weights: dict[str, float] = field(default_factory=dict)
+    config_type: str = DEFAULT_GROUP
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,7 @@ class System:
         rows: (frames,) its frames' numbers in `source`, rising.
         types: The model's type for each of the source's; −1 where it has none.
         convention: How the source has written its virials. Frames come with them corrected.
+        config_type_weights: A further factor in the loss, for the frames of each of some groups.
     """
 
     name: str
@@ -127,6 +133,7 @@ class System:
     types: Ints
     needs: Needs
     convention: Convention = AS_READ
+    config_type_weights: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def n_frames(self) -> int:
@@ -153,6 +160,10 @@ class System:
     def sizes(self) -> NDArray[np.integer[Any]]:
         """Return the number of atoms in each frame."""
         return self.source.sizes(self.rows)
+
+    def config_type_indices(self) -> NDArray[np.integer[Any]]:
+        """Return the place of each frame's group in the source's `config_types`."""
+        return self.source.config_type_indices(self.rows)
 
     def only(self, kept: NDArray[np.bool_]) -> "System":
         """Return the system with only the frames for which `kept` is true."""
@@ -185,11 +196,15 @@ class System:
         labels = {label: values.pop(label) for label in LABELS if label in values}
         if VIRIAL.name in labels:
             labels[VIRIAL.name] = self.convention.corrected(labels[VIRIAL.name], from_stress=from_stress)
-        factors = zip(WEIGHTED_LABELS, values.pop("label_weights", ()), strict=False)
+        config_type = self.source.config_types[self.source.config_type_indices(np.array([row]))[0]]
+        own_factors = values.pop("label_weights", np.ones(len(WEIGHTED_LABELS)))
+        factors = zip(
+            WEIGHTED_LABELS, own_factors * self.config_type_weights.get(config_type, 1), strict=True
+        )
         weights = {label: float(factor) for label, factor in factors if factor != 1 and label in labels}
         file, number = self.source.locate(row)
         structure = Structure(atype=atype, origin=f"{file} frame {number}", **values)
-        return Frame(structure, labels, (self.source.name, row), weights)
+        return Frame(structure, labels, (self.source.name, row), weights, config_type)
 
     def _model_types(self, row: int, record: Record) -> Ints:
         """Return the model's type of each atom, and refuse the elements that the model lacks."""
@@ -241,6 +256,20 @@ class System:
         file, frame = self.source.locate(row, field)
         way_out = exclusion({self.source.name: [row]})
         return UserError(f"{file}: frame {frame} {fault}. Correct it, or leave it out with {way_out}.")
+
+
+def config_type_counts(systems: Iterable[System]) -> dict[str, int]:
+    """Return the number of frames in each group, in the order of the names."""
+    counts: Counter[str] = Counter()
+    for system in systems:
+        for index, count in zip(*np.unique(system.config_type_indices(), return_counts=True), strict=True):
+            counts[system.source.config_types[index]] += int(count)
+    return dict(sorted(counts.items()))
+
+
+def has_groups(config_types: Iterable[str]) -> bool:
+    """Tell whether frames with these config_types are sorted into groups at all."""
+    return any(name != DEFAULT_GROUP for name in config_types)
 
 
 def frame_chunks(

@@ -1,6 +1,7 @@
 """Drawing the parity plots of `dptrain test --plot`, with a histogram of the errors below each."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,45 +20,60 @@ from dptrain.targets import ENERGY
 
 _GREY = "#56677a"
 _MOST_LEGEND_COLUMNS = 14
+_MOST_COLOURED_GROUPS = 24
 
 
-def draw_parity(path: Path, samples: Samples, report: ErrorReport, model_name: str) -> None:
-    """Draw a column for each quantity. The points that belong to atoms are coloured by element."""
+def draw_parity(
+    path: Path, samples: Samples, report: ErrorReport, model_name: str, groups: Sequence[str]
+) -> None:
+    """Draw a column for each quantity. Points are coloured by their atom's element or their frame's group.
+
+    Args:
+        groups: The names of the groups, in the order of their numbers in `samples`.
+    """
     quantities = [quantity for name, quantity in INTENSIVE.items() if name in samples]
     if not quantities:
         raise UserError(f"{path} was not drawn: the tested frames have no label to compare with.")
     total = report.total
     coloured_types = sorted(total.elements) if samples.keys() & BY_ELEMENT else []
+    coloured_groups = groups if 1 < len(groups) <= _MOST_COLOURED_GROUPS else []
+    colours = to_rgba_array(distinct_colours(len(coloured_types) + len(coloured_groups)))
     palette = np.zeros((len(report.type_map), 4))
-    palette[coloured_types] = to_rgba_array(distinct_colours(len(coloured_types)))
+    palette[coloured_types] = colours[: len(coloured_types)]
+    group_palette = (
+        colours[len(coloured_types) :] if coloured_groups else to_rgba_array([_GREY] * len(groups))
+    )
+    entries = [(_dot(palette[kind], "o"), report.type_map[kind]) for kind in coloured_types]
+    entries += [(_dot(group_palette[number], "s"), name) for number, name in enumerate(coloured_groups)]
 
-    legend_columns = min(_MOST_LEGEND_COLUMNS, 4 * len(quantities))
+    legend_columns = min(_MOST_LEGEND_COLUMNS, (2 if coloured_groups else 4) * len(quantities))
     width = max(4.2, 3.1 * len(quantities))
-    height = 5.8 + 0.2 * math.ceil(len(coloured_types) / legend_columns)
+    height = 5.8 + 0.2 * math.ceil(len(entries) / legend_columns)
     with drawing(path, width, height) as figure:
         grid = figure.subplots(2, len(quantities), squeeze=False, height_ratios=[3, 1.7])
         for quantity, (above, below) in zip(quantities, grid.T, strict=True):
-            _draw_points(above, quantity, samples[quantity.name], palette)
+            own_palette = palette if quantity.target.per_atom else group_palette
+            _draw_points(above, quantity, samples[quantity.name], own_palette)
             _draw_histogram(below, quantity, samples[quantity.name])
             mae = format_error(quantity, total.mae(quantity.name))
             rmse = format_error(quantity, total.rmse(quantity.name))
             below.set_title(f"MAE {mae}, RMSE {rmse} {quantity.error_unit.name}", fontsize=9)
-        if coloured_types:
-            dots = [
-                (Line2D([], [], ls="", marker="o", color=palette[kind]), report.type_map[kind])
-                for kind in coloured_types
-            ]
-            add_legend(figure, dots, loc="outside lower center", ncols=legend_columns, handletextpad=0)
+        if entries:
+            add_legend(figure, entries, loc="outside lower center", ncols=legend_columns, handletextpad=0)
         noun = "frames" if total.frames > 1 else "frame"
         title = f"{model_name} on {total.frames:,} {noun}"
         set_plain_text(figure.suptitle(""), title, longest=int(10 * width))
 
 
+def _dot(colour: Floats, marker: str) -> Line2D:
+    return Line2D([], [], ls="", marker=marker, color=tuple(colour))
+
+
 def _draw_points(axes: Axes, quantity: Quantity, points: Points, palette: Floats) -> None:
-    """Draw predictions against labels, with the diagonal. `palette` has the colour of each type."""
+    """Draw predictions against labels, with the diagonal. `palette` has the colour of each type or group."""
     label, prediction, tags = points.sample()
     title = quantity.title.capitalize()
-    if quantity.target is ENERGY and (fit := _composition_fit(tags, label)) is not None:
+    if quantity.target is ENERGY and (fit := _composition_fit(tags[:, 1:], label)) is not None:
         label = label - fit
         prediction = prediction - fit
         title = "Energy, less a fit to the composition"
@@ -66,9 +82,10 @@ def _draw_points(axes: Axes, quantity: Quantity, points: Points, palette: Floats
     unit = quantity.value_unit
     label = label * unit.factor
     prediction = prediction * unit.factor
-    colour = palette[tags[:, 0].astype(int)] if quantity.target.per_atom else _GREY
+    colour = palette[tags[:, 0].astype(int)]
+    marker = "o" if quantity.target.per_atom else "s"
     size = 12 if len(label) < 500 else 6
-    axes.scatter(label, prediction, s=size, c=colour, alpha=0.6, linewidths=0, rasterized=True)
+    axes.scatter(label, prediction, s=size, c=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
 
     low = min(label.min(), prediction.min())
     high = max(label.max(), prediction.max())

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dptrain.data.source import DEFAULT_GROUP
 from dptrain.data.system import Frame
 from dptrain.errors import one_line
 from dptrain.metrics import BY_LETTER, INTENSIVE, QUANTITIES, ErrorSums, Pair, Quantity
@@ -21,12 +22,14 @@ class FrameError(NamedTuple):
     Attributes:
         error: The root mean square over its components, in eV and Å.
         source, frame: Its folder or file and its number there, as `exclude_frames` takes them.
+        config_type: The name of its group.
         atom, atom_error: For forces, the atom whose error is the longest vector, and that length.
     """
 
     error: float
     source: str
     frame: int
+    config_type: str
     atom: int | None = None
     atom_error: float = 0.0
 
@@ -50,7 +53,7 @@ class WorstFrames:
     def add(self, frame: Frame, pairs: dict[str, Pair]) -> None:
         for name in pairs.keys() & self._heaps.keys():
             squares = (pairs[name].prediction - pairs[name].label) ** 2
-            found = FrameError(float(np.sqrt(squares.mean())), *frame.source)
+            found = FrameError(float(np.sqrt(squares.mean())), *frame.source, frame.config_type)
             if QUANTITIES[name].target.per_atom:
                 lengths = np.sqrt(squares.sum(1))
                 found = found._replace(atom=int(lengths.argmax()), atom_error=float(lengths.max()))
@@ -68,7 +71,7 @@ class WorstFrames:
 
 
 class NamedErrors(NamedTuple):
-    """The errors of one system or element, which are one row of a table."""
+    """The errors of one system, group or element, which are one row of a table."""
 
     name: str
     errors: ErrorSums
@@ -76,15 +79,20 @@ class NamedErrors(NamedTuple):
 
 @dataclass(frozen=True)
 class ErrorReport:
-    """The errors of each system and of all together, and the worst frames of each quantity."""
+    """The errors of each system and of all together, and the worst frames of each quantity.
+
+    Attributes:
+        groups: The errors of each config_type; none if no frame has one.
+    """
 
     type_map: list[str]
     systems: list[NamedErrors]
+    groups: list[NamedErrors]
     total: ErrorSums
     worst: dict[str, list[FrameError]]
 
     def tables(self) -> Iterator[str]:
-        """Yield the lines of the tables: the worst frames, and the errors by element and by system."""
+        """Yield the lines of the tables: the worst frames, and the errors by element, group and system."""
         for name, frames in self.worst.items():
             yield f"# ---------------worst frames by {QUANTITIES[name].title}---------------"
             yield from _worst_table(QUANTITIES[name], frames)
@@ -92,6 +100,9 @@ class ErrorReport:
         if _shown_quantities(elements):
             yield "# ---------------errors by element---------------"
             yield from _error_table("element", "atoms", elements)
+        if self.groups:
+            yield "# ---------------errors by config_type---------------"
+            yield from _error_table("config_type", "frames", self.groups)
         yield "# ---------------errors by system---------------"
         yield from _error_table("system", "frames", [*self.systems, NamedErrors("all systems", self.total)])
 
@@ -104,6 +115,7 @@ class ErrorReport:
             "units": {quantity.json_key: quantity.json_unit.name for quantity in present},
             "total": self._json_with_elements(self.total),
             "systems": [{"name": name, **self._json_with_elements(errors)} for name, errors in self.systems],
+            "groups": [{"name": name, **self._json_with_elements(errors)} for name, errors in self.groups],
             "worst_frames": {
                 QUANTITIES[name].json_key: [_frame_as_json(QUANTITIES[name], frame) for frame in frames]
                 for name, frames in self.worst.items()
@@ -149,6 +161,8 @@ def _errors_as_json(errors: ErrorSums) -> dict[str, Any]:
 
 def _frame_as_json(quantity: Quantity, frame: FrameError) -> dict[str, Any]:
     content = {"source": frame.source, "frame": frame.frame, "error": frame.error * quantity.json_unit.factor}
+    if frame.config_type != DEFAULT_GROUP:
+        content["config_type"] = frame.config_type
     if frame.atom is not None:
         content |= {"atom": frame.atom, "atom_error": frame.atom_error}
     return content
@@ -180,6 +194,8 @@ def _worst_table(quantity: Quantity, frames: Sequence[FrameError]) -> Iterator[s
     for frame in frames:
         error = f"{format_error(quantity, frame.error):>9} {quantity.error_unit.name}"
         line = f"{error}  {one_line(frame.source)} frame {frame.frame}"
+        if frame.config_type != DEFAULT_GROUP:
+            line += f" ({one_line(frame.config_type)})"
         if frame.atom is not None:
             line += f"; atom {frame.atom} is off by {format_error(quantity, frame.atom_error)}"
         yield line

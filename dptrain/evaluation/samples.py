@@ -108,19 +108,19 @@ class Samples(dict[str, Points]):
         super().__init__()
         self._n_types = n_types
 
-    def add(self, pairs: dict[str, Pair], atype: Ints) -> None:
-        """Add one frame, from what `compare` gives for it and the types of its atoms."""
+    def add(self, pairs: dict[str, Pair], atype: Ints, group: int = 0) -> None:
+        """Add one frame, from what `compare` gives for it, the types of its atoms and its group's number."""
         for name in pairs.keys() & INTENSIVE.keys():
-            tags = self._tags(INTENSIVE[name], atype)
+            tags = self._tags(INTENSIVE[name], atype, group)
             if name not in self:
                 self[name] = Points(n_tags=tags.shape[1])
             self[name].add(pairs[name].label, pairs[name].prediction, tags)
 
-    def _tags(self, quantity: Quantity, atype: Ints) -> Floats | Ints:
-        """Return a row for each point: an atom's type, each type's share for an energy, or else nothing."""
+    def _tags(self, quantity: Quantity, atype: Ints, group: int) -> Floats | Ints:
+        """Return each point's row: an atom's type, or else the group. An energy adds each type's share."""
         n_components = len(quantity.components)
         if quantity.target.per_atom:
             return atype.repeat(n_components)[:, None]
         if quantity.target is ENERGY:
-            return np.bincount(atype, minlength=self._n_types)[None] / len(atype)
-        return np.empty((n_components, 0))
+            return np.append(group, np.bincount(atype, minlength=self._n_types) / len(atype))[None]
+        return np.full((n_components, 1), group)

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TextIO
 
 import numpy as np
 
-from dptrain.data.system import System
+from dptrain.data.system import System, config_type_counts, has_groups
 from dptrain.deploy.predictor import Predictor
 from dptrain.deploy.stream import evaluate_frames
 from dptrain.errors import UserError, one_line
@@ -61,6 +62,8 @@ def test_systems(
         log.info("--atomic has no effect: no frame has atom_ener.")
     total = ErrorSums()
     by_system = []
+    by_group: dict[str, ErrorSums] = defaultdict(ErrorSums)
+    group_numbers = {name: number for number, name in enumerate(config_type_counts(systems))}
     worst = WorstFrames(n_worst)
     samples = None if picture is None else Samples(len(predictor.type_map))
     with ExitStack() as stack:
@@ -73,9 +76,11 @@ def test_systems(
             for frame, output in evaluate_frames(predictor, system, order[: limit or None]):
                 pairs = compare(frame, output, atomic=atomic)
                 errors.add(pairs, frame.structure.atype)
+                if has_groups(group_numbers):
+                    by_group[frame.config_type].add(pairs, frame.structure.atype)
                 worst.add(frame, pairs)
                 if samples is not None:
-                    samples.add(pairs, frame.structure.atype)
+                    samples.add(pairs, frame.structure.atype, group_numbers[frame.config_type])
                 if detail_files is not None:
                     detail_files.add(system.name, pairs)
             log.info(f"# number of test data : {errors.frames}")
@@ -83,14 +88,15 @@ def test_systems(
             total.merge(errors)
             by_system.append(NamedErrors(system.name, errors))
 
-    report = ErrorReport(predictor.type_map, by_system, total, worst.ranked())
+    groups = [NamedErrors(name, by_group[name]) for name in sorted(by_group)]
+    report = ErrorReport(predictor.type_map, by_system, groups, total, worst.ranked())
     _log_report(report)
     if json_file is not None:
         _write_json(json_file, report.as_json(model_name))
     if picture is not None and samples is not None:
         from dptrain.evaluation.parity import draw_parity  # matplotlib is an optional dependency
 
-        draw_parity(picture, samples, report, model_name)
+        draw_parity(picture, samples, report, model_name, list(group_numbers))
         log.info(f"# wrote {picture}")
     return total
 

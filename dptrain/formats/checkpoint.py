@@ -26,7 +26,7 @@ from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models
 
 # Raise this, and add a migration, whenever the layout or the name or shape of a weight changes.
-FORMAT = 3
+FORMAT = 4
 # The bit that marks a folder, among the attributes of an archive's member.
 _FOLDER = 0x10
 

@@ -10,7 +10,7 @@ Content = dict[str, Any]
 
 def upgraded(content: Content) -> Content:
     """Change what `torch.load` has read into the present format, in place, and return it."""
-    for migrate in [_to_2, _to_3][content["dptrain_format"] - 1 :]:
+    for migrate in [_to_2, _to_3, _to_4][content["dptrain_format"] - 1 :]:
         migrate(content)
     if "optimizer" in content["run"]:  # else the file holds only weights, or the state before step 1
         _fill_gaps(content["run"])
@@ -26,8 +26,7 @@ def _to_2(content: Content) -> None:
     training |= {"validation_fraction": None, "validation_seed": 0}
     for data in filter(None, (training["training_data"], training["validation_data"])):
         data |= {"exclude_frames": {}, "label_keys": {}}
-    for order in filter(None, (run["training_order"], run["validation_order"])):
-        order["draws"] = sum(order.pop("batches_taken"))
+    run["training_order"]["draws"] = sum(run["training_order"].pop("batches_taken"))
     run["training_order"] |= {"steps": 0, "size": 1}
     run |= {
         "origins": None,
@@ -55,6 +54,12 @@ def _to_3(content: Content) -> None:
         "judge": {},
         "curves": {LEARNING_CURVE: run.pop("curve")},
     }
+
+
+def _to_4(content: Content) -> None:
+    """Upgrade format 3, whose learning curve drew new validation batches for each row."""
+    for task in content["run"].get("tasks", {}).values():
+        task.pop("validation_order", None)
 
 
 def _fill_gaps(run: Content) -> None:

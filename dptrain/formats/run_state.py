@@ -22,7 +22,7 @@ class TaskState(TypedDict):
         data: A digest of its training files.
         surveyed: Whether the neighbours have been counted in every frame of those.
         n_steps: How many steps it asks for; 0 if that was not recorded.
-        training_order, validation_order: Its places in the two sequences of batches.
+        training_order: Its place in the sequence of batches.
         recent_errors: The weighted sum and the weight of each error, for the next row of the learning curve.
     """
 
@@ -31,7 +31,6 @@ class TaskState(TypedDict):
     surveyed: bool
     n_steps: int
     training_order: dict[str, Any]
-    validation_order: dict[str, Any]
     recent_errors: dict[str, tuple[float, float]]
 
 
@@ -61,6 +60,7 @@ class RunState(TypedDict):
         average: The moving average of each weight; empty if the run keeps none.
         table: The fields of `Tabulation`.
         judge: Which steps have been the best.
+        budget: The state of `TimeBudget`.
         curves: A digest of the rows of the learning curve, and of the validation log of each kind of weights.
         interim: The steps whose checkpoints were saved only because of the time or a stop.
     """
@@ -74,5 +74,6 @@ class RunState(TypedDict):
     average: NotRequired[dict[str, Tensor]]
     table: NotRequired[dict[str, Any]]
     judge: NotRequired[BestState]
+    budget: NotRequired[dict[str, float]]
     curves: NotRequired[dict[str, str]]
     interim: NotRequired[list[int]]

@@ -65,6 +65,8 @@ def describe_model(path: Path, stored: StoredModel) -> Iterator[str]:
         "parameters": f"{n_descriptor + n_fitting:,} ({shares})",
         "neighbours": "cut at sel" if model.graph_spec.truncate else "all are kept",
     }
+    if model.core is not None:
+        facts["core"] = "repulsive, where atoms come closer than in the training data"
     for name, fact in facts.items():
         yield f"{name:<12}{fact}"
     yield "The input that builds it:"

@@ -143,6 +143,7 @@ class Graph(NamedTuple):
             ghosts. The last may be repeated.
         grid: If present, a model that can tabulate its embedding does so, on this grid.
         in_bfloat16: If true, a model that has a form of mixed precision takes it.
+        without_core: If true, a model that has a repulsive core gives the energies of its nets alone.
     """
 
     neighbor_lists: dict[str, Rows]
@@ -155,6 +156,7 @@ class Graph(NamedTuple):
     present_types: Tensor | None = None
     grid: Grid | None = None
     in_bfloat16: bool = False
+    without_core: bool = False
 
     @property
     def main_list(self) -> Rows:
@@ -188,7 +190,7 @@ class Graph(NamedTuple):
             name: Rows(**fields(f"{name}.", rows)) for name, rows in self.neighbor_lists.items()
         }
         grid = None if self.grid is None else Grid(**fields("grid.", self.grid))
-        return Graph(neighbor_lists, grid=grid, in_bfloat16=self.in_bfloat16, **fields("", self))
+        return self._replace(neighbor_lists=neighbor_lists, grid=grid, **fields("", self))
 
     def vectors(self) -> list[Tensor]:
         """Return the edge vectors of each list."""

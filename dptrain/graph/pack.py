@@ -133,6 +133,7 @@ def pack(
         group_sizes=count_by(sorted_types, torch.ones_like(sorted_types), spec.n_types),
         grid=None,
         in_bfloat16=False,
+        without_core=False,
         **{name: in_graph_order(values) for name, values in (extras or {}).items()},
     )
     return Packed(graph, order, pick(atoms.position, torch.arange(n_own, device=atype.device)))

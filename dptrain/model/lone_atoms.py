@@ -49,7 +49,7 @@ class LoneAtoms:
         given = model.config.held_energies()
         self.types = torch.tensor(list(given), dtype=torch.int64)
         self.energies = torch.tensor(list(given.values()), dtype=torch.float64)
-        self.structures = [_lone_atom(model, index) for index in given]
+        self.structures = [lone_atom(model, index) for index in given]
         self._n_types = model.graph_spec.n_types
 
     def at(self, position: Tensor) -> HeldEnergies:
@@ -82,7 +82,7 @@ def bias_to_store(model: Potential) -> Tensor:
     return model.bias.index_copy(0, atoms.types.to(model.device), atoms.energies.to(model.device) - from_nets)
 
 
-def _lone_atom(model: Potential, type_index: int) -> Structure:
+def lone_atom(model: Potential, type_index: int) -> Structure:
     """Build one atom. Its extra inputs have their defaults, or else their means in the training data."""
     extras = {}
     for name, extra in model.graph_spec.extras.items():

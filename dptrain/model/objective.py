@@ -119,13 +119,21 @@ class Objective:
     def compute(
         self, model: EnergyFunction, inputs: LabelledGraph, factors: Tensor, *, training: bool = True
     ) -> tuple[Tensor, Outputs]:
-        """Return the loss and the outputs, with `model` in place of the objective's own. This is traced."""
-        graph = inputs.graph._replace(in_bfloat16=self.is_mixed and training)
+        """Return the loss and the outputs, with `model` in place of the objective's own. This is traced.
+
+        A repulsive core lets the training frames pass, so training leaves it out.
+        """
+        graph = inputs.graph._replace(in_bfloat16=self.is_mixed and training, without_core=training)
         terms = differentiate(model, graph, training=training)
         if inputs.held is not None:
             terms = terms._replace(energy=inputs.held.correct(terms.energy, inputs.graph.atype))
         loss, sums = self.loss(terms, inputs.labels, factors)
         return loss, Outputs(sums, terms)
+
+    def differs_in_training(self, inputs: LabelledGraph) -> bool:
+        """Tell whether `evaluate` gives other outputs on this batch than the form that is trained."""
+        core = self.model.core
+        return self.is_mixed or (core is not None and core.depth(inputs.graph) > 0)
 
     def evaluate(self, inputs: LabelledGraph, factors: Tensor) -> Outputs:
         """Return the outputs without gradients."""

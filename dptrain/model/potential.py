@@ -1,4 +1,4 @@
-"""The whole model: a descriptor, a fitting net, an energy bias for each type, and perhaps ZBL."""
+"""The whole model: a descriptor, a fitting net, an energy bias for each type, and perhaps a repulsion."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dptrain.config.model import ModelConfig
 from dptrain.graph.graph import Graph, GraphSpec, TypePairs
+from dptrain.model.core import RepulsiveCore
 from dptrain.model.declarations import DeclaringModule, TypeAxis
 from dptrain.model.descriptors import DESCRIPTORS
 from dptrain.model.environment import Ghosts
@@ -24,6 +25,7 @@ class Potential(DeclaringModule):
         bias: (types,) in eV, always in float64: it can be a million times the errors that matter.
         counted: (types,) false for the types whose atoms have no energy.
         repulsion: The term that is added to the learned energies, or None.
+        core: What takes the place of the learned energies beyond the limits of the data, or None.
         graph_spec: What the graphs that it takes must be built with.
     """
 
@@ -43,6 +45,7 @@ class Potential(DeclaringModule):
                 n_types,
                 per_type=not self.descriptor.knows_types,
             )
+        self.fitting.head.w.data *= config.initial_output_scale
         dtype = getattr(torch, config.descriptor.precision)
         self.descriptor.to(dtype)
         self.fitting.to(getattr(torch, config.fitting_net.precision))
@@ -59,6 +62,10 @@ class Potential(DeclaringModule):
             fade_end = None if config.descriptor.type == "dpa4" else config.cutoff
             self.repulsion = ZBL(config.type_map, self.counted, fade_end)
             self.descriptor.yield_to(Bridge(config.bridging_r_inner, config.bridging_r_outer))
+        self.core = None
+        if config.repulsive_core:
+            adds_zbl = self.repulsion is None
+            self.core = RepulsiveCore(config.type_map, config.cutoff, self.counted, dtype, adds_zbl=adds_zbl)
         self.graph_spec = GraphSpec(
             n_types=n_types,
             neighbor_lists=self.descriptor.neighbor_lists,
@@ -84,15 +91,23 @@ class Potential(DeclaringModule):
             "frame's first atom, and a rank does not know that atom"
         )
 
+    def as_seen(self, graph: Graph, ghosts: Ghosts | None) -> Graph:
+        """Return the graph that the descriptor gets, which differs only where a repulsive core acts."""
+        return graph if self.core is None or graph.without_core else self.core.as_seen(graph, ghosts)
+
     def forward(
         self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the energies, (atoms,) in eV and float64, and the descriptors, (atoms, channels).
 
-        `Descriptor.forward` describes the arguments.
+        `Descriptor.forward` describes the arguments. The `edge_sums` are those of `as_seen`.
         """
-        descriptor = self.descriptor(graph, ghosts, edge_sums)
-        energy = self.fitting(descriptor, graph).double() + take(self.bias, graph.atype)
+        seen = self.as_seen(graph, ghosts)
+        descriptor = self.descriptor(seen, ghosts, edge_sums)
+        energy = self.fitting(descriptor, graph).double()
+        if self.core is not None and not graph.without_core:
+            energy = self.core(energy, graph, seen, ghosts)
+        energy = energy + take(self.bias, graph.atype)
         if self.repulsion is not None:
             energy = energy + self.repulsion(graph, ghosts)
         return energy * take(self.counted, graph.atype), descriptor

@@ -133,9 +133,8 @@ class PredictionFunction(nn.Module):
                 graph = graph._replace(grid=grid)
             elif grid is not None:
                 is_in_reach = (shortest >= grid.reach).all()
-                table = _TableOrExact(
-                    self.model.descriptor, graph._replace(grid=grid), is_in_reach, self._cond
-                )
+                seen = self.model.as_seen(graph, ghosts)._replace(grid=grid)
+                table = _TableOrExact(self.model.descriptor, seen, is_in_reach, self._cond)
             edge_sums = None if table is None else table.sums().requires_grad_()
             energy, descriptor = self.model(graph, ghosts, edge_sums)
             atom_energy = take(energy, packed.position) * scale
@@ -143,7 +142,10 @@ class PredictionFunction(nn.Module):
             total = (atom_energy * atoms.weight).sum()
             grads = list(torch.autograd.grad(total, leaves, materialize_grads=True))
         if table is not None:
-            grads[0] = grads[0] + table.edge_gradient(grads.pop())
+            of_table = table.edge_gradient(grads.pop())
+            if self.model.core is not None:
+                (of_table,) = torch.autograd.grad(seen.main_list.vector, graph.main_list.vector, of_table)
+            grads[0] = grads[0] + of_table
 
         force, atom_virial = _forces_and_virials(grads, packed, atoms)
         outputs = _split_frames(inputs, atom_energy.detach(), force, atom_virial)

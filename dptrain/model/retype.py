@@ -56,8 +56,10 @@ def _copy_module(module: nn.Module, source: nn.Module, match: TypeMatch, filled:
     filled.add(module)
     for name in _own_stored_names(module):
         _copy_tensor(module, source, name, match)
+    inherited = dict(source.named_children())  # the source may lack a repulsion that the module has
     for name, child in module.named_children():
-        _copy_module(child, source.get_submodule(name), match, filled)
+        if name in inherited:
+            _copy_module(child, inherited[name], match, filled)
 
 
 def _copy_tensor(module: nn.Module, source: nn.Module, name: str, match: TypeMatch) -> None:
@@ -83,6 +85,8 @@ def narrowed(model: Potential, types: Sequence[int]) -> Potential:
     view = Potential(config).to(model.device)
     chosen = torch.tensor(types, device=model.device)
     _view_module(view.descriptor, model.descriptor, chosen)
+    if view.core is not None and model.core is not None:
+        _view_module(view.core, model.core, chosen)
     view.fitting = model.fitting
     view.bias = model.bias[chosen]
     return view

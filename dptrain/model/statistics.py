@@ -56,6 +56,11 @@ class BiasFit:
             self._rows = np.asarray(np.linalg.qr(self._rows, mode="r"))
         self.n_frames += len(frames)
 
+    @property
+    def compositions(self) -> Floats:
+        """Rows, (any, types), that span the same space as the counts of each type in the frames."""
+        return self._rows[:, :-1]
+
     def apply(self) -> None:
         """Set the bias to the smallest of all best fits or, with `residual`, to the one that changes least.
 
@@ -99,7 +104,7 @@ def _total_energy(frame: Frame) -> float:
 @torch.no_grad()
 def _predicted_energies(model: Potential, frames: Sequence[Frame]) -> np.ndarray:
     batch = build_batch([frame.structure for frame in frames], model.graph_spec, model.device)
-    atom_energy, _ = model(batch.graph)
+    atom_energy, _ = model(batch.graph._replace(without_core=True))
     per_atom = atom_energy[batch.position].cpu().numpy()
     energies = np.bincount(batch.frame.cpu().numpy(), per_atom)
     for frame, energy in zip(frames, energies, strict=True):
@@ -111,14 +116,18 @@ def _predicted_energies(model: Potential, frames: Sequence[Frame]) -> np.ndarray
     return energies
 
 
-def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]]) -> None:
+def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]]) -> list[Floats]:
     """Set the normalisations and the bias of each model, which must be on the CPU, from its batches.
 
     The batches are pooled without weights. A part that models share pools the batches of them all.
+
+    Returns:
+        For each model, the `compositions` to which its bias was fitted.
     """
     environment_sums: dict[Environment, _EnvironmentSums] = {}
     extra_samples: dict[Standardize, _ExtraInputSample] = {}
     output_sums: dict[Calibration, _OutputSums] = {}
+    compositions = []
     for model, batches in samples:
         model.config.check_lone_atoms()
         spec = replace(model.graph_spec, dtype=torch.float64)
@@ -146,9 +155,11 @@ def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]
                     extra_samples[module] = _ExtraInputSample(module, model.config.data_stat_protect)
                 extra_samples[module].add(frames, name, extra)
         bias_fit.apply()
+        compositions.append(bias_fit.compositions)
     for of_kind in (environment_sums, output_sums, extra_samples):
         for collected in of_kind.values():
             collected.apply()
+    return compositions
 
 
 class _EnvironmentSums:

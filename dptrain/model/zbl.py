@@ -45,17 +45,32 @@ class ZBL(nn.Module):
         self.register_buffer("screening", numbers**_SCREENING_POWER / _SCREENING_LENGTH, persistent=False)
 
     def forward(self, graph: Graph, ghosts: Ghosts | None) -> Tensor:
-        """Return the energies, (atoms,) in eV and float64."""
+        """Return the energies, (atoms,) in eV and in the dtype of the module."""
         rows = graph.main_list
         center = at_centers(rows, graph.atype)[:, None]
         neighbor = neighbor_types(rows, graph.atype, ghosts)
-        r = length(rows.vector.double())
-        scaled = r * (take(self.screening, center) + take(self.screening, neighbor))
-        screened = sum(share * torch.exp(-rate * scaled) for share, rate in _SCREENING)
+        r = length(rows.vector.to(self.charge.dtype))
+        screening = take(self.screening, center) + take(self.screening, neighbor)
         charges = take(self.charge, center) * take(self.charge, neighbor) * rows.live
         if self._fade_end is not None:
             charges = charges * _smooth_step(((1 - r / self._fade_end) / _FADING_SHARE).clamp(0, 1))
-        return sum_rows((_COULOMB / 2 * charges * screened / r).sum(1), rows, graph.atype.shape[0])
+        return sum_rows(_pair_energy(r, charges, screening).sum(1) / 2, rows, graph.atype.shape[0])
+
+    def reach(self, energy: Tensor) -> Tensor:
+        """Return the distance in Å at which each pair, unfaded, has its `energy` in eV, (types, types)."""
+        charges = self.charge[:, None].clamp(min=1) * self.charge.clamp(min=1)
+        screening = self.screening[:, None] + self.screening
+        inside = torch.zeros_like(charges)
+        for halvings in range(-3, 20):
+            further = inside + 0.5**halvings
+            inside = torch.where(_pair_energy(further, charges, screening) > energy, further, inside)
+        return inside
+
+
+def _pair_energy(r: Tensor, charges: Tensor, screening: Tensor) -> Tensor:
+    """Return the repulsion in eV, given the product of two nuclei's charges and the sum of their shares."""
+    scaled = r * screening
+    return _COULOMB * charges * sum(share * torch.exp(-rate * scaled) for share, rate in _SCREENING) / r
 
 
 def _smooth_step(t: Tensor) -> Tensor:

@@ -91,6 +91,8 @@ def _report(run: Run, start_up_seconds: float, seconds: float) -> Iterator[str]:
     )
     yield f"start-up     {start_up_seconds:.0f} s, of which compiling {run.runner.compile_seconds:.0f} s"
     yield f"peak memory  {memory}"
+    if minutes := run.config.training.numb_minutes:
+        n_steps = round(60 * minutes / statistics.mean(totals))
     length = timedelta(seconds=round(n_steps * statistics.mean(totals)))
     yield f"whole run    about {length} for {n_steps} steps, without validation and checkpoints"
 

@@ -26,9 +26,9 @@ from dptrain.data.stress import check_stresses
 from dptrain.data.subsample import bounded_sample, work_of
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
-from dptrain.graph.edges import find_edges
+from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.neighbor_stats import NeighborStats
-from dptrain.graph.structure import Ints
+from dptrain.graph.structure import Ints, Structure
 from dptrain.model.loss import Loss
 from dptrain.targets import ATOM_ENERGY_COEFF
 
@@ -44,6 +44,10 @@ DENSEST_WORK = 400_000
 # In place of both, with --skip-neighbor-stat.
 _QUICK_SAMPLE = 20_000
 
+# Every job of a run, and every run on the same data, draws the same batches for its learning curve.
+_VALIDATION_SEED = 0
+# The length of a run of numb_minutes until its steps have been timed.
+_FIRST_GUESS_OF_STEPS = 1000
 # The most systems that a warning names.
 _NAMED_SYSTEMS = 20
 
@@ -139,7 +143,7 @@ def open_data(config: Input, seed: int, task: str = SINGLE_TASK) -> TaskData:
     training = sampler("Training data", options.training_data, opened.training, seed)
     validation = None
     if options.validation_data is not None:
-        validation = sampler("Validation data", options.validation_data, opened.validation, seed + 1)
+        validation = sampler("Validation data", options.validation_data, opened.validation, _VALIDATION_SEED)
     return TaskData(training, validation, "".join(digests_of(opened.conventions)))
 
 
@@ -248,7 +252,7 @@ def count_neighbors(stats: NeighborStats, systems: Sequence[System], model: Mode
         lists = model.descriptor.neighbor_lists()
         for number, index in densest_frames(systems, list(lists.values()), DENSEST_WORK):
             (frame,) = systems[number].frames([index])
-            stats.add(frame.structure, lists, len(model.type_map))
+            count_structure(stats, frame.structure, model)
     counts = ", ".join(
         f"{most} for {key}" if model.has_capacity else str(sum(most)) for key, most in stats.largest.items()
     )
@@ -266,11 +270,21 @@ def count_neighbors_quickly(stats: NeighborStats, systems: Sequence[System], mod
 
 
 def _add_sample(stats: NeighborStats, systems: Sequence[System], model: ModelConfig, budget: int) -> None:
-    lists = model.descriptor.neighbor_lists()
     # The seed is fixed, so that models which differ only in their seeds get the same `sel`.
     for portion in bounded_sample(systems, budget, np.random.default_rng(0)):
         for frame in portion.frames:
-            stats.add(frame.structure, lists, len(model.type_map))
+            count_structure(stats, frame.structure, model)
+
+
+def count_structure(
+    stats: NeighborStats, structure: Structure, model: ModelConfig, edges: Edges | None = None
+) -> None:
+    """Add to `stats` all that a model needs to know of the neighbours in one structure."""
+    if edges is None:
+        edges = find_edges(structure, model.cutoff)
+    stats.add(structure, model.descriptor.neighbor_lists(), len(model.type_map), edges)
+    if model.repulsive_core:
+        stats.add_proximity(structure, edges, model.type_map, model.cutoff)
 
 
 def total_steps(plan: Plan, lengths: Mapping[str, int]) -> int:
@@ -285,6 +299,8 @@ def total_steps(plan: Plan, lengths: Mapping[str, int]) -> int:
 
 def task_steps(config: Input, data: TaskData, batches_per_step: int) -> int:
     """Return the number of steps that a task asks for."""
+    if config.training.numb_minutes is not None:
+        return config.learning_rate.warmup_steps + _FIRST_GUESS_OF_STEPS
     epochs = config.training.numb_epoch
     if epochs is None:
         return config.training.numb_steps or 0

@@ -68,19 +68,18 @@ class BestTracker:
     """Ranks the validated steps, and tells when patience has run out. All ranks show it the same numbers.
 
     Attributes:
+        n_steps: The length of the run.
         last_step: The step of the last validation.
         rankings: One for each kind of weights that is validated.
     """
 
     def __init__(self, config: ValidatingConfig, n_steps: int, fingerprint: str) -> None:
         """Make a tracker whose metric and validation data have this `fingerprint`."""
+        self.n_steps = n_steps
         self.last_step = 0
         self.rankings = {kind: Ranking() for kind in validated_kinds(config)}
         self._config = config
-        self._n_steps = n_steps
         self._fingerprint = fingerprint
-        start = config.full_val_start
-        self._first_step = max(1, int(start * n_steps if start < 1 else start))
 
     @property
     def has_lost_patience(self) -> bool:
@@ -89,8 +88,10 @@ class BestTracker:
 
     def is_due(self, step: int) -> bool:
         """Tell whether this step is to be validated, and has not been yet."""
-        is_regular = step >= self._first_step and step % self._config.validation_freq == 0
-        return bool(self.rankings) and step > self.last_step and (is_regular or step == self._n_steps)
+        start = self._config.full_val_start
+        first_step = max(1, int(start * self.n_steps if start < 1 else start))
+        is_regular = step >= first_step and step % self._config.validation_freq == 0
+        return bool(self.rankings) and step > self.last_step and (is_regular or step == self.n_steps)
 
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
         """Take in the metric of each kind of weights at this step."""

@@ -68,7 +68,7 @@ class RunLogger:
 
     def after_step(self, task: str, errors: BatchErrors, lr: float) -> None:
         """Advance the progress bar, and chart the step's errors if that is due."""
-        self._progress.advance()
+        self._progress.advance(self._run.n_steps)
         step = self._run.step
         if self._tensorboard is not None and (step == 1 or step % self._options.tensorboard_freq == 0):
             self._chart(task, {"lr": lr} | {name: float(error) for name, error in errors.items()})
@@ -222,7 +222,10 @@ class Progress:
                 "without compilation."
             )
 
-    def advance(self) -> None:
+    def advance(self, n_steps: int) -> None:
+        """Count a step, of a run that has `n_steps` by now."""
+        self._n_steps = n_steps
+        self._bar.total = n_steps
         self._step += 1
         self._bar.update()
 

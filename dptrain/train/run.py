@@ -18,6 +18,7 @@ from dptrain.formats.run_state import RunState
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.train.agreement import Agreement, Requests, StepInput
+from dptrain.train.budget import TimeBudget
 from dptrain.train.distributed import Ranks, SharedError
 from dptrain.train.early_stopping import BestTracker
 from dptrain.train.loader import Loader, LoaderState
@@ -92,6 +93,7 @@ class Run:
         self.runner = ModelRunner(self.config.training)
         self.table = Tabulation()
         self.stepper = TrainStep(self.runner, self.table, self.optimizer, ranks)
+        self.budget = TimeBudget(self.config.training.numb_minutes)
         # All that steps change, apart from the weights. The names are the keys of `RunState`.
         self._parts = Parts(
             {
@@ -101,6 +103,7 @@ class Run:
                 "average": self.ema,
                 "table": self.table,
                 "judge": best,
+                "budget": self.budget,
             }
         )
         self._agreement = Agreement(loader, self.table, ranks)
@@ -126,6 +129,20 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return not (self.has_steps_left or self.is_validation_due)
+
+    def fit_length_to_time(self) -> None:
+        """Give a run of `numb_minutes` as many steps as its time has room for, if that is due again."""
+        if not self.budget.is_due(self.step, self.n_steps):
+            return
+        self.check_finite()
+        affordable = self.ranks.broadcast_json(self.budget.affordable_steps(self.step))
+        if affordable is not None:
+            # The batches of the next step have been read already, on the promise of a step after this one.
+            n_steps = max(self.step + max(affordable, 1), self.config.learning_rate.warmup_steps + 1)
+            self.schedule = Schedule(self.config.learning_rate, n_steps)
+            self.best.n_steps = n_steps
+            for task in self.tasks.values():
+                task.n_steps = n_steps
 
     def compile_update(self) -> None:
         """Compile the update and the table's watch for a GPU. A CPU runs both eagerly."""
@@ -198,6 +215,7 @@ class Run:
             if not task.is_fully_counted:  # each rank has counted the neighbours in its own batches
                 for stats in self.ranks.all_gather_json(asdict(task.neighbor_stats)):
                     task.neighbor_stats.merge(NeighborStats(**stats))
+            task.update_core()
             branches[name] = StoredModel(task.model, task.neighbor_stats, THIS_PROGRAM, self.step)
         return Checkpoint(branches, self.state_dict(), self.plan.links)
 

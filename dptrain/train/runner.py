@@ -56,11 +56,11 @@ class ModelRunner:
     def predict(self, batch: LabelledBatch, factors: Tensor) -> Outputs:
         """Return the outputs of a batch without gradients. `factors` are those of `Task.loss_factors`.
 
-        Neither the table nor bfloat16 is used here, so validation measures the model that is frozen.
+        It measures the model that is frozen: with its repulsive core, and without the table or bfloat16.
         """
         inputs = batch.on_device()
         factors = factors.to(batch.task.model.device, non_blocking=True)
-        if batch.task.objective.is_mixed:
+        if batch.task.objective.differs_in_training(inputs):
             return self._with_memory(lambda: batch.task.objective.evaluate(inputs, factors))
         with self._evaluator(batch.task.objective, inputs) as evaluator:
             return self._with_memory(lambda: evaluator.evaluate(inputs, factors))

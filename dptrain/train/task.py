@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dptrain.config.input import Input, task_suffix
-from dptrain.data.sampling import BatchGroups, Draw, order_state, resume_order
+from dptrain.data.sampling import BatchGroups, Draw, Sampler, order_state, resume_order
 from dptrain.data.system import Frame
 from dptrain.errors import UserError
 from dptrain.formats.run_state import TaskState
@@ -25,10 +25,15 @@ from dptrain.model.loss import Loss
 from dptrain.model.objective import LabelledGraph, Objective, Outputs
 from dptrain.model.potential import Potential
 from dptrain.model.retype import narrowed
-from dptrain.train.datasets import TaskData
+from dptrain.train.datasets import TaskData, count_structure
 from dptrain.train.parcel import Parcel
 
 log = logging.getLogger(__name__)
+
+# Unless the input says otherwise, a row of the learning curve is measured on up to this many atoms for each
+# step since the last row, which keeps its cost to a few percent. The second number bounds them.
+_CURVE_ATOMS_PER_STEP = 4
+_MOST_CURVE_ATOMS = 10_000
 
 BatchErrors = dict[str, Tensor]
 """The errors of a batch, on the device, under the names of the learning curve's columns."""
@@ -130,6 +135,7 @@ class Task:
         is_fully_counted: Whether those are all the frames.
         groups: The training batches that have not been drawn yet, those of a step at a time.
         position: Where the next step is in the training data. Batches that were made ahead do not count.
+        n_steps: How many steps it asks for.
         recent_errors: The training errors for the next row of the learning curve.
     """
 
@@ -175,7 +181,8 @@ class Task:
         self._types = None if types is None else np.array(types)
         self._batches_per_step = batches_per_step
         self._data_digest = data.digest
-        self._n_steps = 0
+        self.n_steps = 0
+        self.update_core()
 
     def request(self, draws: Sequence[Draw]) -> BatchRequest:
         """Ask for training batches, and for their neighbours to be counted unless all frames have been."""
@@ -206,13 +213,12 @@ class Task:
             found: The edges of each frame, if they have been searched already.
             with_parcel: Whether a batch for a GPU gets its parcel, whose pinned memory comes from CUDA.
         """
-        config = self.model.config
         found = found or [find_edges(frame.structure, self.view.graph_spec.rcut) for frame in frames]
         stats = None
         if count_neighbors:
             stats = NeighborStats()
             for frame, edges in zip(frames, found, strict=True):
-                stats.add(frame.structure, config.descriptor.neighbor_lists(), len(config.type_map), edges)
+                count_structure(stats, frame.structure, self.model.config, edges)
         renumbered = [self._with_types_of_view(frame) for frame in frames]
         inputs, tensors = self.objective.pack(renumbered, found, padded=padded)
         device = self.model.device
@@ -241,6 +247,12 @@ class Task:
         earlier = self.recent_errors if self.config.training.disp_avg else ErrorAverages()
         self.recent_errors = earlier.including(errors)
 
+    def update_core(self) -> None:
+        """Let the repulsive core, if there is one, pass all the frames that have been counted so far."""
+        for model in {self.model, self.view}:
+            if model.core is not None:
+                model.core.admit(self.neighbor_stats)
+
     def pop_recent_errors(self) -> MeanErrors:
         """Return the training errors for a row of the learning curve, and begin those of the next row."""
         means = self.recent_errors.means()
@@ -248,39 +260,50 @@ class Task:
         return means
 
     def validate(self, predict: Callable[[LabelledBatch, Tensor], Outputs], lr: float) -> MeanErrors | None:
-        """Return the errors of the next few validation batches, or None if there is no such data."""
-        options = self.config.training.validation_data
-        if self.validation is None or options is None:
+        """Return the errors for a row of the learning curve, or None if there is no validation data.
+
+        Every row is measured on the same frames.
+        """
+        if self.validation is None:
             return None
+        self.update_core()
         averages = ErrorAverages()
-        for _ in range(options.numb_btch):
-            frames = self.validation.next_batch()
-            parts = [part for part in self.make_parts(frames) if part.has_labels]
+        for draws in self._curve_draws(self.validation):
+            batches = [draw.read() for draw in draws]
+            parts = [part for frames in batches for part in self.make_parts(frames) if part.has_labels]
             if parts:
                 counts = [sum(of_term) for of_term in zip(*(part.counts for part in parts), strict=True)]
                 sums = [predict(part, self.loss_factors(lr, part.shares_of(counts))).sums for part in parts]
                 errors = self.loss.errors(torch.stack(sums).sum(0), counts)
-                mean_atoms = sum(len(frame.structure.atype) for frame in frames) / len(frames)
-                averages = averages.including(errors, weight=mean_atoms)
+                sizes = [len(frame.structure.atype) for frames in batches for frame in frames]
+                averages = averages.including(errors, weight=sum(sizes) / len(sizes))
         return averages.means()
 
+    def _curve_draws(self, validation: Sampler) -> list[list[Draw]]:
+        """Return the batches of the learning curve. The errors of each inner list are pooled."""
+        options = self.config.training
+        assert options.validation_data is not None
+        if (n_batches := options.validation_data.numb_btch) is not None:
+            validation.seek(0)
+            return [[validation.draw()] for _ in range(n_batches)]
+        most_atoms = min(_CURVE_ATOMS_PER_STEP * options.disp_freq, _MOST_CURVE_ATOMS)
+        return [list(validation.spread_batches(most_atoms))]
+
     def state_dict(self) -> TaskState:
-        """Return the task's state. Only the main rank knows the place in the validation data."""
         sums = self.recent_errors.sums
         return TaskState(
             input=stored_input(self.config),
             data=self._data_digest,
             surveyed=self.is_fully_counted,
-            n_steps=self._n_steps,
+            n_steps=self.n_steps,
             training_order=order_state(self.training, self.position),
-            validation_order={} if self.validation is None else self.validation.state_dict(),
             recent_errors={name: (float(total), weight) for name, (total, weight) in sums.items()},
         )
 
     def load_state_dict(self, state: TaskState) -> None:
         self._data_digest = state["data"]
         self.is_fully_counted = state["surveyed"]
-        self._n_steps = state["n_steps"]
+        self.n_steps = state["n_steps"]
         self.recent_errors = ErrorAverages(state["recent_errors"])
         self.groups, is_same_order = resume_order(
             self.training, state["training_order"], self._batches_per_step
@@ -289,8 +312,6 @@ class Task:
         if not is_same_order:
             whose = task_suffix(self.name)
             log.info(f"The training data{whose} or its batch sizes have changed, so its order starts afresh.")
-        if self.validation is not None:
-            self.validation.load_state_dict(state["validation_order"])
 
     def _with_types_of_view(self, frame: Frame) -> Frame:
         if self._types is None:

@@ -101,6 +101,7 @@ class Trainer:
         Raises `StoppedError`, after saving, if a signal or `--max-time` ends the job before the run.
         """
         run = self._run
+        run.budget.begin_job(self._stop.started)
         self._stop.defer(True)
         with self._ranks.sync_errors():
             if self._logger is not None:
@@ -134,6 +135,7 @@ class Trainer:
         """Train until the run is finished, and return None; or until a rank asks to stop, and return why."""
         run = self._run
         while True:
+            run.fit_length_to_time()
             if run.is_validation_due:
                 self._validate_whole()
             is_time_to_save = time.monotonic() >= self._next_save_time

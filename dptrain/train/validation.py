@@ -14,9 +14,8 @@ from dptrain.config.input import task_suffix
 from dptrain.config.training import ValidatingConfig
 from dptrain.data.digest import digests_of
 from dptrain.data.sampling import Sampler
-from dptrain.data.subsample import FRAME_COST, work_of
-from dptrain.data.system import Frame, System
-from dptrain.errors import UserError
+from dptrain.data.system import LISTED_GROUPS, Frame, config_type_counts
+from dptrain.errors import UserError, one_line
 from dptrain.graph.structure import Floats
 from dptrain.metrics import BY_LETTER, ErrorSums, Quantity, compare
 from dptrain.model.device import memory_errors_explained
@@ -29,8 +28,6 @@ log = logging.getLogger(__name__)
 
 # The most atoms on which the final table spends time that the input has not asked for.
 FINAL_ATOMS = {"training": 4_000, "validation": 40_000}
-# A batch of small frames has at least this many atoms.
-_FEWEST_ATOMS = 32
 
 
 class Evaluation(NamedTuple):
@@ -38,10 +35,12 @@ class Evaluation(NamedTuple):
 
     Attributes:
         errors: In eV and Å, under the names of metrics, such as "F:RMSE".
+        groups: Those of each config_type, if the data has several.
     """
 
     n_frames: int
     errors: dict[str, float]
+    groups: "dict[str, Evaluation]"
 
 
 Evaluations = dict[str, dict[str, Evaluation]]
@@ -94,6 +93,14 @@ def validate_whole(run: Run, is_interrupted: Callable[[], bool]) -> Evaluations 
             f"step {run.step}, whole validation set{_kind_suffix(kind)}: "
             f"{metric} {unit.factor * values[kind]:.4g} {unit.name} ({gain})"
         )
+        for task_name, evaluation in evaluations[kind].items():
+            by_group = [
+                f"{one_line(name)} {unit.factor * group.errors[metric]:.4g}"
+                for name, group in evaluation.groups.items()
+                if metric in group.errors
+            ]
+            if by_group:
+                log.info(f"  by config_type{task_suffix(task_name)}: {', '.join(by_group)}")
     return evaluations
 
 
@@ -123,49 +130,47 @@ def evaluate(
     Args:
         kind: Which weights are measured, `PLAIN` or `AVERAGE`.
     """
+    task.update_core()
+    names = config_type_counts(data.systems)
     sums = ErrorSums()
+    group_sums = {name: ErrorSums() for name in names} if 1 < len(names) <= LISTED_GROUPS else {}
     failure = None
     advice = "Ask for more, or lower the data's batch_size."
     weights = run.ema.applied() if kind == AVERAGE else nullcontext()
     try:
         with weights, memory_errors_explained("in measuring the errors", advice):
-            for system, indices in islice(_batches(data, most_atoms), run.ranks.rank, None, run.ranks.size):
+            for draw in islice(data.spread_batches(most_atoms), run.ranks.rank, None, run.ranks.size):
                 if is_interrupted():
                     break
-                batch = task.make_batch(system.frames(indices))
+                batch = task.make_batch(draw.read())
                 terms = run.runner.predict(batch, task.loss_factors(run.config.learning_rate.start_lr)).terms
                 on_host = AtomTerms(*(term.cpu() for term in terms))
                 predictions = _by_frame(collect(on_host, batch.inputs), batch.frames)
                 for frame, prediction in zip(batch.frames, predictions, strict=True):
-                    sums.add(compare(frame, prediction), frame.structure.atype)
+                    pairs = compare(frame, prediction)
+                    sums.add(pairs, frame.structure.atype)
+                    if group_sums:
+                        group_sums[frame.config_type].add(pairs, frame.structure.atype)
     except (UserError, OSError) as error:
         failure = error
-    gathered = run.ranks.all_gather_fields(
-        {"interrupted": [is_interrupted()], "sums": sums.to_vector()}, failure
-    )
+    vectors = [value for each in (sums, *group_sums.values()) for value in each.to_vector()]
+    gathered = run.ranks.all_gather_fields({"interrupted": [is_interrupted()], "sums": vectors}, failure)
     if gathered["interrupted"].any():
         return None
-    total = ErrorSums.from_vector(gathered["sums"].sum(0).tolist())
+    of_all, *of_groups = map(_evaluation, gathered["sums"].sum(0).view(1 + len(group_sums), -1).tolist())
+    groups = {name: group for name, group in zip(group_sums, of_groups, strict=True) if group.n_frames}
+    return of_all._replace(groups=groups)
+
+
+def _evaluation(vector: Sequence[float]) -> Evaluation:
+    """Return the errors that a vector of `ErrorSums` stands for."""
+    total = ErrorSums.from_vector(vector)
     errors = {}
     for letter, quantity in BY_LETTER.items():
         if quantity.name in total:
             errors[f"{letter}:MAE"] = total.mae(quantity.name)
             errors[f"{letter}:RMSE"] = total.rmse(quantity.name)
-    return Evaluation(total.frames, errors)
-
-
-def _batches(data: Sampler, most_atoms: float) -> Iterator[tuple[System, list[int]]]:
-    """Yield systems with indices of their frames, in batches of the input's size unless that is tiny."""
-    n_frames = sum(system.n_frames for system in data.systems)
-    n_atoms = work_of(data.systems) - FRAME_COST * n_frames
-    stride = max(1, math.ceil(n_atoms / most_atoms))
-    frames_passed = 0
-    for system, asked_size in zip(data.systems, data.batch_sizes, strict=True):
-        chosen = range(-frames_passed % stride, system.n_frames, stride)
-        frames_passed += system.n_frames
-        size = max(asked_size, _FEWEST_ATOMS // system.n_atoms)
-        for start in range(0, len(chosen), size):
-            yield system, list(chosen[start : start + size])
+    return Evaluation(total.frames, errors, {})
 
 
 def _by_frame(prediction: Prediction, frames: Sequence[Frame]) -> Iterator[_FramePrediction]:
@@ -228,6 +233,10 @@ def final_table(run: Run, known: Evaluations, is_interrupted: Callable[[], bool]
                 rows.append(
                     _FinalRow(f"{name} {part}{_kind_suffix(kind)}".strip(), frames, evaluation.errors)
                 )
+                # The training frames are a thin sample, which says little of a group.
+                groups = evaluation.groups if part == "validation" else {}
+                for group_name, group in groups.items():
+                    rows.append(_FinalRow(f"  {one_line(group_name)}", str(group.n_frames), group.errors))
     return _format_final_table(rows)
 
 

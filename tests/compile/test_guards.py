@@ -4,6 +4,7 @@ No known model has a guard that a batch can fail, so the tests give its first pr
 """
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from objectives import labelled, objective_of
 from dptrain.compile import cache
 from dptrain.compile import objective as compiled_objective
 from dptrain.compile.errors import CompileError
-from dptrain.compile.internals import building
+from dptrain.compile.internals import building, repeats
 from dptrain.compile.internals import program as compiling
 from dptrain.compile.internals.program import Program
 from dptrain.compile.objective import CompiledObjective
@@ -134,3 +135,22 @@ def test_a_program_that_was_checked_only_on_lone_atoms_is_checked_again(fail_gua
     compiled.differentiate(apart, factors)
     with pytest.raises(CompileError, match="in the gradient of"):
         compiled.differentiate(cell, factors)
+
+
+def test_repeats_in_a_loop_are_merged_unless_a_store_or_a_type_parts_them():
+    graph = torch.fx.Graph()
+    ops = graph.placeholder("ops")
+
+    def call(name, *arguments):
+        return graph.call_method(name, (ops, *arguments))
+
+    def increased(step):
+        return call("add", call("load", "buffer", 0), call("constant", step, torch.float32))
+
+    product = call("mul", increased(0.0), increased(0.0))
+    call("store", "buffer", 0, call("mul", product, increased(-0.0)))
+    graph.output(increased(0.0))
+    repeats._merge(graph)
+    counts = Counter(node.target for node in graph.nodes)
+    assert (counts["load"], counts["constant"], counts["add"]) == (2, 3, 3)
+    assert product.args[1] is product.args[2]

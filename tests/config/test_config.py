@@ -75,7 +75,7 @@ REFUSALS = [
     ({"training.start_lr": 1}, "it belongs in learning_rate"),
     ({"learning_rate.start_lr": ...}, "learning_rate.start_lr is required"),
     ({"training.stop_batch": 5}, "training.stop_batch = 5: means the same as numb_steps"),
-    ({"training.numb_epoch": 2}, "exactly one of numb_steps and numb_epoch"),
+    ({"training.numb_epoch": 2}, "exactly one of numb_steps, numb_epoch and numb_minutes"),
     ({"training.numb_steps": True}, "training.numb_steps = true: must be an integer"),
     ({"training.numb_steps": 1.5}, "must be an integer"),
     ({"training.seed": 1e30}, "must be an integer"),

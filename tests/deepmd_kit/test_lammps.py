@@ -56,7 +56,7 @@ PASSING = {
 }
 ZBL = {"bridging_method": "ZBL", "bridging_r_inner": 0.8, "bridging_r_outer": 1.4}
 BRIDGED = {
-    "dpa4c": {"name": "dpa4c_modes", "activation": "silu", **ZBL},
+    "dpa4c": {"name": "dpa4c_modes", "activation": "silu", "repulsive_core": True},
     "dpa4": {"name": "dpa4_preset", "activation": "silu", "type": "dpa4", **ZBL},
 }
 # The components of an atomic virial, in the order in which the pair style gives them to LAMMPS.
@@ -115,7 +115,13 @@ def passing(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["dpa4c", pytest.param("dpa4", marks=ALL)])
 def bridged(request, tmp_path_factory):
-    return freeze(tmp_path_factory.mktemp("bridged"), random_model(**BRIDGED[request.param]))
+    model = random_model(**BRIDGED[request.param])
+    if model.core is not None:  # it then acts on some atoms of the liquid, and on most of the crowded one
+        stats = NeighborStats()
+        seen = liquid(spacing=2.2)
+        stats.add_proximity(seen, find_edges(seen, model.config.cutoff), TYPE_MAP, model.config.cutoff)
+        model.core.admit(stats)
+    return freeze(tmp_path_factory.mktemp("bridged"), model)
 
 
 def liquid(spacing=1.9):
@@ -209,7 +215,7 @@ def test_a_model_that_passes_messages_gives_the_results_of_predict(passing, make
 
 
 @pytest.mark.parametrize(("make", "ranks"), [*CASES, (droplet_at_the_border, 2)])
-def test_dpa4_and_dpa4c_with_zbl_give_the_results_of_predict(bridged, make, ranks):
+def test_dpa4_with_zbl_and_dpa4c_with_a_core_give_the_results_of_predict(bridged, make, ranks):
     assert_as_predicted(bridged, make(), ranks)
 
 

@@ -181,3 +181,14 @@ def test_a_metric_without_labels_is_refused_before_the_first_step(systems):
         "few", 5, 2, periodic=True, labels=["force"]
     )
     assert "no validation frame has virial" in train(config, status=1)
+
+
+@pytest.mark.parametrize("numb_btch", [None, 2])
+def test_every_row_of_the_curve_is_measured_on_the_same_frames(numb_btch, systems):
+    config = whole_input(systems, numb_steps=80, disp_freq=80, save_freq=80)
+    config["learning_rate"] = {"start_lr": 1e-30, "stop_lr": 1e-30}
+    config["training"]["validation_data"] = {"systems": systems, "batch_size": 1, "numb_btch": numb_btch}
+    row = next(line for line in train(config).splitlines() if line.startswith("  validation")).split()
+    names = Path("lcurve.out").read_text().split()[1:]
+    (error,) = set(np.loadtxt("lcurve.out")[:, names.index("rmse_f_val")])
+    assert (error == pytest.approx(float(row[5]) / 1000, rel=0.005)) == (numb_btch is None)

@@ -25,7 +25,7 @@ from dptrain.files import cache_root, flush_to_disk, usual_cache_root
 log = logging.getLogger(__name__)
 
 # Raise it when a reader would make something else of the same file.
-_VERSION = 4
+_VERSION = 5
 # The log announces a pass over a file of at least this size.
 _ANNOUNCED_BYTES = 2**22
 _NOTE = "original.json"

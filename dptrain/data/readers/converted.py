@@ -19,7 +19,7 @@ from dptrain.data.readers.cache import cached, state_of
 from dptrain.data.readers.file_kinds import DECOMPRESSION_ERRORS, DFT_KINDS, VASP_KINDS, FileKind
 from dptrain.data.readers.hdf5 import H5PY_ERRORS, Hdf5File, fixed_text
 from dptrain.data.readers.key_choice import listed_keys
-from dptrain.data.readers.label_keys import FileWideError, LabelFinder, Unread
+from dptrain.data.readers.label_keys import FileWideError, LabelFinder, Unread, config_type_of
 from dptrain.data.readers.packed import Packed, PackWriter, create
 from dptrain.data.readers.parsed import DFT_KEYS, LeftOut, ParsedFrame, Remark, Step, Steps
 from dptrain.data.readers.xyz import read_xyz
@@ -255,7 +255,8 @@ class _Converter:
         name = f"{len(parsed.elements)}-atoms{'' if parsed.pbc.any() else '-nopbc'}"
         if name not in self._systems:
             self._systems[name] = self._writer.add_system(name, len(parsed.elements))
-        self._writer.add(record, self._systems[name], lambda: f"{self._path}: frame {frame}")
+        group = config_type_of(parsed, f"{self._path}: frame {frame}")
+        self._writer.add(record, self._systems[name], lambda: f"{self._path}: frame {frame}", group)
         self._last = record, self._systems[name]
         if self._finder.is_predicted(parsed):
             self.notes.predicted.append(frame)

@@ -15,7 +15,7 @@ from dptrain.data.predictions import frame_is_predicted
 from dptrain.data.readers.key_choice import KEY_KINDS, Key, KeyChoice, Relation, advice
 from dptrain.data.readers.label_weights import WEIGHT_KEY, FrameWeights
 from dptrain.data.readers.parsed import ParsedFrame
-from dptrain.data.source import PARAMETERS, PER_ATOM, WEIGHTED_LABELS, Record, as_floats
+from dptrain.data.source import DEFAULT_GROUP, PARAMETERS, PER_ATOM, WEIGHTED_LABELS, Record, as_floats
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 from dptrain.targets import ATOM_ENERGY, ENERGY, LABELS
@@ -25,11 +25,12 @@ _PLAIN_LABELS = tuple(name for name in LABELS if name not in KEY_KINDS)
 # These hold the structure, or what `dptrain predict` says of a frame. Nobody looks for a label in them.
 _NOT_LABELS = {
     *("species", "z", "numbers", "positions", "lattice", "properties", "pbc", "charge", "spin"),
-    *("labels", "origin"),
+    *("labels", "origin", "config_type"),
     *PARAMETERS,
     *_PLAIN_LABELS,
 }
 _MOST_UNREAD = 100
+_LONGEST_CONFIG_TYPE = 200
 _LIKE_FORCES = re.compile("force|frc", re.IGNORECASE)
 _LIKE_GRADIENTS = re.compile("grad", re.IGNORECASE)
 # The cosine above which two tensors count as proportional. It allows for a stress with two digits.
@@ -141,6 +142,15 @@ class LabelFinder:
         _note_unread(self.unread_columns, parsed.arrays, read)
         _note_unread(self.unread_keys, parsed.info, read)
         return record
+
+
+def config_type_of(parsed: ParsedFrame, place: str) -> str:
+    """Return the name of a frame's group, which the key config_type gives in any letter case."""
+    values = (value for key, value in parsed.info.items() if key.lower() == "config_type")
+    name = str(next(values, "")).strip()
+    if len(name) > _LONGEST_CONFIG_TYPE:
+        raise UserError(f"{place} has a config_type of over {_LONGEST_CONFIG_TYPE} characters. Shorten it.")
+    return name or DEFAULT_GROUP
 
 
 def _agreed_label(

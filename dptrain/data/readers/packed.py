@@ -2,13 +2,14 @@
 
 `values` holds frame after frame: its types, then those of `FIELDS` that `contents` says it has. `atoms` and
 `system` have an entry for each frame, and `system_names` and `system_atoms` one for each system.
+If any frame has a config_type, `config_type` has each frame's place in `config_type_names`.
 """
 
 import io
 import json
 import math
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -24,6 +25,7 @@ from dptrain.data.readers.hdf5 import CHECKED_LAYOUT, OPEN_FILES, Hdf5File, fixe
 from dptrain.data.source import (
     ABOUT_LABELS,
     BIT,
+    DEFAULT_GROUP,
     FIELDS,
     PER_ATOM,
     Record,
@@ -73,6 +75,8 @@ class PackWriter:
         self._values = file.create_dataset("values", (0,), "f8", maxshape=(None,), chunks=(_CHUNK // 8,))
         self._columns = {"atoms": array("i"), "contents": array("H"), "system": array("i")}
         self._systems: list[tuple[str, int]] = []
+        self._config_types: dict[str, int] = {}
+        self._config_type_indices = array("i")
         self._examples: dict[int, list[int]] = {}
         self._widths: dict[str, int] = {}
         self._pending: list[NDArray[Any]] = []
@@ -83,7 +87,9 @@ class PackWriter:
         self._systems.append((name, n_atoms))
         return len(self._systems) - 1
 
-    def add(self, record: Record, system: int, place: Callable[[], str]) -> None:
+    def add(
+        self, record: Record, system: int, place: Callable[[], str], config_type: str = DEFAULT_GROUP
+    ) -> None:
         """Append a frame to the system of this number. `place` names the frame in an error."""
         n_atoms = len(record["atype"])
         for name in record.keys() & {"fparam", "aparam"}:
@@ -101,6 +107,7 @@ class PackWriter:
         self._columns["atoms"].append(n_atoms)
         self._columns["contents"].append(contents)
         self._columns["system"].append(system)
+        self._config_type_indices.append(self._config_types.setdefault(config_type, len(self._config_types)))
         if self._n_pending >= _CHUNK:
             self._flush()
 
@@ -109,9 +116,12 @@ class PackWriter:
         self._flush()
         for name, column in self._columns.items():
             self._file[name] = np.asarray(column)
-        self._file["system_names"] = np.array([name.encode("unicode_escape") for name, _ in self._systems])
+        self._file["system_names"] = _encoded(name for name, _ in self._systems)
         self._file["system_atoms"] = np.array([n_atoms for _, n_atoms in self._systems])
         self._file["examples"] = examples_table(self._examples)
+        if self._config_types.keys() - {DEFAULT_GROUP}:
+            self._file["config_type"] = np.asarray(self._config_type_indices)
+            self._file["config_type_names"] = _encoded(self._config_types)
         added_in_format_2 = sum(BIT[name] for name in ABOUT_LABELS)
         number = 2 if (np.asarray(self._columns["contents"]) & added_in_format_2).any() else 1
         metadata = {"format": number, "elements": elements, "declared": declared, "widths": self._widths}
@@ -127,7 +137,7 @@ class PackWriter:
 
 
 class Packed(Source):
-    """A packed file, under the `name` of whatever it stands for. Its index takes 18 bytes a frame."""
+    """A packed file, under the `name` of whatever it stands for. Its index takes 18 to 22 bytes a frame."""
 
     def __init__(self, name: str, file: Hdf5File | io.BytesIO) -> None:
         self.name = name
@@ -158,7 +168,11 @@ class Packed(Source):
         self._atoms = dataset("atoms", "i")[()]
         self._system = dataset("system", "i")[()]
         self.contents = dataset("contents", "iu")[()].astype(np.uint16)
-        self._names = [name.decode("unicode_escape") for name in dataset("system_names", "S")[()].tolist()]
+        self._names = _decoded(dataset("system_names", "S")[()])
+        self._config_type = np.broadcast_to(np.int32(0), len(self._atoms))
+        if root.id.links.exists(b"config_type"):
+            self._config_type = dataset("config_type", "i")[()]
+            self.config_types = _decoded(dataset("config_type_names", "S")[()])
         system_atoms = dataset("system_atoms", "i")[()]
         examples = dataset("examples", "i", 2)[()]
         self._system_atoms = system_atoms.tolist()
@@ -172,7 +186,8 @@ class Packed(Source):
         self._ends = np.cumsum(lengths)
         if (
             dataset("values", "f").shape != (lengths.sum(),)
-            or not len(self._system) == len(self.contents) == len(atoms)
+            or not len(self._system) == len(self.contents) == len(self._config_type) == len(atoms)
+            or not ((self._config_type >= 0) & (self._config_type < len(self.config_types))).all()
             or len(system_atoms) != len(self._names)
             or not np.array_equal(np.unique(self._system), np.arange(len(self._names)))
             or not (self.contents & BIT["coord"]).all()
@@ -201,6 +216,9 @@ class Packed(Source):
     def sizes(self, rows: Ints) -> NDArray[np.integer[Any]]:
         return self._atoms[rows]
 
+    def config_type_indices(self, rows: Ints) -> NDArray[np.integer[Any]]:
+        return self._config_type[rows]
+
     def examples(self) -> Mapping[int, Sequence[int]]:
         return self._examples
 
@@ -208,6 +226,14 @@ class Packed(Source):
 def create(target: Path | io.BytesIO) -> Any:
     """Open a new HDF5 file for a `PackWriter`."""
     return h5py.File(target, "w", libver=CHECKED_LAYOUT, locking=False)
+
+
+def _encoded(names: Iterable[str]) -> NDArray[np.bytes_]:
+    return np.array([name.encode("unicode_escape") for name in names])
+
+
+def _decoded(names: NDArray[np.bytes_]) -> list[str]:
+    return [name.decode("unicode_escape") for name in names.tolist()]
 
 
 @lru_cache(OPEN_FILES)

@@ -200,6 +200,8 @@ def _keys(comment: str, *, labels: bool) -> dict[str, Any]:
             raise ValueError(f"{shortened(key)} is given more than once, with different values")
         # GPUMD takes t and f, which ASE does not.
         value = _value(text.upper() if key == "pbc" else text)
+        if key.lower() == "config_type" and not isinstance(value, str):  # a name may look like a number
+            value = text.strip("\"'")
         if key.lower() in ("stress", "virial") and getattr(value, "shape", None) == (9,):
             value = np.reshape(value, (3, 3), order="F")  # ASE writes these two column by column
         info[key] = value

@@ -26,15 +26,17 @@ from dptrain.formats.dp.container import (
 )
 from dptrain.formats.dp.descriptors import MAPPINGS
 from dptrain.formats.stored import StoredModel, WeightLimit, stored_model
+from dptrain.model.core import RepulsiveCore
 from dptrain.model.potential import Potential
 
 # The version of what we keep under the top-level key "dptrain".
 FORMAT = 1
 
-# The types of a file's model. DeePMD-kit does not know the last, and so refuses what it would get wrong.
+# The types of a file's model. DeePMD-kit does not know the last two, and so refuses what it would get wrong.
 _STANDARD = "standard"
 _DPA4 = "SeZM"
 _WITH_ZBL = "dptrain_with_zbl"
+_WITH_CORE = "dptrain_with_repulsive_core"
 
 
 def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -> None:
@@ -47,6 +49,9 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
         node["fitting"]["@variables"]["bias_atom_e"] = Variable(stored.model.bias[:, None])
         node["@variables"]["out_bias"] = Variable(torch.zeros_like(stored.model.bias)[None, :, None])
     config = stored.model.config
+    node = _enclosed(node, config)
+    if (core := stored.model.core) is not None:
+        node = _describe_core(core) | {"model": node}
     shortest = stored.neighbor_stats.shortest
     distance = {} if shortest is None else {"min_nbor_dist": torch.tensor(shortest, dtype=torch.float64)}
     tree = {
@@ -55,7 +60,7 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
         "time": str(datetime.now(UTC)),
         "backend": "PyTorch",
         "pt_version": torch.__version__,
-        "model": _enclosed(node, config),
+        "model": node,
         "model_def_script": config.deepmd_script(),
         **variables(**distance),
         "dptrain": {
@@ -87,6 +92,8 @@ def read_dp(path: Path, *, name: Path | None = None) -> StoredModel:
 
 def deepmd_objection(model: Potential) -> str | None:
     """Say why DeePMD-kit could not run this model, if there is a reason. It then refuses the model's file."""
+    if model.core is not None:
+        return "it has no repulsive core. LAMMPS runs this model as a .pt2"
     if model.repulsion is not None and model.config.descriptor.type != "dpa4":
         return "it adds ZBL only to DPA4"
     return MAPPINGS[model.config.descriptor.type].objection(model.descriptor)
@@ -115,6 +122,11 @@ def describe_atomic_model(model: Potential) -> Tree:
         fitting=fitting.describe(model),
         **variables(out_bias=bias, out_std=torch.ones_like(bias)),
     )
+
+
+def _describe_core(core: RepulsiveCore) -> Tree:
+    """Return the object that goes around the rest of a model, under its key "model"."""
+    return tagged("Model", 1, type=_WITH_CORE, **variables(closest=core.closest, crowding=core.crowding))
 
 
 def _enclosed(node: Tree, config: ModelConfig) -> Tree:
@@ -150,7 +162,9 @@ def _unenclosed(node: Tree) -> tuple[Tree, Tree]:
 
 def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
     """Build a fresh model from the options in a file of `n_bytes`, and fill it with the file's arrays."""
-    node, outer_options = _unenclosed(tree["model"])
+    outermost = tree["model"]
+    has_core = outermost.get("type") == _WITH_CORE
+    node, outer_options = _unenclosed(outermost["model"] if has_core else outermost)
     ours = tree.get("dptrain", {})
     if ours.get("format", FORMAT) > FORMAT:
         raise FormatError(f"it has format {ours['format']}, from a newer dptrain; upgrade to read it")
@@ -158,6 +172,7 @@ def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
     options = _read_options(node) | outer_options
     options["truncate_neighbors"] = ours.get("truncate_neighbors", True)
     options["lone_atom_energies"] = ours.get("lone_atom_energies")
+    options["repulsive_core"] = has_core
     config = parse_stored_model(options, str(path))
     with WeightLimit(path, n_bytes):
         model = Potential(config)
@@ -167,6 +182,8 @@ def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
         del template["@variables"]
     fill(template, node, "model")
     add_fitting_bias(model, template)
+    if model.core is not None:
+        fill(_describe_core(model.core), outermost, "model")
 
     neighbor_stats = {"largest": ours.get("largest_neighbor_counts", {}), "shortest": _read_shortest(tree)}
     maker = ours.get("maker") or f"DeePMD-kit {tree.get('version', '')}".strip()

@@ -27,6 +27,7 @@ from dptrain.train.datasets import (
 )
 from dptrain.train.distributed import Ranks
 from dptrain.train.early_stopping import BestTracker
+from dptrain.train.isolated_atoms import with_isolated_atoms
 from dptrain.train.loader import Loader
 from dptrain.train.optim import Schedule
 from dptrain.train.run import Run
@@ -62,6 +63,11 @@ def build_run(plan: Plan, flags: TrainFlags, start: Start | None, ranks: Ranks) 
     load that, so a new run and a resumed one take the same path from there on.
     """
     options = plan.common.training
+    if flags.for_deepmd and any(model.repulsive_core for model in plan.models.values()):
+        raise UserError(
+            "--pt aims at a .pth, which cannot hold model.repulsive_core. Remove that key, or leave --pt out "
+            "and freeze a .pt2."
+        )
     batches_per_step = ranks.size * options.accumulate_batches
     sets_truncation = any("truncate_neighbors" in model.model_fields_set for model in plan.models.values())
     seed = ranks.broadcast_json(secrets.randbits(32) if options.seed is None else options.seed)
@@ -74,13 +80,13 @@ def build_run(plan: Plan, flags: TrainFlags, start: Start | None, ranks: Ranks) 
 
     first = None
     with ranks.sync_errors():
-        # A task takes two seeds, for its training and its validation data.
         data = {
             name: open_data(plan.tasks[name], seed + 2 * number, name)
             for number, name in enumerate(sorted(plan.tasks))
         }
         type_map = next(iter(data.values())).type_map
         plan = plan.with_models({name: with_type_map(model, type_map) for name, model in plan.models.items()})
+        plan = _with_lone_atoms(plan, data)
         if start is not None:
             _check_data(plan, flags, start, data)
             if isinstance(start, Resume):
@@ -159,6 +165,16 @@ def _with_models_of_main_rank(plan: Plan, ranks: Ranks) -> Plan:
         if not ranks.is_main:
             plan = plan.with_models({name: parse_model(dump, "the input") for name, dump in dumps.items()})
     return plan
+
+
+def _with_lone_atoms(plan: Plan, data: Mapping[str, TaskData]) -> Plan:
+    """Give each model the energies of the isolated atoms in its data, unless the input has its own."""
+    models = {}
+    for name, config in plan.tasks.items():
+        validation = data[name].validation
+        held_out = [] if validation is None else validation.systems
+        models[name] = with_isolated_atoms(config, data[name].training.systems, held_out, name)
+    return plan.with_models(models)
 
 
 def _check_data(plan: Plan, flags: TrainFlags, start: Start, data: Mapping[str, TaskData]) -> None:
@@ -249,7 +265,7 @@ def _n_workers(ranks: Ranks) -> int:
 
 def _describe(models: Mapping[str, Potential], ranks: Ranks, batches_per_step: int) -> None:
     """Log what is trained, and where."""
-    for objection in dict.fromkeys(map(deepmd_objection, models.values())):
+    for objection in dict.fromkeys(deepmd_objection(model) for model in models.values() if not model.core):
         if objection:
             log.warning(f"Only dptrain will be able to run this model, not DeePMD-kit: {objection}.")
     weights = {weight for model in models.values() for weight in model.parameters()}

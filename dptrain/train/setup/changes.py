@@ -14,7 +14,7 @@ from dptrain.train.setup.inherit import model_changes
 from dptrain.train.setup.start import TrainFlags, origins_of, tasks_with_new_fitting
 
 # The keys for the length of a run. It stays the same run if they grow.
-_LENGTH_KEYS = ("numb_steps", "numb_epoch")
+_LENGTH_KEYS = ("numb_steps", "numb_epoch", "numb_minutes")
 # The most changes that an error lists.
 _LISTED_CHANGES = 10
 
@@ -36,7 +36,7 @@ def breaking_changes(plan: Plan, flags: TrainFlags, checkpoint: Checkpoint) -> l
         lines += [of_task(task, line) for line in model_changes(wanted, stored, inherited=bool(origins))]
         before = checkpoint.state["tasks"][task]["input"]["training"]
         free_lengths = {
-            key for key in free_lengths if _kept_or_grew(getattr(config.training, key), before[key])
+            key for key in free_lengths if _kept_or_grew(getattr(config.training, key), before.get(key))
         }
 
     def is_free(change: Difference) -> bool:

@@ -191,6 +191,8 @@ def take_weights(models: Mapping[str, Potential], branches: Mapping[str, Pretrai
         log.info(line)
         if pretrained.model.config.bridging_method and not model.config.bridging_method:
             log.warning(f'{task_prefix(task)}Its ZBL is dropped. model.bridging_method: "ZBL" would keep it.')
+        if pretrained.model.core is not None and model.core is None:
+            log.warning(f"{task_prefix(task)}Its core is dropped. model.repulsive_core: true would keep it.")
         if not pretrained.with_fitting:
             origin = "is another task's" if model.fitting.net in filled else "starts afresh"
             log.info(f"{task_prefix(task)}The fitting net {origin}.")

@@ -18,6 +18,7 @@ from dptrain.model.potential import Potential
 from dptrain.model.sharing import linked_models, mark_cases
 from dptrain.model.statistics import set_statistics
 from dptrain.train.datasets import TaskData, check_coverage, count_neighbors, task_steps, total_steps
+from dptrain.train.isolated_atoms import report_undetermined
 from dptrain.train.optim import Schedule
 from dptrain.train.setup import finetune
 from dptrain.train.setup.finetune import PretrainedBranch
@@ -70,7 +71,6 @@ def fresh_state(
             surveyed=is_fully_counted[name],
             n_steps=lengths[name],
             training_order=order_state(opened.training, first_position),
-            validation_order={},
             recent_errors={},
         )
         for name, opened in data.items()
@@ -141,10 +141,12 @@ def _new_models(
     if pretrained:
         _check_shared_parts(plan, configs)
     models = linked_models(configs, plan.links)
-    set_statistics(
+    compositions = set_statistics(
         (model, data[name].training.statistics_sample(model.config.data_stat_nbatch))
         for name, model in models.items()
     )
+    for name, of_task in zip(models, compositions, strict=True):
+        report_undetermined(models[name].config, of_task, name)
     if pretrained:
         finetune.take_weights(models, pretrained)
     if plan.is_multi_task:

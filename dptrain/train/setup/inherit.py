@@ -118,6 +118,9 @@ def model_changes(wanted: ModelConfig, stored: ModelConfig, *, inherited: bool) 
     if stored.lone_atom_energies is None and (inherited or same_numbers):
         wanted = replaced(wanted, "lone_atom_energies", None)
 
+    if wanted.lone_atom_energies is None:  # they may be from the data, so `resumed_state` compares them
+        wanted = replaced(wanted, "lone_atom_energies", stored.lone_atom_energies)
+
     def had_no_effect(change: Difference) -> bool:
         return inherited and change.has_mark(InitOnly) and not change.has_mark(FreeOnInitModel)
 
@@ -179,6 +182,6 @@ def _report_lone_atoms(model: Potential) -> None:
     moves = zip(model.config.type_map, (bias_to_store(model) - model.bias).tolist(), strict=True)
     if listed := ", ".join(f"{name} {move:+.6g}" for name, move in moves if abs(move) > _NOTABLE_MOVE):
         log.warning(
-            f"To give lone atoms the energies in atom_ener, every atom's energy moves by {listed} eV. "
+            f"To give lone atoms their given energies, every atom's energy moves by {listed} eV. "
             '"lone_atom_energies": [] in model would keep the stored energies.'
         )

@@ -156,6 +156,11 @@ def resumed_state(
 ) -> Checkpoint:
     """Return the checkpoint of `start`, brought into line with the present input and data."""
     checkpoint = start.checkpoint
+    for name, wanted in plan.models.items():
+        was_held = checkpoint.models[name].config.held_energies()
+        if was_held and wanted.lone_atom_energies is None and not start.is_restart:
+            change = "neither atom_ener nor the data gives the energies of lone atoms that the run holds"
+            raise another_run_error(plan.common, start.path, [of_task(name, "model") + f": {change}"])
     state = checkpoint.state.copy()
     state["origins"] = [origin.to_stored() for origin in start.origins]
     state["tasks"] = {
@@ -207,8 +212,12 @@ def _resumed_task(
     if keeps_epoch_length and state["n_steps"] and epochs and before["numb_epoch"]:
         # Another number of ranks, or a few frames less, must not change the length of an epoch in mid-run.
         state["n_steps"] = math.ceil(round(state["n_steps"] * epochs / before["numb_epoch"], 6))
+    elif (minutes := config.training.numb_minutes) and before.get("numb_minutes"):
+        state["n_steps"] = math.ceil(state["n_steps"] * (minutes / before["numb_minutes"]))
     else:
-        state["n_steps"] = task_steps(config, data, batches_per_step)
+        # A first guess at the steps of numb_minutes is one of those that are still to come.
+        done = start.checkpoint.steps if minutes else 0
+        state["n_steps"] = done + task_steps(config, data, batches_per_step)
     state["data"] = data.digest
     state["surveyed"] = same_data and state["surveyed"]
     return state
@@ -230,8 +239,9 @@ def _data_changes(task: str, config: Input, state: TaskState, data: TaskData) ->
         lines += [of_task(task, f"{change}; that key changes how virials are read") for change in causes]
     elif len(state["data"]) < len(data.digest):
         lines.append(
-            "(A dptrain up to 0.2.0 began the run. It ignored the weights in XYZ files, and read VASP's "
-            "output in another way, with unconverged and machine-learned steps.)"
+            "(A dptrain up to 0.2.0 began the run. It ignored the weights in XYZ files, held frames out "
+            "without regard to their config_type, and read VASP's output in another way, with unconverged "
+            "and machine-learned steps.)"
         )
     return lines
 

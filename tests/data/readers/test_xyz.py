@@ -274,7 +274,7 @@ def terms():
 def test_init_stops_at_a_column_that_looks_like_forces():
     Path("a.xyz").write_text(frame("energy=1 config_type=bulk dft_virial=[1,2,3,4,5,6]", "dft_forces"))
     output = dptrain_command("init", "a.xyz", status=1)
-    assert "the column dft_forces, and the keys config_type, dft_virial." in output
+    assert "the column dft_forces, and the key dft_virial." in output
     assert not Path("input.yaml").exists()
     output = dptrain_command("init", "a.xyz", *re.search(r"(--label-key) (force=\S+)", output).groups())
     assert terms() == ["e", "f"] and "Warning" not in output and "dft_virial" in output
