@@ -8,6 +8,7 @@ import click
 from dptrain.cli.data import check, init, neighbor_stat, pack
 from dptrain.cli.model_files import change_bias, compress, convert, freeze, show
 from dptrain.cli.predict import eval_desc, model_devi, predict
+from dptrain.cli.probe import probe
 from dptrain.cli.test import plot, test
 from dptrain.cli.train import bench, example, train
 from dptrain.errors import UserError, message_of
@@ -73,6 +74,7 @@ _VERSION = click.option(
         pack,
         plot,
         predict,
+        probe,
         show,
         test,
         train,

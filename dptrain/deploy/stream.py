@@ -65,7 +65,7 @@ def evaluate_trajectory(
     for indices in _chunks_with_progress(predictors[0], system, np.arange(system.n_frames)):
         for result in together_or_alone(partial(_evaluate_together, predictors, system), indices):
             if isinstance(result, UserError):
-                if _is_fault_of_machine(result):
+                if is_fault_of_machine(result):
                     raise result
                 yield UserError(str(result))  # without the traceback, which holds the frame's list
             elif had_edges and _is_scattered(result):
@@ -76,7 +76,7 @@ def evaluate_trajectory(
                 yield result
 
 
-def _is_fault_of_machine(error: UserError) -> bool:
+def is_fault_of_machine(error: UserError) -> bool:
     """Return whether the disk has failed or the memory has run out, which says nothing of the frame."""
     cause = error.__cause__
     return cause is not None and (isinstance(cause, OSError) or is_out_of_memory(cause))
