@@ -1,46 +1,57 @@
-# A quick first model for 1090 frames with energy, force, virial.
-# For a better one, widen the nets and raise numb_steps. Halve start_lr for 6 times the steps.
+# A model for 1090 frames with energy, force, virial.
 model:
   type_map: ["O", "H"]
+  repulsive_core: true  # ZBL where atoms come closer than in the data; LAMMPS takes a .pt2
+  initial_output_scale: 0.1
   descriptor:
-    type: se_e2_a  # the cheapest, for up to three elements
-    type_one_side: true  # one net per neighbour type, not per pair
-    rcut: 6.0  # Å
-    rcut_smth: 0.5
-    sel: auto  # from the neighbour counts of the data
-    neuron: [16, 32, 64]
-    axis_neuron: 8
+    type: dpa4c
+    channels: 32
+    lmax: 4  # high degrees matter most in metals
+    radial_modes: 2
+    rcut: 5.0  # Å
+    n_radial: 10
     precision: float32
     seed: 1
   fitting_net:
-    neuron: [96, 96, 96]
+    neuron: [64, 64]
+    resnet_dt: false
+    activation_function: silu
     precision: float32
     seed: 1
 
 optimizer:
   type: HybridMuon  # reaches an error in far fewer steps than Adam
+  momentum: 0.97
+  lr_adjust_coeff: 0.36
+  adam_beta1: 0.95
+  adam_beta2: 0.99
+  weight_decay: 0.01
 
 learning_rate:
   type: wsd  # warm up, hold, decay
-  start_lr: 0.02
-  stop_lr: 1.0e-5
-  warmup_ratio: 0.03
-  decay_phase_ratio: 0.5
+  start_lr: 0.0045  # halve it for ten times the steps
+  stop_lr: 1.0e-6
+  warmup_ratio: 0.02
+  decay_phase_ratio: 0.7
   decay_type: linear
 
-loss:  # each weight moves from its start to its limit as the learning rate falls
-  start_pref_e: 0.02
-  limit_pref_e: 1
-  start_pref_f: 1000
+loss:
+  loss_func: mae  # so that quiet frames count beside hot ones
+  f_use_norm: true
+  # Each weight moves from its start to its limit as the learning rate falls.
+  start_pref_e: 2
+  limit_pref_e: 8
+  start_pref_f: 1
   limit_pref_f: 1
-  start_pref_v: 0.02
+  start_pref_v: 0.5
   limit_pref_v: 1
 
 training:
   training_data:
     systems: ["data/train"]
-    batch_size: atoms:200  # as many frames as fit, or one
-  validation_fraction: 0.05  # held out at random
-  numb_steps: 2000
-  disp_freq: 100
+    batch_size: atoms:128  # as many frames as fit, or one
+  validation_fraction: 0.05  # held out at random, from every config_type
+  numb_steps: 8700
+  disp_freq: 400
+  disp_avg: true
   seed: 1

@@ -3,15 +3,19 @@
 import math
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dptrain.cli.common import PATH, log, logged
-from dptrain.cli.options import LABEL_KEYS, data_section, virial_options
+from dptrain.cli.options import LABEL_KEYS, data_section, parse_seconds, virial_options
 from dptrain.errors import UserError
 from dptrain.files import replacing
 
+if TYPE_CHECKING:
+    from dptrain.config.recipe import Purpose
+
+_LONGEST_RUN_DAYS = 365
 _TYPE_MAP = click.option(
     "-t", "--type-map", default="", help="Names for types that the data only numbers, such as O,H."
 )
@@ -37,24 +41,61 @@ def check(input_path: Path) -> None:
 @click.command()
 @click.argument("paths", metavar="DATA...", nargs=-1, required=True)
 @click.option("-o", "--output", type=PATH, default="input.yaml", show_default=True, help="The file to write.")
+@click.option(
+    "--valid",
+    "validation_paths",
+    multiple=True,
+    metavar="DATA",
+    help="Data to validate on, in place of held-out frames; once for each path.",
+)
+@click.option(
+    "--time",
+    "seconds",
+    callback=parse_seconds,
+    metavar="TIME",
+    help="How long the training is to take, such as 20m or 2h (default: steps that suit the data).",
+)
+@click.option(
+    "--for",
+    "purpose",
+    type=click.Choice(["speed", "accuracy", "deepmd"]),
+    help="Fast MD, the least error, or a model for a .pth (default: a balance of the first two).",
+)
 @_TYPE_MAP
 @click.option("--no-forces", is_flag=True, help="Write an input that does not train on forces.")
 @LABEL_KEYS
 @virial_options
 @logged
-def init(paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, **data_flags: Any) -> None:
+def init(
+    paths: tuple[str, ...],
+    output: Path,
+    validation_paths: tuple[str, ...],
+    seconds: float | None,
+    purpose: "Purpose | None",
+    type_map: str,
+    no_forces: bool,
+    **data_flags: Any,
+) -> None:
     """Look at folders, files or globs of labelled data, and write an input that trains on them."""
     if output.suffix.lower() not in (".yaml", ".yml"):
         raise UserError(f"{output}: the input has comments, so its name must end in .yaml or .yml.")
     if output.exists():
         raise UserError(f"{output} exists. Remove it, or name another file with -o.")
+    if seconds is not None and not 1 <= seconds <= _LONGEST_RUN_DAYS * 86400:
+        raise click.UsageError(f"--time must be from 1s to {_LONGEST_RUN_DAYS}d.")
 
-    from dptrain.config.recipe import recipe
+    from dptrain.config.recipe import Recipe
     from dptrain.data.outline import outline
 
-    data = outline(data_section(paths, **data_flags), _type_names([type_map]), forces=not no_forces)
+    section = data_section(paths, **data_flags)
+    data = outline(section, _type_names([type_map]), validation_paths, forces=not no_forces)
+    recipe = Recipe(data, purpose, None if seconds is None else seconds / 60)
     with replacing(output) as scratch:
-        scratch.write_text(recipe(data), encoding="utf-8")
+        scratch.write_text(recipe.text(), encoding="utf-8")
+    if purpose != "deepmd" and not recipe.has_core:
+        log.warning(
+            "The model gets no repulsive core, since that needs the symbols of elements as its types."
+        )
     for name in data.unused:
         advice = (
             "DPA3, DPA4 and DPA4C take it, with add_chg_spin_ebd"
@@ -62,8 +103,9 @@ def init(paths: tuple[str, ...], output: Path, type_map: str, no_forces: bool, *
             else "other frames lack it"
         )
         log.warning(f"The data has {name}, which this input does not use: {advice}.")
+    length = f"{recipe.n_steps} steps" if recipe.minutes is None else f"{recipe.minutes:g} minutes"
     log.info(
-        f"Wrote {output}: {data.n_steps} steps on {data.n_frames} frames of {', '.join(data.elements)}. "
+        f"Wrote {output}: {length} on {data.n_frames} frames of {', '.join(data.elements)}. "
         f"From this folder, run:\n  dptrain train {shlex.quote(str(output))}"
     )
 

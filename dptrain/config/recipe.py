@@ -1,21 +1,35 @@
-"""The input that `dptrain init` writes. `scripts/recipe_study.py` has the evidence for its settings."""
+"""The input that `dptrain init` writes. docs/recipe.md has its rules, and the errors that it reaches."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
-_BATCH_ATOMS = 200
-_EPOCHS = 8
+from dptrain.config.elements import atomic_numbers, non_elements
+
+Purpose = Literal["speed", "accuracy", "deepmd"]
+
+_FEWEST_PASSES = 8
 _MIN_STEPS = 2000
 _MAX_STEPS = 1_000_000
 _VALIDATION_FRACTION = 0.05
 _MAX_VALIDATION_FRAMES = 1000
 _MIN_FRAMES_TO_SPLIT = 10
 _MAX_ELEMENTS_FOR_SE_E2_A = 3
-# The best learning rate that the study found, and the length of its runs.
-_STUDY_LR = 0.04
-_STUDY_STEPS = 500
+# Muon's steps add up, so a run that is longer than this takes smaller ones, by this power of its length.
+_STUDY_STEPS = 2000
+_RATE_POWER = 0.3
+# DPA4's compilation and steps cost far more than DPA4C's, so a run of fewer minutes does without it.
+_FEWEST_MINUTES_FOR_DPA4 = 20
+# The bounds of the cutoff, in Å.
+_SHORTEST_CUTOFF = 4.5
+_LONGEST_CUTOFF = 6.5
+# The radial functions for each Å: with short bonds, and with only elements from sodium on. More would fit the
+# noise of small data.
+_FINE_RESOLUTION = 2.0
+_COARSE_RESOLUTION = 1.4
+_FIRST_LARGE_ELEMENT = 11
 
 
 @dataclass(frozen=True)
@@ -24,113 +38,243 @@ class Outline:
 
     Attributes:
         data_keys: The keys of `training_data` that say where the data is and how to read it.
+        validation_keys: The same for `validation_data`, if the user has named any.
         n_atoms: The number of atoms in all frames together.
+        density: The median of the fully periodic frames, in atoms per Å³, or None if there are none.
         labels: Those of energy, force and virial that any frame has.
         parameters: The widths of those of fparam and aparam that every frame has.
         unused: Other inputs that some frames have.
     """
 
     data_keys: dict[str, Any]
+    validation_keys: dict[str, Any] | None
     elements: list[str]
     n_frames: int
     n_atoms: int
+    density: float | None
     labels: list[str]
     parameters: dict[str, int]
     unused: list[str]
 
+
+class _Family(NamedTuple):
+    """A kind of model, with what the rest of the recipe needs to know of it.
+
+    Attributes:
+        descriptor, fitting: The lines of those two sections, apart from the cutoff and what all share.
+        neighbors: How many an atom in the bulk is to have within the cutoff.
+        rate: The best learning rate for `_STUDY_STEPS`.
+        steps_per_minute: About how many steps two cores take.
+        steps_per_root: The length of a run over the root of the batches in a pass. Small data so takes more
+            passes than large data.
+        molecular_cutoff: In Å, for data without a fully periodic frame.
+        max_norm: The bound on the gradient, if any. Clipping ordinary steps would cost much accuracy.
+    """
+
+    descriptor: list[str]
+    fitting: list[str]
+    neighbors: int
+    rate: float
+    steps_per_minute: int
+    steps_per_root: int = 800
+    molecular_cutoff: float = 6.0
+    batch_atoms: int = 128
+    momentum: float = 0.97
+    max_norm: int | None = None
+
+
+_SMALL_FITTING = ["neuron: [64, 64]", "resnet_dt: false", "activation_function: silu"]
+_BALANCED = _Family(
+    ["type: dpa4c", "channels: 32", "lmax: 4  # high degrees matter most in metals", "radial_modes: 2"],
+    _SMALL_FITTING,
+    neighbors=55,
+    rate=0.007,
+    steps_per_minute=4000,
+)
+_FAST = _BALANCED._replace(
+    descriptor=["type: dpa4c", "channels: 16", "lmax: 3"], neighbors=40, steps_per_minute=6000
+)
+_ACCURATE = _Family(
+    [
+        "type: dpa4  # passes messages, and so sees beyond its cutoff",
+        "channels: 16",
+        "lmax: 2",
+        "n_blocks: 2",
+        "mixing_layers: 2",
+        "edge_norm: false",
+        "message_node_so3: true",
+        "ffn_so3_grid: true",
+        "grid_branch: [0, 0, 1]",
+        "so3_readout: mlp",
+    ],
+    ["type: dpa4_ener", "neuron: [0]  # as wide as the descriptor suggests"],
+    neighbors=35,
+    rate=0.0035,
+    steps_per_minute=1200,
+    steps_per_root=3000,
+    molecular_cutoff=5.0,
+    batch_atoms=64,
+    momentum=0.95,
+    max_norm=30,
+)
+_EMBEDDING = [
+    "rcut_smth: 0.5",
+    "sel: auto  # from the neighbour counts of the data",
+    "neuron: [16, 32, 64]",
+    "axis_neuron: 8",
+]
+_SE_E2_A = _Family(
+    [
+        "type: se_e2_a  # the cheapest, for up to three elements",
+        "type_one_side: true  # one net per neighbour type, not per pair",
+        *_EMBEDDING,
+    ],
+    ["neuron: [96, 96, 96]"],
+    neighbors=55,
+    rate=0.01,
+    steps_per_minute=4000,
+)
+_DPA1 = _SE_E2_A._replace(
+    descriptor=["type: se_atten_v2  # DPA1: one net for all elements", "attn_layer: 0", *_EMBEDDING]
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The input for some data.
+
+    Attributes:
+        purpose: What the model is for; None for a balance of speed and accuracy.
+        minutes: The length of the run, or None for a number of steps that suits the data.
+    """
+
+    data: Outline
+    purpose: Purpose | None = None
+    minutes: float | None = None
+
     @property
     def n_steps(self) -> int:
-        """The length of the run: a few epochs, within bounds."""
-        batches = min(self.n_frames, self.n_atoms / _BATCH_ATOMS)
-        return int(min(max(_rounded(_EPOCHS * batches, 2), _MIN_STEPS), _MAX_STEPS))
+        """The length of the run. With `minutes`, it is only a guess, for the choice of the rate."""
+        if self.minutes is not None:
+            steps = self.minutes * self._family.steps_per_minute
+        else:
+            batches = min(self.data.n_frames, self.data.n_atoms / self._family.batch_atoms)
+            steps = max(self._family.steps_per_root * math.sqrt(batches), _FEWEST_PASSES * batches)
+        return int(min(max(_rounded(steps, 2), _MIN_STEPS), _MAX_STEPS))
 
+    @property
+    def has_core(self) -> bool:
+        return self.purpose != "deepmd" and not non_elements(self.data.elements)
 
-def recipe(data: Outline) -> str:
-    """Return an input for this data, as YAML with comments."""
-    # Muon's steps add up, so a run that is longer than the study's takes smaller ones.
-    rate = _rounded(_STUDY_LR * (_STUDY_STEPS / data.n_steps) ** 0.4, 1)
-    return "\n".join(
-        [
-            f"# A quick first model for {data.n_frames} frames with {', '.join(data.labels)}.",
-            "# For a better one, widen the nets and raise numb_steps. Halve start_lr for 6 times the steps.",
-            *_model(data),
-            "",
-            "optimizer:",
-            "  type: HybridMuon  # reaches an error in far fewer steps than Adam",
-            "",
-            "learning_rate:",
-            "  type: wsd  # warm up, hold, decay",
-            f"  start_lr: {rate}",
-            "  stop_lr: 1.0e-5",
-            "  warmup_ratio: 0.03",
-            "  decay_phase_ratio: 0.5",
-            "  decay_type: linear",
-            "",
-            *_loss(data),
-            "",
-            *_training(data),
-            "",
+    def text(self) -> str:
+        """Return the input as YAML with comments."""
+        sections = [self._model(), self._optimizer(), self._loss(), self._training()]
+        title = f"# A model for {self.data.n_frames} frames with {', '.join(self.data.labels)}."
+        return "\n".join([title, "\n\n".join("\n".join(section) for section in sections), ""])
+
+    @property
+    def _family(self) -> _Family:
+        if self.purpose == "deepmd":
+            return _SE_E2_A if len(self.data.elements) <= _MAX_ELEMENTS_FOR_SE_E2_A else _DPA1
+        if self.purpose == "accuracy" and (self.minutes or math.inf) >= _FEWEST_MINUTES_FOR_DPA4:
+            return _ACCURATE
+        return _FAST if self.purpose == "speed" else _BALANCED
+
+    def _cutoff(self) -> float:
+        """Return the cutoff, in steps of 0.5 Å so that like data shares a compiled program."""
+        if self.data.density is None:
+            return self._family.molecular_cutoff
+        radius = math.cbrt(self._family.neighbors / (4 / 3 * math.pi * self.data.density))
+        return min(max(round(2 * radius) / 2, _SHORTEST_CUTOFF), _LONGEST_CUTOFF)
+
+    def _model(self) -> list[str]:
+        shared = ["precision: float32", "seed: 1"]
+        cutoff = self._cutoff()
+        descriptor = [*self._family.descriptor, f"rcut: {cutoff}  # Å"]
+        if self.purpose != "deepmd":
+            lightest = min(atomic_numbers().get(name, 1) for name in self.data.elements)
+            resolution = _FINE_RESOLUTION if lightest < _FIRST_LARGE_ELEMENT else _COARSE_RESOLUTION
+            descriptor.append(f"n_radial: {round(resolution * cutoff)}")
+        fitting = [
+            *self._family.fitting,
+            *(f"numb_{name}: {n}  # every frame has {name}" for name, n in self.data.parameters.items()),
         ]
-    )
+        core = ["repulsive_core: true  # ZBL where atoms come closer than in the data; LAMMPS takes a .pt2"]
+        return _section(
+            "model",
+            [
+                *(["type: dpa4"] if self._family is _ACCURATE else []),
+                f"type_map: {_quoted(self.data.elements)}",
+                *(core if self.has_core else []),
+                "initial_output_scale: 0.1",
+                *_section("descriptor", [*descriptor, *shared]),
+                *_section("fitting_net", [*fitting, *shared]),
+            ],
+        )
 
-
-def _model(data: Outline) -> list[str]:
-    if len(data.elements) > _MAX_ELEMENTS_FOR_SE_E2_A:
-        descriptor_type = ["    type: se_atten_v2  # DPA1: one net for all elements", "    attn_layer: 0"]
-    else:
-        descriptor_type = [
-            "    type: se_e2_a  # the cheapest, for up to three elements",
-            "    type_one_side: true  # one net per neighbour type, not per pair",
+    def _optimizer(self) -> list[str]:
+        rate = _rounded(self._family.rate * (_STUDY_STEPS / self.n_steps) ** _RATE_POWER, 2)
+        optimizer = [
+            "type: HybridMuon  # reaches an error in far fewer steps than Adam",
+            f"momentum: {self._family.momentum}",
+            "lr_adjust_coeff: 0.36",
+            "adam_beta1: 0.95",
+            "adam_beta2: 0.99",
+            "weight_decay: 0.01",
         ]
-    return [
-        "model:",
-        f"  type_map: {_quoted(data.elements)}",
-        "  descriptor:",
-        *descriptor_type,
-        "    rcut: 6.0  # Å",
-        "    rcut_smth: 0.5",
-        "    sel: auto  # from the neighbour counts of the data",
-        "    neuron: [16, 32, 64]",
-        "    axis_neuron: 8",
-        "    precision: float32",
-        "    seed: 1",
-        "  fitting_net:",
-        "    neuron: [96, 96, 96]",
-        *(f"    numb_{name}: {width}  # every frame has {name}" for name, width in data.parameters.items()),
-        "    precision: float32",
-        "    seed: 1",
-    ]
+        learning_rate = [
+            "type: wsd  # warm up, hold, decay",
+            f"start_lr: {rate}  # halve it for ten times the steps",
+            "stop_lr: 1.0e-6",
+            "warmup_ratio: 0.02",
+            "decay_phase_ratio: 0.7",
+            "decay_type: linear",
+        ]
+        return [*_section("optimizer", optimizer), "", *_section("learning_rate", learning_rate)]
+
+    def _loss(self) -> list[str]:
+        lines = [
+            "loss_func: mae  # so that quiet frames count beside hot ones",
+            "f_use_norm: true",
+            "# Each weight moves from its start to its limit as the learning rate falls.",
+        ]
+        for label, start, limit in (("energy", 2, 8), ("force", 1, 1), ("virial", 0.5, 1)):
+            term = label[0]
+            if label in self.data.labels:
+                lines += [f"start_pref_{term}: {start}", f"limit_pref_{term}: {limit}"]
+            elif label != "virial":  # which is off by default
+                lines += [f"start_pref_{term}: 0  # no {label} is trained on", f"limit_pref_{term}: 0"]
+        return _section("loss", lines)
+
+    def _training(self) -> list[str]:
+        data = self.data
+        batch_size = f"batch_size: atoms:{self._family.batch_atoms}  # as many frames as fit, or one"
+        lines = _section("training_data", [*_keys(data.data_keys), batch_size])
+        if data.validation_keys is not None:
+            lines += _section("validation_data", _keys(data.validation_keys))
+        elif data.n_frames >= _MIN_FRAMES_TO_SPLIT:
+            fraction = _rounded(min(_VALIDATION_FRACTION, _MAX_VALIDATION_FRAMES / data.n_frames), 1)
+            lines.append(f"validation_fraction: {fraction}  # held out at random, from every config_type")
+        if self.minutes is None:
+            lines.append(f"numb_steps: {self.n_steps}")
+        else:
+            lines.append(f"numb_minutes: {self.minutes:g}  # on any machine, with the compilation")
+        if self._family.max_norm is not None:
+            lines.append(f"gradient_max_norm: {self._family.max_norm}")
+        lines += [
+            f"disp_freq: {int(min(1000, _rounded(self.n_steps / 20, 1)))}",
+            "disp_avg: true",
+            "seed: 1",
+        ]
+        return _section("training", lines)
 
 
-def _loss(data: Outline) -> list[str]:
-    lines = ["loss:  # each weight moves from its start to its limit as the learning rate falls"]
-    for label, start in (("energy", 0.02), ("force", 1000), ("virial", 0.02)):
-        term = label[0]
-        if label in data.labels:
-            lines += [f"  start_pref_{term}: {start}", f"  limit_pref_{term}: 1"]
-        elif label != "virial":  # which is off by default
-            lines += [
-                f"  start_pref_{term}: 0  # no {label} is trained on",
-                f"  limit_pref_{term}: 0",
-            ]
-    return lines
+def _section(name: str, lines: list[str]) -> list[str]:
+    return [f"{name}:", *(f"  {line}" for line in lines)]
 
 
-def _training(data: Outline) -> list[str]:
-    validation = []
-    if data.n_frames >= _MIN_FRAMES_TO_SPLIT:
-        fraction = _rounded(min(_VALIDATION_FRACTION, _MAX_VALIDATION_FRAMES / data.n_frames), 1)
-        validation.append(f"  validation_fraction: {fraction}  # held out at random")
-    return [
-        "training:",
-        "  training_data:",
-        *(f"    {key}: {_quoted(value)}" for key, value in data.data_keys.items()),
-        f"    batch_size: atoms:{_BATCH_ATOMS}  # as many frames as fit, or one",
-        *validation,
-        f"  numb_steps: {data.n_steps}",
-        f"  disp_freq: {min(1000, data.n_steps // 20)}",
-        "  seed: 1",
-    ]
+def _keys(keys: dict[str, Any]) -> list[str]:
+    return [f"{key}: {_quoted(value)}" for key, value in keys.items()]
 
 
 def _rounded(value: float, digits: int) -> float:

@@ -1,33 +1,49 @@
 """The facts about data from which `dptrain init` writes an input. They come from indices and a few frames."""
 
 import logging
+import statistics
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from dptrain.config.data import DataConfig
 from dptrain.config.recipe import Outline
+from dptrain.data.convention import Convention
 from dptrain.data.datasets import Dataset, elements_of
 from dptrain.data.find import check_fit, check_values
 from dptrain.data.readers.converted import unread_in
 from dptrain.data.readers.label_keys import Unread
-from dptrain.data.source import PARAMETERS, parameter_width
+from dptrain.data.source import PARAMETERS, Source, parameter_width
 from dptrain.data.stress import check_stresses
+from dptrain.data.subsample import bounded_sample
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
+from dptrain.graph.structure import volume_and_faces
 from dptrain.targets import ENERGY, FORCE, VIRIAL
 
 log = logging.getLogger(__name__)
 
 # The labels for which an input gets a term in its loss.
 _LABELS = (ENERGY.name, FORCE.name, VIRIAL.name)
+# The work of the sample that gives the density, in the units of `subsample.py`.
+_SAMPLED_WORK = 20_000
 
 
-def outline(data: DataConfig, type_map: list[str], *, forces: bool = True) -> Outline:
+def outline(
+    data: DataConfig, type_map: list[str], validation_paths: Sequence[str] = (), *, forces: bool = True
+) -> Outline:
     """Return the outline of the data, and log which labels it lacks and what of it was not read.
 
     Args:
         type_map: The model's elements, or nothing to take them from the data.
+        validation_paths: Data to validate on, which is read in the same way.
         forces: Whether the input is to train on forces.
     """
+    validation = None
+    if validation_paths:
+        data, validation = _divided_sections(data, validation_paths)
     dataset = Dataset(data, Needs([], everything=True), prefer_reference=True)
     data = data.model_copy(update={"systems": dataset.paths})
     sources = dataset.sources
@@ -36,6 +52,8 @@ def outline(data: DataConfig, type_map: list[str], *, forces: bool = True) -> Ou
     check_fit(systems)
     check_values(systems)
     check_stresses(systems)
+    if validation is not None:
+        _check_validation(validation, names, sources)
     counts = {name: sum(system.count(name) for system in systems) for name in (*_LABELS, *PARAMETERS)}
     n_frames = sum(system.n_frames for system in systems)
     wanted_counts = {"energies": counts["energy"]}
@@ -47,13 +65,52 @@ def outline(data: DataConfig, type_map: list[str], *, forces: bool = True) -> Ou
     widths = {name: _width(systems[0], name) for name in ("fparam", "aparam") if counts[name] == n_frames}
     return Outline(
         data_keys=data.model_dump(exclude_defaults=True),
+        validation_keys=None if validation is None else validation.model_dump(exclude_defaults=True),
         elements=names,
         n_frames=n_frames,
         n_atoms=sum(int(system.sizes().sum()) for system in systems),
+        density=_median_density(systems),
         labels=[name for name in _LABELS if counts[name]],
         parameters=widths,
         unused=[name for name in PARAMETERS if counts[name] and name not in widths],
     )
+
+
+def _divided_sections(data: DataConfig, validation_paths: Sequence[str]) -> tuple[DataConfig, DataConfig]:
+    """Return the sections for training and validation. A convention for a validation path goes with it."""
+    of_training: dict[str, Any] = {}
+    of_validation: dict[str, Any] = {"systems": list(validation_paths)}
+    for key in Convention._fields:
+        if isinstance(by_path := getattr(data, key), dict):
+            of_training[key] = {
+                path: v for path, v in by_path.items() if path not in validation_paths
+            } or None
+            of_validation[key] = {path: v for path, v in by_path.items() if path in validation_paths} or None
+    return data.model_copy(update=of_training), data.model_copy(update=of_validation)
+
+
+def _check_validation(data: DataConfig, type_map: list[str], training: Sequence[Source]) -> None:
+    """Refuse validation data that training would refuse, or that is trained on."""
+    dataset = Dataset(data, Needs([], everything=True))
+    trained_on = {Path(source.name).resolve() for source in training}
+    for source in dataset.sources:
+        if Path(source.name).resolve() in trained_on:
+            raise UserError(f"{source.name} is both trained on and named by --valid. Name it only once.")
+    systems = dataset.systems(Needs(type_map))
+    check_fit(systems)
+    check_values(systems)
+    check_stresses(systems)
+
+
+def _median_density(systems: Sequence[System]) -> float | None:
+    """Return the atoms per Å³ of a sample of the fully periodic frames, or None if it has none."""
+    densities = [
+        len(frame.structure.atype) / volume_and_faces(frame.structure.box)[0]
+        for chunk in bounded_sample(systems, _SAMPLED_WORK, np.random.default_rng(0))
+        for frame in chunk.frames
+        if frame.structure.box is not None and all(frame.structure.pbc)
+    ]
+    return statistics.median(densities) if densities else None
 
 
 def _width(system: System, parameter: str) -> int:

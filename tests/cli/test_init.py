@@ -1,10 +1,12 @@
 """From data to a training in two commands."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io import write
 from inputs import dptrain_command, load_input, save_model, write_labelled
@@ -14,15 +16,29 @@ from paths import ROOT
 
 def train_briefly():
     text = Path("input.yaml").read_text(encoding="utf-8")
-    Path("input.yaml").write_text(
-        text.replace("numb_steps: 2000", "numb_steps: 2\n  enable_compile: false"), "utf-8"
-    )
+    brief = re.sub(r"numb_(steps|minutes): .*", "numb_steps: 2\n  enable_compile: false", text)
+    Path("input.yaml").write_text(brief, "utf-8")
     output = dptrain_command("train", "input.yaml")
-    assert "Warning" not in output and "no effect" not in output and "Final errors" in output
+    warnings = [line for line in output.splitlines() if "Warning" in line and "cannot fix" not in line]
+    assert (
+        not warnings
+        and "no effect" not in output.replace("no effect on a CPU", "")
+        and "Final errors" in output
+    )
 
 
-@pytest.mark.parametrize(("symbols", "kind"), [("OH2", "se_e2_a"), ("NoNHY", "se_atten_v2")])
-def test_an_xyz_file_with_any_name_is_trained_on(symbols, kind, scratch):
+@pytest.mark.parametrize(
+    ("symbols", "flags", "kind"),
+    [
+        ("OH2", [], "dpa4c"),
+        ("OH2", ["--for", "speed", "--time", "90s"], "dpa4c"),
+        ("OH2", ["--for", "accuracy"], "dpa4"),
+        ("OH2", ["--for", "accuracy", "--time", "1.5m"], "dpa4c"),
+        ("OH2", ["--for", "deepmd"], "se_e2_a"),
+        ("NoNHY", ["--for", "deepmd"], "se_atten_v2"),
+    ],
+)
+def test_an_xyz_file_with_any_name_is_trained_on(symbols, flags, kind, scratch):
     frames = []
     name = 'å: "b" #1.xyz'
     for seed in range(12):
@@ -31,12 +47,14 @@ def test_an_xyz_file_with_any_name_is_trained_on(symbols, kind, scratch):
         atoms.info["dft"] = -1.0 * seed
         atoms.arrays["forces"] = np.ones((len(atoms), 3))
     write(name, frames, format="extxyz")
-    dptrain_command("init", name, "--label-key", "energy=dft")
+    dptrain_command("init", name, "--label-key", "energy=dft", *flags)
     config = load_input(Path("input.yaml"))[0]
     assert (
         sorted(config.model.type_map) == sorted(set(atoms.symbols)) and config.model.descriptor.type == kind
     )
     assert config.loss.active_terms() == ["e", "f"] and config.training.validation_fraction
+    assert config.model.repulsive_core == ("deepmd" not in flags)
+    assert config.training.numb_minutes == (1.5 if "--time" in flags else None)
     train_briefly()
     assert "exists" in dptrain_command("init", name, status=1)
 
@@ -48,6 +66,36 @@ def test_the_loss_and_the_inputs_follow_the_data(scratch):
     assert config.loss.active_terms() == ["f", "v"] and config.training.validation_data is None
     assert (config.model.fitting_net.numb_fparam, config.model.fitting_net.numb_aparam) == (2, 1)
     train_briefly()
+
+
+def test_the_cutoff_follows_the_density(scratch):
+    cutoffs = []
+    for side in (4.4, 5.43, 40):
+        atoms = bulk("Si", a=side, cubic=True)
+        atoms.calc = SinglePointCalculator(atoms, energy=-1.0, forces=np.zeros((8, 3)))
+        write(f"{side}.xyz", atoms)
+        dptrain_command("init", f"{side}.xyz", "-o", f"{side}.yaml")
+        cutoffs.append(load_input(Path(f"{side}.yaml"))[0].model.cutoff)
+    assert cutoffs == [5.0, 6.5, 6.5]
+
+
+def test_types_that_are_no_elements_get_no_core(scratch):
+    Path(write_labelled("data", 20, 3, periodic=True), "type_map.raw").unlink()
+    assert "no repulsive core" in dptrain_command("init", "data", "-t", "OW,HW,C")
+    train_briefly()
+
+
+def test_a_validation_file_takes_the_place_of_held_out_frames(scratch):
+    write_stressed("a.xyz", 0.001)
+    write_stressed("b.xyz", 1.0)
+    assert "both trained on" in dptrain_command("init", "*.xyz", "--valid", "b.xyz", status=1)
+    dptrain_command("init", "a.xyz", "--valid", "b.xyz", "--stress-unit", "b.xyz=kbar")
+    training = load_input(Path("input.yaml"))[0].training
+    assert training.validation_data.systems == ["b.xyz"] and training.validation_fraction is None
+    assert (training.training_data.stress_unit, training.validation_data.stress_unit) == (
+        None,
+        {"b.xyz": "kbar"},
+    )
 
 
 def test_data_without_labels_or_names_is_refused(scratch):
