@@ -28,5 +28,8 @@ def test_a_shipped_input_trains_and_freezes(path, scratch):
     Path("input.yaml").write_text(yaml.safe_dump(config))
 
     dptrain_command("train", "input.yaml")
-    assert np.isfinite(np.loadtxt("lcurve.out")[:, :7]).all()
-    assert "Warning" not in dptrain_command("freeze")
+    names = Path("lcurve.out").read_text().splitlines()[0].split()[1:]
+    has_labels = ["_v_" not in name for name in names]  # clusters have no virial
+    assert np.isfinite(np.loadtxt("lcurve.out")[:, has_labels]).all()
+    # DeePMD-kit refuses a model with a core, and `freeze` says so.
+    assert ("Warning" in dptrain_command("freeze")) == checked.model.repulsive_core

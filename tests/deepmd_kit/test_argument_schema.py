@@ -72,6 +72,8 @@ OTHER_VALUES = {
     "training.enable_tf32": (False, True),
     # We compile by default, and train eagerly if that fails.
     "training.enable_compile": (False, None),
+    # Our learning curve is measured on a sample of the whole set, and not on one batch.
+    "training.validation_data.numb_btch": (1, None),
     # The schema documents 0.001 for AdamW, and the conversion of old inputs overwrites that.
     "optimizer.weight_decay": (0.0, 0.001),
     # DeePMD-kit also ignores it without enable_ema.
