@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dptrain.config.model import ModelConfig
-from dptrain.data.source import DEFAULT_GROUP, Source, rows_by_key
-from dptrain.data.system import LISTED_GROUPS, Frame, has_groups
+from dptrain.data.source import Source, rows_by_key
+from dptrain.data.system import LISTED_GROUPS, Frame, group_suffix, has_groups
 from dptrain.errors import one_line
 from dptrain.graph.edges import Edges
 from dptrain.graph.neighbor_stats import NeighborStats
@@ -183,8 +183,7 @@ class DataSummary:
         yield Line(heading, str(len(outliers) or "none"))
         furthest_first = outliers[np.argsort(-distances[outliers], kind="stable")]
         for number in furthest_first[:_MOST_LISTED].tolist():
-            name = list(self._group_numbers)[self._groups[number]]
-            group = "" if name == DEFAULT_GROUP else f" ({one_line(name)})"
+            group = group_suffix(list(self._group_numbers)[self._groups[number]])
             yield Line("", f"{self._origin(number)}{group}: {template.format(values[number])}")
 
     def _origin(self, number: int) -> str:

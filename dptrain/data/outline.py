@@ -48,10 +48,7 @@ def outline(
     data = data.model_copy(update={"systems": dataset.paths})
     sources = dataset.sources
     names = type_map or elements_of(sources, "Give the names of its types with --type-map, such as O,H.")
-    systems = dataset.systems(Needs(names))
-    check_fit(systems)
-    check_values(systems)
-    check_stresses(systems)
+    systems = _checked_systems(dataset, names)
     if validation is not None:
         _check_validation(validation, names, sources)
     counts = {name: sum(system.count(name) for system in systems) for name in (*_LABELS, *PARAMETERS)}
@@ -96,10 +93,16 @@ def _check_validation(data: DataConfig, type_map: list[str], training: Sequence[
     for source in dataset.sources:
         if Path(source.name).resolve() in trained_on:
             raise UserError(f"{source.name} is both trained on and named by --valid. Name it only once.")
+    _checked_systems(dataset, type_map)
+
+
+def _checked_systems(dataset: Dataset, type_map: list[str]) -> list[System]:
+    """Return the systems, unless they do not suit these types or hold bad values."""
     systems = dataset.systems(Needs(type_map))
     check_fit(systems)
     check_values(systems)
     check_stresses(systems)
+    return systems
 
 
 def _median_density(systems: Sequence[System]) -> float | None:

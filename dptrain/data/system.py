@@ -25,7 +25,7 @@ from dptrain.data.source import (
     Source,
     frame_shapes,
 )
-from dptrain.errors import UserError
+from dptrain.errors import UserError, one_line
 from dptrain.graph.structure import Floats, Ints, Structure, completed, has_volume
 from dptrain.targets import LABELS, VIRIAL
 
@@ -270,6 +270,11 @@ def config_type_counts(systems: Iterable[System]) -> dict[str, int]:
 def has_groups(config_types: Iterable[str]) -> bool:
     """Tell whether frames with these config_types are sorted into groups at all."""
     return any(name != DEFAULT_GROUP for name in config_types)
+
+
+def group_suffix(config_type: str) -> str:
+    """Return what follows a frame's name in a line of text: its group in brackets, if it has one."""
+    return "" if config_type == DEFAULT_GROUP else f" ({one_line(config_type)})"
 
 
 def frame_chunks(

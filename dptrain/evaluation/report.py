@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from dptrain.data.source import DEFAULT_GROUP
-from dptrain.data.system import Frame
+from dptrain.data.system import Frame, group_suffix
 from dptrain.errors import one_line
 from dptrain.metrics import BY_LETTER, INTENSIVE, QUANTITIES, ErrorSums, Pair, Quantity
 
@@ -193,9 +193,7 @@ def _error_table(
 def _worst_table(quantity: Quantity, frames: Sequence[FrameError]) -> Iterator[str]:
     for frame in frames:
         error = f"{format_error(quantity, frame.error):>9} {quantity.error_unit.name}"
-        line = f"{error}  {one_line(frame.source)} frame {frame.frame}"
-        if frame.config_type != DEFAULT_GROUP:
-            line += f" ({one_line(frame.config_type)})"
+        line = f"{error}  {one_line(frame.source)} frame {frame.frame}{group_suffix(frame.config_type)}"
         if frame.atom is not None:
             line += f"; atom {frame.atom} is off by {format_error(quantity, frame.atom_error)}"
         yield line

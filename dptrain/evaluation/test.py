@@ -64,6 +64,7 @@ def test_systems(
     by_system = []
     by_group: dict[str, ErrorSums] = defaultdict(ErrorSums)
     group_numbers = {name: number for number, name in enumerate(config_type_counts(systems))}
+    is_grouped = has_groups(group_numbers)
     worst = WorstFrames(n_worst)
     samples = None if picture is None else Samples(len(predictor.type_map))
     with ExitStack() as stack:
@@ -76,7 +77,7 @@ def test_systems(
             for frame, output in evaluate_frames(predictor, system, order[: limit or None]):
                 pairs = compare(frame, output, atomic=atomic)
                 errors.add(pairs, frame.structure.atype)
-                if has_groups(group_numbers):
+                if is_grouped:
                     by_group[frame.config_type].add(pairs, frame.structure.atype)
                 worst.add(frame, pairs)
                 if samples is not None:

@@ -12,9 +12,9 @@ from ase.data import covalent_radii
 
 from dptrain.ase import Calculator
 from dptrain.config.elements import atomic_numbers, non_elements
-from dptrain.data.source import DEFAULT_GROUP, PARAMETERS
+from dptrain.data.source import PARAMETERS
 from dptrain.data.subsample import bounded_sample
-from dptrain.data.system import Frame, System, together_or_alone
+from dptrain.data.system import Frame, System, group_suffix, together_or_alone
 from dptrain.deploy.predictor import Predictor
 from dptrain.deploy.stream import is_fault_of_machine
 from dptrain.errors import UserError, one_line
@@ -132,8 +132,7 @@ def shortest_bond(first: Any, second: Any) -> Any:
 
 def name_of(frame: Frame) -> str:
     """Name a frame by its place in the data and its group."""
-    group = "" if frame.config_type == DEFAULT_GROUP else f" ({frame.config_type})"
-    return one_line(frame.structure.origin + group)
+    return one_line(frame.structure.origin) + group_suffix(frame.config_type)
 
 
 def scaled(structure: Structure, factor: float) -> Structure:

@@ -31,7 +31,7 @@ from dptrain.train.parcel import Parcel
 log = logging.getLogger(__name__)
 
 # Unless the input says otherwise, a row of the learning curve is measured on up to this many atoms for each
-# step since the last row, which keeps its cost to a few percent. The second number bounds them.
+# step since the last row. The second number bounds them.
 _CURVE_ATOMS_PER_STEP = 4
 _MOST_CURVE_ATOMS = 10_000
 
