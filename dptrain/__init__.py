@@ -4,12 +4,12 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dptrain.deploy.predictor import Predictor
+    from dptrain.deploy.predictor import Predictor, ValuePredictor
 
 
 def load(
     path: str | PathLike[str], *, head: str | None = None, device: str | None = None, compile: bool = False
-) -> "Predictor":
+) -> "Predictor | ValuePredictor":
     """Open a frozen model, a package or a checkpoint for prediction.
 
     Args:

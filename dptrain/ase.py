@@ -13,7 +13,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from numpy.typing import ArrayLike
 
 from dptrain.data.source import PARAMETERS
-from dptrain.deploy.predictor import Predictor, open_predictor, to_structures
+from dptrain.deploy.predictor import Predictor, ValuePredictor, open_predictor, require_energy, to_structures
 from dptrain.errors import UserError
 from dptrain.graph.neighbor_list import SkinList
 from dptrain.graph.structure import Structure, has_volume
@@ -40,7 +40,7 @@ class Calculator(calculator.Calculator):
 
     def __init__(
         self,
-        model: str | PathLike[str] | Predictor,
+        model: str | PathLike[str] | Predictor | ValuePredictor,
         *,
         skin: float = 1.0,
         type_dict: dict[str, str | int] | None = None,
@@ -53,8 +53,10 @@ class Calculator(calculator.Calculator):
     ) -> None:
         if not 0 <= skin < math.inf:
             raise UserError(f"skin is {skin}; give a length in Å, from 0.")
-        if not isinstance(model, Predictor):
+        name = "This" if isinstance(model, Predictor | ValuePredictor) else model
+        if not isinstance(model, Predictor | ValuePredictor):
             model = open_predictor(model, head=head, device=device, compiled=compile)
+        model = require_energy(model, name, "the calculator")
         self.predictor = model
         self.neighbors = SkinList(model.rcut, skin)
         self._type_indices = _type_indices(model.type_map, type_dict or {})

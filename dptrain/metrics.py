@@ -1,12 +1,14 @@
 """The errors of a model on labelled frames, as `val.log`, the final table and `dptrain test` report them.
 
-Every real atom counts, also one of `atom_exclude_types`, as in `dp test`. Padding is gone from a frame by
-the time it gets here. A frame counts only in the quantities for which it has a label.
+In energies and forces, every real atom counts, also one of `atom_exclude_types`, as in `dp test`. In a value,
+such an atom does not. Padding is gone from a frame by the time it gets here.
+A frame counts only in the quantities for which it has a label.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Literal, NamedTuple, Protocol
 
@@ -14,7 +16,21 @@ import numpy as np
 
 from dptrain.data.system import Frame, System
 from dptrain.graph.structure import Floats, Ints
-from dptrain.targets import ATOM_ENERGY, ATOM_PREF, ENERGY, FORCE, VIRIAL, Label, Target
+from dptrain.model.values import Values
+from dptrain.targets import (
+    ATOM_ENERGY,
+    ATOM_PREF,
+    DIPOLE,
+    DOS,
+    ENERGY,
+    FORCE,
+    POLARIZABILITY,
+    PROPERTY,
+    VIRIAL,
+    Label,
+    Observable,
+    Target,
+)
 
 
 class Unit(NamedTuple):
@@ -22,6 +38,13 @@ class Unit(NamedTuple):
 
     name: str
     factor: float = 1.0
+
+    def shown(self, value: float) -> str:
+        return f"{self.factor * value:.4g} {self.name}".rstrip()
+
+    def after(self, title: str) -> str:
+        """Return a title with the unit after a comma, if there is a unit."""
+        return f"{title}, {self.name}" if self.name else title
 
 
 GPA = Unit("GPa", 160.2176634)  # exact in the SI
@@ -36,15 +59,25 @@ class Quantity:
         json_key: Its key in the output of `dptrain test --json`.
         summary: Its title in DeePMD-kit's summary, with `{}` in place of MAE or RMSE.
         per: What the target is divided by. The volume counts as negative, to make a stress of a virial.
+            "root" is the square root of the number of atoms.
         weights: The label that weights the error of each atom.
+        summary_width: The width of its title in DeePMD-kit's summary.
+        unit_in_summary: What that summary writes after a value, whose unit is not known.
     """
 
     name: str
     target: Target
     json_key: str
     summary: str
-    per: Literal["atom", "volume"] | None = None
+    per: Literal["atom", "root", "volume"] | None = None
     weights: Label | None = None
+    summary_width: int = 19
+    unit_in_summary: str = ""
+
+    @property
+    def is_atomic(self) -> bool:
+        """Whether it is the energy or the value of each atom, which `dptrain test` compares only if asked."""
+        return self.target.per_atom and self.target is not FORCE
 
     @property
     def title(self) -> str:
@@ -54,22 +87,24 @@ class Quantity:
     @property
     def unit(self) -> str:
         """The unit of its values in `compare` and `ErrorSums`."""
-        return self.target.unit + {None: "", "atom": "/atom", "volume": "/Å³"}[self.per]
+        if not self.target.unit:
+            return "per atom" if self.per == "atom" else ""
+        return self.target.unit + {"atom": "/atom", "volume": "/Å³"}.get(self.per or "", "")
 
     @property
     def summary_unit(self) -> str:
         """The unit in DeePMD-kit's summary, which leaves out "/atom"."""
-        return self.unit.removesuffix("/atom")
+        return self.unit.removesuffix("/atom") if self.target.unit else self.unit_in_summary
 
     @property
     def json_unit(self) -> Unit:
         """The unit of its errors in the output of `dptrain test --json`."""
-        return GPA if self.per == "volume" else Unit(self.summary_unit)
+        return GPA if self.per == "volume" else Unit(self.summary_unit if self.target.unit else "")
 
     @property
     def milli_unit(self) -> Unit:
         """The unit of its errors during training."""
-        return Unit(f"m{self.unit}", 1000)
+        return Unit(f"m{self.unit}", 1000) if self.target.unit else Unit(self.unit)
 
     @property
     def value_unit(self) -> Unit:
@@ -105,6 +140,20 @@ class Quantity:
         return int(counts.sum())
 
 
+def _of_tensor(observable: Observable, title: str) -> Iterator[Quantity]:
+    """Yield the quantities of a dipole or a polarisability."""
+    of_frame, of_atom, _ = observable
+    name = of_frame.name
+    quantity = partial(Quantity, summary_width=len(f"{title}  RMSE/sqrtN "))
+    yield quantity(name, of_frame, name, f"{title}  {{}}")
+    yield quantity(f"{name}_root", of_frame, f"{name}_per_root_atoms", f"{title}  {{}}/sqrtN", per="root")
+    yield quantity(f"{name}_peratom", of_frame, f"{name}_per_atom", f"{title}  {{}}/N", per="atom")
+    yield quantity(of_atom.name, of_atom, of_atom.name, f"{title}  {{}}")
+
+
+_OfDos = partial(Quantity, unit_in_summary="Occupation/eV")
+_OfProperty = partial(Quantity, summary_width=24, unit_in_summary="units")
+
 QUANTITIES = {
     quantity.name: quantity
     for quantity in (
@@ -116,24 +165,42 @@ QUANTITIES = {
         Quantity("v_peratom", VIRIAL, "virial_per_atom", "Virial {}/Natoms", per="atom"),
         Quantity("s", VIRIAL, "stress", "Stress {}", per="volume"),
         Quantity("ae", ATOM_ENERGY, "atom_energy", "Atomic ener {}"),
+        *_of_tensor(DIPOLE, "Dipole"),
+        *_of_tensor(POLARIZABILITY, "Polarizability"),
+        _OfDos("dos", DOS.of_frame, "dos", "DOS {}"),
+        _OfDos("dos_peratom", DOS.of_frame, "dos_per_atom", "DOS {}/Natoms", per="atom"),
+        _OfDos("ados", DOS.of_atom, "atom_dos", "Atomic DOS {}"),
+        _OfProperty("property", PROPERTY.of_frame, "property", "PROPERTY {}"),
+        _OfProperty("aproperty", PROPERTY.of_atom, "atom_property", "Atomic PROPERTY {}"),
     )
 }
 INTENSIVE = {
     name: quantity
     for name, quantity in QUANTITIES.items()
-    if quantity.weights is None and (quantity.per is not None or not quantity.target.extensive)
+    if quantity.weights is None and (quantity.per in ("atom", "volume") or not quantity.target.extensive)
 }
 """The unweighted quantities that do not grow with a frame's size. Tables and plots show these."""
 BY_LETTER = {
-    name[0].upper(): quantity for name, quantity in INTENSIVE.items() if quantity.target is not ATOM_ENERGY
+    name[0].upper(): quantity
+    for name, quantity in INTENSIVE.items()
+    if quantity.target in (ENERGY, FORCE, VIRIAL)
 }
-"""The quantities of validation, under the letters that `validation_metric` has for them."""
+"""An energy model's quantities of validation, under the letters that `validation_metric` has for them."""
 BY_ELEMENT = frozenset(name for name, quantity in INTENSIVE.items() if quantity.target.per_atom)
 """The names of the quantities whose errors are also reported for each element."""
 
 
+def by_letter(observable: Observable | None) -> dict[str, Quantity]:
+    """Return a model's quantities of validation. A value has G for its frames' and A for its atoms'."""
+    if observable is None:
+        return BY_LETTER
+    names = [label.name for label in observable.labels]
+    own = (quantity for quantity in INTENSIVE.values() if quantity.target.name in names)
+    return {"A" if quantity.target.per_atom else "G": quantity for quantity in own}
+
+
 class FramePrediction(Protocol):
-    """What a model gives for one frame."""
+    """What an energy model gives for one frame."""
 
     @property
     def energy(self) -> Floats: ...
@@ -152,18 +219,23 @@ class Pair(NamedTuple):
     prediction: Floats
     weight: Floats | float = 1.0
 
+    @property
+    def counted(self) -> Ints:
+        """The indices of the rows whose weight is not 0."""
+        return np.flatnonzero(np.broadcast_to(self.weight, (len(self.label), 1)))
 
-def compare(frame: Frame, output: FramePrediction, *, atomic: bool = False) -> dict[str, Pair]:
+
+def compare(frame: Frame, output: FramePrediction | Values, *, atomic: bool = False) -> dict[str, Pair]:
     """Pair up each quantity for which the frame has a label.
 
     A virial needs a cell, and a stress needs one that is periodic in all directions.
 
     Args:
-        atomic: Compare atomic energies too.
+        atomic: Compare the energies or values of atoms too.
     """
     pairs = {}
     for name, quantity in QUANTITIES.items():
-        is_wanted = atomic or quantity.target is not ATOM_ENERGY
+        is_wanted = atomic or not quantity.is_atomic
         if is_wanted and _counts_in(frame, quantity):
             pairs[name] = _pair(frame, output, quantity)
     return pairs
@@ -180,19 +252,25 @@ def _counts_in(frame: Frame, quantity: Quantity) -> bool:
     return quantity.per != "volume" or all(frame.structure.pbc)
 
 
-def _pair(frame: Frame, output: FramePrediction, quantity: Quantity) -> Pair:
+def _pair(frame: Frame, output: FramePrediction | Values, quantity: Quantity) -> Pair:
     target = quantity.target
+    n_atoms = len(frame.structure.atype)
+    shape = (n_atoms if target.per_atom else 1, -1)
+    weight: Floats | float = 1.0 if quantity.weights is None else frame.labels[quantity.weights.name][:, None]
+    if isinstance(output, Values):
+        n_atoms = max(int(output.selected.sum()), 1)
+        if target.per_atom:
+            weight = output.selected[:, None].astype(np.float64)
     divisor = 1.0
-    if quantity.per == "atom":
-        divisor = len(frame.structure.atype)
+    if quantity.per in ("atom", "root"):
+        divisor = n_atoms if quantity.per == "atom" else math.sqrt(n_atoms)
     elif quantity.per == "volume":
         assert frame.structure.box is not None
         divisor = -abs(np.linalg.det(frame.structure.box))
-    shape = (-1, math.prod(target.shape))
     return Pair(
         label=np.reshape(frame.labels[target.name], shape) / divisor,
         prediction=np.reshape(getattr(output, target.output), shape) / divisor,
-        weight=1.0 if quantity.weights is None else frame.labels[quantity.weights.name][:, None],
+        weight=weight,
     )
 
 

@@ -12,7 +12,9 @@ from pydantic.fields import FieldInfo
 from dptrain.config.data import DataConfig
 from dptrain.config.descriptors import OTHER_DESCRIPTORS, DescriptorConfig
 from dptrain.config.descriptors.base import DescriptorBase
-from dptrain.config.fitting import FittingBase, FittingConfig
+from dptrain.config.descriptors.hybrid import PairTableConfig
+from dptrain.config.fitting import FittingConfig
+from dptrain.config.fitting.energy import FittingBase
 from dptrain.config.input import Input
 from dptrain.config.section import NO_DEFAULT, Inert, Section
 from dptrain.config.values import ACTIVATIONS, AUTO_RATIO, Expect
@@ -21,6 +23,8 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "input.md"
 
 # Their keys are listed once, not again for each section that extends them.
 SHARED = (DescriptorBase, FittingBase, DataConfig)
+# The places at which `type` picks one of several sections.
+TYPED_PLACES = ("model.descriptor", "model.fitting_net", "model.models", "loss")
 
 
 def code(names: Iterable[object]) -> str:
@@ -76,6 +80,8 @@ def accepted(annotation: Any, metadata: list[Any]) -> str:
         return expected[-1]
     if subsections(annotation):
         return "a table"
+    if get_origin(annotation) is list:
+        return "a list of tables"
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin is Annotated:
@@ -104,8 +110,10 @@ def table(section: type[Section], inherited: type[Section]) -> list[str]:
         if field.description is None:  # each kind of the section describes it
             continue
         values = code(section.type_names()) if name == "type" else accepted(field.annotation, field.metadata)
-        selects_descriptor = name == "type" and issubclass(section, DescriptorBase)
-        if_left_out = "required" if selects_descriptor else default(field)
+        must_be_given = (
+            name == "type" and section.place in TYPED_PLACES and field.default not in ("ener", "dpa4_ener")
+        )
+        if_left_out = "required" if must_be_given else default(field)
         lines.append(f"| {names} | {if_left_out} | {values} | {field.description} |")
     return lines + [f"| `{name}` | | true or false | {text} |" for name, text in section.folded.items()]
 
@@ -138,7 +146,7 @@ def foreign_keys(section: type[Section], inherited: type[Section]) -> list[str]:
 def chapter(section: type[Section], inherited: type[Section] = Section) -> list[str]:
     """Return the lines on a section, followed by those on the sections inside it."""
     title = f"`{section.place}`" if section.place else "Top level"
-    if inherited in (DescriptorBase, FittingBase):
+    if section not in SHARED and section.place in TYPED_PLACES:
         title += f": {section.model_fields['type'].default}"
     summary = inspect.cleandoc(section.__doc__ or "")
     if inherited is not Section:
@@ -161,6 +169,8 @@ def chapter(section: type[Section], inherited: type[Section] = Section) -> list[
         for child in subsections(field.annotation):
             bases = [base for base in SHARED if base is not child and issubclass(child, base)]
             lines += chapter(child, *bases)
+        if field.annotation == FittingConfig:
+            lines += chapter(PairTableConfig)
     return lines
 
 

@@ -13,11 +13,14 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from dptrain.config import legacy, multi_task
+from dptrain.config import legacy, linear, multi_task
 from dptrain.config.descriptors import DescriptorConfig
+from dptrain.config.descriptors.hybrid import HybridConfig, PairTableConfig, PartConfig
 from dptrain.config.fitting import FittingConfig
+from dptrain.config.fitting.linear import EnergyNetConfig, LinearFittingConfig
 from dptrain.config.input import Input
 from dptrain.config.section import NO_DEFAULT, Inert, Section, Unsupported
+from dptrain.config.value_loss import AnyLossConfig
 
 FILE = Path(__file__).resolve().parents[1] / "docs" / "input.schema.json"
 
@@ -89,8 +92,12 @@ class SectionSchemaGenerator:
     def field(self, name: str, field: FieldInfo) -> Schema:
         """Return the schema of one key, with its description."""
         members = get_args(field.annotation) or (field.annotation,)
-        if field.annotation in (DescriptorConfig, FittingConfig):
+        if field.annotation in (DescriptorConfig, FittingConfig, AnyLossConfig):
             schema = self.by_type(members)
+        elif field is HybridConfig.model_fields["list"]:
+            schema = {"type": "array", "items": self.by_type(get_args(PartConfig))}
+        elif field is LinearFittingConfig.model_fields["nets"]:
+            schema = {"type": "array", "items": {"if": NULL, "else": self.by_type(get_args(EnergyNetConfig))}}
         elif inspect.isclass(members[0]) and issubclass(members[0], Section):
             inner = self.section(members[0])
             schema = {"if": NULL, "else": inner} if type(None) in members else {"allOf": [inner]}
@@ -158,6 +165,25 @@ def add_old_layouts(keys: dict[str, Schema]) -> None:
     keys["TrainingConfig"] |= {name: schema | {"doNotSuggest": True} for name, schema in moved.items()}
 
 
+def add_linear_model(keys: dict[str, Schema]) -> None:
+    """Add the keys of a `linear_ener` model, which `linear.from_linear` reads."""
+    model = keys["ModelConfig"]
+    model["models"] = {
+        "description": "The parts of a linear_ener model.",
+        "type": "array",
+        "items": reference("ModelConfig"),
+    }
+    model["weights"] = {
+        "description": "The factor of each part of a linear_ener model.",
+        "anyOf": [{"enum": ["sum", "mean"]}, {"type": "array", "items": {"type": "number"}}],
+    }
+    model |= {name: schema for name, schema in keys[PairTableConfig.__name__].items() if name != "type"}
+    model["model_file"] = {"description": "The file of a frozen part.", "type": "string"}
+    model |= {
+        name: {"description": f"{key}, in an inner_potential."} for name, key in linear.BRIDGE_KEYS.items()
+    }
+
+
 def add_tasks(keys: dict[str, Schema]) -> None:
     """Add the keys of a multi-task input, which `multi_task.split_tasks` reads."""
     model = keys["ModelConfig"]
@@ -168,7 +194,7 @@ def add_tasks(keys: dict[str, Schema]) -> None:
         model[name] = {"description": own.pop("description"), "if": {"type": "string"}, "else": own}
     model["model_dict"] = by_name(reference("ModelConfig"), "A model section for each of several tasks.")
     model["shared_dict"] = by_name({"type": ["object", "array"]}, "Parts that several tasks name.")
-    keys["Input"]["loss_dict"] = by_name(reference("LossConfig"), "A loss section for each task.")
+    keys["Input"]["loss_dict"] = by_name(keys["Input"]["loss"], "A loss section for each task.")
     data = table({name: training[name] for name in multi_task.DATA_DICT_KEYS})
     training["data_dict"] = by_name(data, "The data of each task.")
     training["model_prob"] = by_name(number, "The weight with which a step draws each task.")
@@ -181,6 +207,7 @@ def render() -> str:
     generator.section(Input)
     keys = {name: schema["properties"] for name, schema in generator.sections.items()}
     add_old_layouts(keys)
+    add_linear_model(keys)
     add_tasks(keys)
     top = generator.sections.pop("Input") | {"required": ["model", "learning_rate", "training"]}
     heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "dptrain input"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from click.testing import CliRunner
-from models import TYPE_MAP, model_section, random_model, random_structure
+from models import TYPE_MAP, VALUES, model_section, random_model, random_structure
 from systems import write_system
 
 from dptrain.cli.main import main
@@ -28,6 +28,8 @@ def write_labelled(path, n_atoms, n_frames, *, periodic, labels=("energy", "forc
         random_structure(n_atoms, periodic=periodic, seed=n_atoms),
     )
     shapes = {"energy": (), "force": (n_atoms, 3), "virial": (9,), "fparam": (2,), "aparam": (n_atoms, 1)}
+    for name, shape in (("dipole", (3,)), ("polarizability", (9,)), ("dos", (5,)), ("gap", (2,))):
+        shapes |= {name: shape, f"atom_{name}": (n_atoms, *shape)}
     arrays = {name: rng.normal(size=(n_frames, *shapes.get(name, (n_atoms,)))) for name in labels}
     if "atom_pref" in arrays:
         arrays["atom_pref"] = np.abs(arrays["atom_pref"])
@@ -65,6 +67,15 @@ def whole_input(systems, model=None, **training):
             **training,
         },
     }
+
+
+def value_input(folder, kind, name="se_e2_a", fitting=None, loss=None, labels=None, **model_keys):
+    """An input for one of `VALUES`, whose data has the labels of frames and of atoms."""
+    own_fitting, own_loss = VALUES[kind]
+    key = {"polar": "polarizability", "property": "gap"}.get(kind, kind)
+    systems = mixed_systems(folder, labels=labels or (key, f"atom_{key}"))
+    model = model_section(name, fitting=own_fitting | (fitting or {}), **model_keys)
+    return whole_input(systems, model) | {"loss": own_loss | (loss or {})}
 
 
 def multi_task_input(data, model, *, share_fitting=False, **training):

@@ -11,6 +11,7 @@ from dptrain.graph.structure import Structure
 from dptrain.model.environment import Environment
 from dptrain.model.layers import Calibration
 from dptrain.model.potential import Potential
+from dptrain.model.values import PropertyReadout
 
 RCUT = 4.0
 TYPE_MAP = ["O", "H", "C"]
@@ -55,6 +56,8 @@ DESCRIPTORS = {
         **_LOCAL,
     },
     "se_e2_r": {"type": "se_e2_r", "sel": [14, 14, 12], **_RADIAL},
+    "se_e3": {"type": "se_e3", "sel": [14, 14, 12], **_RADIAL},
+    "se_e3_tebd": {"type": "se_e3_tebd", "sel": 40, "tebd_dim": 2, **_RADIAL},
     "dpa1_plain": {"type": "se_atten_v2", "sel": 40, "attn_layer": 0, "lmax": 3, **_LOCAL},
     "dpa1_concat": {"type": "dpa1", "sel": 40, "attn_layer": 0, **_LOCAL},
     "dpa1_attention": {"type": "se_atten_v2", "sel": 40, "attn_layer": 1, "attn": 5, **_LOCAL},
@@ -83,6 +86,33 @@ DESCRIPTORS = {
         "radial_modes": 2,
     },
 }
+DESCRIPTORS["hybrid"] = {
+    "type": "hybrid",
+    "list": [
+        DESCRIPTORS["se_e3"] | {"rcut": 2.8},
+        DESCRIPTORS["se_e2_a"] | {"exclude_types": [[0, 1]]},
+        DESCRIPTORS["dpa1_plain"] | {"rcut": 3.5, "lmax": 1},
+    ],
+}
+
+# Those that have nets and slots for each type.
+PER_TYPE = ("se_e2_a", "se_e2_a_one_side", "se_e2_r", "se_e3", "hybrid")
+
+# The fitting net of each model of a value, with its loss.
+VALUES = {
+    "dipole": ({"type": "dipole"}, {"type": "tensor", "pref": 1.0, "pref_atomic": 2.0}),
+    "polar": ({"type": "polar", "fit_diag": False}, {"type": "tensor", "pref": 0.5, "pref_atomic": 1.0}),
+    "dos": (
+        {"type": "dos", "numb_dos": 5},
+        {"type": "dos"}
+        | {f"start_pref_{term}": 2.0 for term in ("dos", "cdf", "ados", "acdf")}
+        | {f"limit_pref_{term}": 0.5 for term in ("dos", "cdf", "ados", "acdf")},
+    ),
+    "property": (
+        {"type": "property", "property_name": "gap", "task_dim": 2},
+        {"type": "property", "metric": ["mae", "mse", "rmse", "mape", "smooth_mae"], "beta": 0.5},
+    ),
+}
 
 
 def model_section(name, activation="tanh", precision="float64", fitting=None, descriptor=None, **keys):
@@ -91,6 +121,8 @@ def model_section(name, activation="tanh", precision="float64", fitting=None, de
     section = DESCRIPTORS[name] | shared
     if section["type"] == "dpa2":
         section |= {part: section[part] | act for part in ("repinit", "repformer")}
+    elif section["type"] == "hybrid":
+        section = {"type": "hybrid", "list": [part | shared | act for part in section["list"]]}
     elif section["type"] != "dpa4c":
         section |= act
     fitting_net = {"neuron": [8, 8], **shared, **act, **(fitting or {})}
@@ -101,6 +133,30 @@ def model_section(name, activation="tanh", precision="float64", fitting=None, de
         "fitting_net": fitting_net,
         **keys,
     }
+
+
+def write_pair_table(path="table.txt", n_types=3, start=0.2, end=5.0):
+    """Write smooth repulsions that differ from pair to pair, and return the path."""
+    r = np.arange(start, end, 0.02)
+    strengths = 1 + np.arange(n_types * (n_types + 1) // 2)
+    np.savetxt(path, np.column_stack([r, strengths * (np.exp(-r) / r)[:, None]]))
+    return str(path)
+
+
+def switched_section(name="dpa1_plain", **keys):
+    """A model that yields to a table at distances that the random structures have."""
+    return model_section(name, **{"use_srtab": write_pair_table(), "sw_rmin": 1.5, "sw_rmax": 2.1} | keys)
+
+
+def linear_section(*names, weights="sum", table_cutoff=4.5, **keys):
+    """A linear model of these nets and, last, a table."""
+    nets = [{part: model_section(name)[part] for part in ("descriptor", "fitting_net")} for name in names]
+    table = {"type": "pairtab", "tab_file": write_pair_table(), "rcut": table_cutoff, "sel": 70}
+    return {"type": "linear_ener", "type_map": TYPE_MAP, "models": [*nets, table], "weights": weights, **keys}
+
+
+def model_of(section):
+    return randomized(Potential(parse_model(section, "a test")))
 
 
 def random_model(name, **options):
@@ -118,6 +174,12 @@ def randomized(model):
         for weight in model.parameters():
             weight += 0.2 * draw(weight)
         model.bias += draw(model.bias)
+        for table in model.pair_tables:
+            table.read()
+        if isinstance(model.readout, PropertyReadout):
+            model.readout.spread.copy_(0.5 + draw(model.readout.spread).abs())
+            if not model.config.fitting_net.distinguish_types:
+                model.bias.copy_(model.bias.mean(0))
         for module in model.modules():
             if isinstance(module, Environment):
                 module.std.copy_(0.1 + 0.02 * draw(module.std).abs())

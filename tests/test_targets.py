@@ -26,9 +26,9 @@ def test_fields_keep_the_bits_and_the_order_that_packed_files_store():
     assert WEIGHTED_LABELS == ("energy", "force", "virial", "atom_ener")
 
 
-def test_each_field_has_its_own_bit_in_a_mask_of_16():
+def test_each_field_has_its_own_bit_in_a_mask_of_32():
     assert len(set(BIT.values())) == len(BIT)
-    assert max(BIT.values()) < 1 << 16
+    assert max(BIT.values()) < 1 << 32
 
 
 def test_units_and_columns_follow_from_the_targets():

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from dptrain.config.model import ModelConfig
 from dptrain.config.multi_task import of_task
 from dptrain.data.faults import reporting
 from dptrain.data.find import check_parameters
+from dptrain.data.pair_table import read_splines, tables_of
 from dptrain.data.sampling import Sampler
 from dptrain.data.stress import check_stresses
 from dptrain.data.system import Frame, System, exclusion, together_or_alone
@@ -61,6 +63,9 @@ class _TaskChecker:
         if model.type_map:
             with reporting(self._report):
                 model.check_lone_atoms()
+            for file, rcut in tables_of(model):
+                with reporting(self._report):
+                    read_splines(Path(file), len(model.type_map), rcut)
         # If a system is missing, the lists in the input would seem not to fit the systems.
         all_opened = not self.n_problems
 
@@ -70,7 +75,9 @@ class _TaskChecker:
             if all_opened:
                 with reporting(self._report):
                     sampler = _sampler(training, options.training_data)
-                    check_labels(Loss(self._config.loss), sampler, validation, self._task)
+                    check_labels(
+                        Loss(self._config.loss, model.fitting_net.observable), sampler, validation, self._task
+                    )
             training_summary = self._read_all(training, model, "training_data")
             if not self.n_problems:
                 config = self._config.model_copy(update={"model": model})

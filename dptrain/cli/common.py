@@ -14,6 +14,7 @@ from dptrain.job import Job
 
 if TYPE_CHECKING:
     from dptrain.config.input import Plan
+    from dptrain.config.model import ModelConfig
 
 log = logging.getLogger("dptrain")
 
@@ -70,13 +71,23 @@ def logged(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def read_training_input(path: Path, job: Job, *, pretrain_script: bool = False) -> "Plan":
-    """Check an input and, only then, import torch, set its threads and place its compile cache."""
+def read_plan(path: Path, *, pretrain_script: bool = False) -> "tuple[Plan, list[str]]":
+    """Check an input, and return it with the notes on it. Only frozen models in it make this import torch."""
     from dptrain.config.load import load_plan
 
+    def read_frozen(file: str) -> "ModelConfig":
+        from dptrain.formats.any_model import read_model
+
+        return read_model(Path(file)).model.config
+
+    return load_plan(path, pretrain_script=pretrain_script, read_frozen=read_frozen)
+
+
+def read_training_input(path: Path, job: Job, *, pretrain_script: bool = False) -> "Plan":
+    """Check an input and, only then, import torch, set its threads and place its compile cache."""
     if job.rank > 0 and not log.isEnabledFor(logging.DEBUG):
         log.setLevel(logging.ERROR)  # the first process speaks for all
-    plan, notes = load_plan(path, pretrain_script=pretrain_script)
+    plan, notes = read_plan(path, pretrain_script=pretrain_script)
     for note in notes:
         log.info(f"{note}.")
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dptrain.cli.common import PATH, log, logged
+from dptrain.cli.common import PATH, log, logged, read_plan
 from dptrain.cli.options import LABEL_KEYS, data_section, parse_seconds, virial_options
 from dptrain.errors import UserError
 from dptrain.files import replacing
@@ -26,9 +26,7 @@ _TYPE_MAP = click.option(
 @logged
 def check(input_path: Path) -> None:
     """Read all the data of INPUT, report every problem, and summarise it."""
-    from dptrain.config.load import load_plan
-
-    plan, notes = load_plan(input_path)
+    plan, notes = read_plan(input_path)
     for note in notes:
         log.info(f"{note}.")
 

@@ -20,7 +20,7 @@ from dptrain.errors import UserError
 if TYPE_CHECKING:
     from dptrain.config.data import DataConfig
     from dptrain.data.system import Needs
-    from dptrain.deploy.predictor import Predictor
+    from dptrain.deploy.predictor import Predictor, ValuePredictor
 
 _PICTURE_SUFFIXES = (".png", ".pdf", ".svg")
 # The seconds in each unit of a length of time.
@@ -60,7 +60,10 @@ def _parse_label_keys(
     is_repeated = len(keys) < len(values) or keys.keys() >= {"virial", "stress"}
     is_malformed = not keys.keys() <= set(KEYED_LABELS) or not all(keys.values())
     if is_repeated or is_malformed:
-        raise click.BadParameter("give LABEL=KEY, once each for energy, force, and virial or stress.")
+        raise click.BadParameter(
+            f"give LABEL=KEY, once each for any of {', '.join(KEYED_LABELS)}, "
+            "but not for both virial and stress."
+        )
     return keys
 
 
@@ -146,9 +149,15 @@ def model_suffix() -> str:
 class OpenedModel(NamedTuple):
     """A model that is ready to evaluate, what it asks of data, and the file that it came from."""
 
-    predictor: "Predictor"
+    predictor: "Predictor | ValuePredictor"
     needs: "Needs"
     path: Path
+
+    def of_energy(self) -> "Predictor":
+        """Return the predictor, for a command that works only with energies and forces."""
+        from dptrain.deploy.predictor import require_energy
+
+        return require_energy(self.predictor, self.path, click.get_current_context().info_name or "this")
 
 
 def open_model(path: Path, head: str | None, compiled: bool) -> OpenedModel:

@@ -37,7 +37,7 @@ _PRECISIONS = {"native": None, "fp32": "float32", "fp64": "float64"}
     required=True,
     help="A new .xyz or .extxyz file, or a new folder for deepmd/npy.",
 )
-@click.option("-a", "--atomic", is_flag=True, help="Write each atom's energy and virial too.")
+@click.option("-a", "--atomic", is_flag=True, help="Write each atom's energy and virial, or its value, too.")
 @click.option("--descriptor", "--descriptors", is_flag=True, help="Write each atom's descriptor too.")
 @COMPILE
 @LABEL_KEYS
@@ -54,7 +54,7 @@ def predict(
     label_keys: dict[str, str],
     head: str | None,
 ) -> None:
-    """Label structures with a model's energies, forces and virials."""
+    """Label structures with a model's energies, forces and virials, or its values."""
     paths = data_paths(system, datafile)
     as_xyz = output.suffix.lower() in _XYZ_SUFFIXES
     names_a_format = output.suffix[1:2].isalpha()  # a folder may well be called data.000
@@ -169,6 +169,7 @@ def model_devi(
     from dptrain.deploy.deviation import DeviationMeasure, common_needs, write_deviations
 
     opened = [open_model(path, head, compiled) for path in paths]
+    predictors = [model.of_energy() for model in opened]
     files = [model.path for model in opened]
     if output.exists() and any(map(output.samefile, files)):
         raise UserError(f"-o is {output}, which is one of the models. Name another file.")
@@ -182,5 +183,4 @@ def model_devi(
     if any(Path(system.source.name).resolve() == output.resolve() for system in systems):
         raise UserError(f"-o is {output}, which is the data. Name another file.")
     measure = DeviationMeasure(from_labels=real_error, force_level=relative, virial_level=relative_v)
-    predictors = [model.predictor for model in opened]
     write_deviations(predictors, systems, output, measure, frequency=frequency, atomic=atomic)

@@ -70,10 +70,11 @@ def probe(
 
     if output.exists() and any(output.iterdir()) and not (output / REPORT).exists():
         raise UserError(f"{output} holds other files than those of a probe. Name another folder with -o.")
-    predictor, needs, model = open_model(model, head, compiled)
-    systems = find_systems(paths, needs, None, label_keys) if has_data else []
+    opened = open_model(model, head, compiled)
+    predictor = opened.of_energy()
+    systems = find_systems(paths, opened.needs, None, label_keys) if has_data else []
     if (
-        probe_model(predictor, str(model), systems, ProbeOptions(frames, md_time, temperature), output)
+        probe_model(predictor, str(opened.path), systems, ProbeOptions(frames, md_time, temperature), output)
         == "fail"
     ):
         sys.exit(_FAILED)

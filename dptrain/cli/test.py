@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dptrain.cli.common import PATH, log, logged
+from dptrain.cli.common import PATH, log, logged, read_plan
 from dptrain.cli.options import (
     COMPILE,
     DATAFILE,
@@ -49,7 +49,7 @@ _CURVE_FILE = "lcurve.out"
 @click.option(
     "-d", "--detail-file", type=PATH, help="Write labels and predictions to files with this prefix."
 )
-@click.option("-a", "--atomic", is_flag=True, help="Compare atomic energies too.")
+@click.option("-a", "--atomic", is_flag=True, help="Compare the energies or values of atoms too.")
 @click.option(
     "--worst", type=click.IntRange(0), default=5, show_default=True, help="Frames to name for each quantity."
 )
@@ -156,10 +156,9 @@ def _data_opener(
 def _input_data_opener(input_path: Path, head: str | None, *, wants_training: bool) -> "DataOpener":
     """Return what opens the training or the validation data of an input, divided as a run divides it."""
     from dptrain.config.input import SINGLE_TASK
-    from dptrain.config.load import load_plan
     from dptrain.data.datasets import Dataset
 
-    plan, _ = load_plan(input_path, pretrain_script=True)  # the nets may be left to a pretrained model
+    plan, _ = read_plan(input_path, pretrain_script=True)  # the nets may be left to a pretrained model
     task = head if plan.is_multi_task else SINGLE_TASK
     if task not in plan.tasks:
         raise UserError(f"{input_path} has the tasks {', '.join(plan.tasks)}. Pick one with --head.")

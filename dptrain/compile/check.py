@@ -14,10 +14,12 @@ from torch import Tensor
 
 from dptrain.compile.errors import CompileError
 from dptrain.graph.graph import Graph
-from dptrain.model.loss import predicted_rows
+from dptrain.model.forces import AtomTerms
+from dptrain.model.loss.term import predicted_rows
 from dptrain.model.objective import Evaluator, LabelledGraph, Objective, Outputs
 from dptrain.model.potential import Potential
-from dptrain.targets import ATOM_ENERGY, ENERGY
+from dptrain.model.values import AtomValues
+from dptrain.targets import ATOM_ENERGY, ENERGY, Target
 
 
 class _Tolerance(NamedTuple):
@@ -92,11 +94,8 @@ def _searching_inputs(objective: Objective, inputs: LabelledGraph) -> tuple[Labe
     loss = objective.loss
     terms = objective.evaluate(inputs, loss.factors(1.0).to(labels.sizes)).terms
     prediction = predicted_rows(terms, labels)
-    # A label's distance from the prediction has to stay far above the rounding of the bias.
-    least_energy = 1e-5 * terms.energy.abs().max()
-    energy_scale = _without_bias(terms.energy, objective.model, graph).abs().max().maximum(least_energy)
     for term in loss.terms:
-        scale = energy_scale if term.target in (ENERGY, ATOM_ENERGY) else terms.virial.abs().max()
+        scale = _scale_of(term.target, terms, objective.model, graph)
         predicted = term.predicted(prediction, labels)
         offset = scale.clamp(min=1e-10) * uniform(0.5, 1.5, predicted) * uniform(-1, 1, predicted).sign()
         if term.target.extensive:
@@ -106,18 +105,34 @@ def _searching_inputs(objective: Objective, inputs: LabelledGraph) -> tuple[Labe
     return inputs, 1 / torch.stack([torch.stack(values), torch.stack(errors)])
 
 
+def _scale_of(target: Target, terms: AtomTerms | AtomValues, model: Potential, graph: Graph) -> Tensor:
+    """Return the size of the nets' share in an atom's prediction of a target."""
+    if isinstance(terms, AtomValues):
+        return terms.value.abs().max()
+    if target not in (ENERGY, ATOM_ENERGY):
+        return terms.virial.abs().max()
+    # A label's distance from the prediction has to stay far above the rounding of the bias.
+    return _without_bias(terms.energy, model, graph).abs().max().maximum(1e-5 * terms.energy.abs().max())
+
+
 def _training_results(outputs: Outputs, objective: Objective, graph: Graph) -> _Results:
     terms = outputs.terms
     names: dict[Tensor, str] = {weight: name for name, weight in objective.model.named_parameters()}
     layout = objective.layout
     grads = zip(layout.weights, layout.unflatten(outputs.gradients), strict=True)
+    of_loss = [
+        {"the loss": outputs.sums},
+        {f"the gradient of {names[weight]}": grad for weight, grad in grads},
+    ]
+    if isinstance(terms, AtomValues):
+        # A dipole cancels in a symmetric structure, so the 1e-6 gives it a scale.
+        return [{"the atoms' values": terms.value + 1e-6}, *of_loss]
     return [
         # In a cell of one atom the forces cancel, so the virials have to give them a scale.
         {"the forces": terms.force, "the virials": terms.virial},
         # The 1 gives a scale to a lone atom's energy, which can be all rounding without the bias.
         {"the atomic energies": _without_bias(terms.energy, objective.model, graph) + 1},
-        {"the loss": outputs.sums},
-        {f"the gradient of {names[weight]}": grad for weight, grad in grads},
+        *of_loss,
     ]
 
 

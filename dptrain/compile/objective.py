@@ -35,7 +35,6 @@ from dptrain.compile.trace import model_state, objective_inputs, stand_ins, trac
 from dptrain.data.system import Frame
 from dptrain.errors import UserError
 from dptrain.model import gradients
-from dptrain.model.forces import AtomTerms
 from dptrain.model.gradients import announcing_to
 from dptrain.model.objective import LabelledGraph, Objective, Outputs
 
@@ -77,20 +76,21 @@ def example_inputs(objective: Objective, *, tabulated: bool) -> LabelledGraph:
 class _BoundProgram:
     """One program, with the tensors of the model that it reads at every call."""
 
-    def __init__(self, program: Program, fixed: Sequence[Tensor], n_buckets: int) -> None:
+    def __init__(self, program: Program, fixed: Sequence[Tensor], objective: Objective) -> None:
         self.program = program
         self._fixed = fixed
-        self._stand_ins = fixed[:n_buckets]
+        self._stand_ins = fixed[: len(objective.layout.buckets)]
+        self._as_terms = objective.model.as_terms
 
     def evaluate(self, inputs: LabelledGraph, factors: Tensor) -> Outputs:
         with torch.enable_grad():
             _, sums, *terms = self.program([*self._fixed, factors, *inputs.flatten()])
-        return Outputs(sums, AtomTerms(*terms))
+        return Outputs(sums, self._as_terms(terms))
 
     def differentiate(self, inputs: LabelledGraph, factors: Tensor) -> Outputs:
         with torch.enable_grad():
             loss, sums, *terms = self.program([*self._fixed, factors, *inputs.flatten()])
-        return Outputs(sums, AtomTerms(*terms), torch.autograd.grad(loss, self._stand_ins))
+        return Outputs(sums, self._as_terms(terms), torch.autograd.grad(loss, self._stand_ins))
 
 
 class CompiledObjective:
@@ -176,7 +176,7 @@ class CompiledObjective:
         return self._bound(program)
 
     def _bound(self, program: Program) -> _BoundProgram:
-        return _BoundProgram(program, self._fixed, len(self.objective.layout.buckets))
+        return _BoundProgram(program, self._fixed, self.objective)
 
     def _accepts(self, program: Program, inputs: LabelledGraph) -> bool:
         factors = inputs.labels.sizes  # any tensor will do, since no size of the factors varies

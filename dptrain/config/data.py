@@ -13,9 +13,10 @@ from dptrain.config.marks import ComparedWhole, FreeOnResume
 from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
 from dptrain.config.values import NUMBER, Count, Expect, Numbers, Positive, Size, Sizes, Text
 from dptrain.config.virials import ShearOrder, StressUnit, VirialSign
+from dptrain.targets import VALUE_LABELS
 
 PROBABILITY_TOLERANCE = 1e-6
-KEYED_LABELS = ("energy", "force", "virial", "stress")
+KEYED_LABELS = ("energy", "force", "virial", "stress", *VALUE_LABELS)
 """The labels for which `label_keys` can name a key."""
 SET_PREFIX: ForeignKeys = {"set_prefix": Inert("every set.* folder is read")}
 
@@ -75,7 +76,7 @@ BatchSize = Annotated[
 ]
 LabelKeys = Annotated[
     dict[Annotated[str, Field(pattern=f"^({'|'.join(KEYED_LABELS)})$")], Text],
-    Expect('a table such as {"energy": "REF_energy"}, for energy, force, virial or stress'),
+    Expect(f'a table such as {{"energy": "REF_energy"}}, for any of {", ".join(KEYED_LABELS)}'),
     AfterValidator(_one_tensor),
 ]
 FramesBySystem = Annotated[dict[str, list[Count]], Expect('a table such as {"data/water": [4, 17]}')]

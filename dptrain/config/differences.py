@@ -68,12 +68,22 @@ def _in_section(
         key_path = f"{path}.{key}"
         marks = outer_marks | section.marks_of(key)
         are_tables = isinstance(value, dict) and isinstance(stored_value, dict)
-        if are_tables and isinstance(inner := getattr(section, key), Section):
-            yield from _in_section(inner, stored[key], key_path, marks)
+        inner = section.sections_under(key)
+        if are_tables and inner:
+            yield from _in_section(inner[key], stored[key], key_path, marks)
+        elif inner and _kinds(value) == _kinds(stored_value):
+            for entry_path, entry in inner.items():
+                index = int(entry_path.removeprefix(f"{key}."))
+                yield from _in_section(entry, stored_value[index], f"{key_path}.{index}", marks)
         elif are_tables and ComparedWhole not in marks:
             yield from _in_table(values[key], stored[key], key_path, marks)
         elif value != stored_value:
             yield Difference(key_path, value, stored_value, marks)
+
+
+def _kinds(entries: Any) -> list[type] | None:
+    """Tell which entries of a dumped list are tables, and which are null."""
+    return list(map(type, entries)) if isinstance(entries, list) else None
 
 
 def _in_table(

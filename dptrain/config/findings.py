@@ -3,7 +3,8 @@
 import difflib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pydantic import ValidationError
@@ -17,6 +18,8 @@ _PLAIN_WORDS = {
     "bool_type": "must be true or false",
     "model_type": "must be a table of keys",
     "dict_type": "must be a table of keys",
+    "list_type": "must be a list",
+    "too_short": "must not be empty",
 }
 
 
@@ -48,6 +51,14 @@ def joined(*keys: object) -> str:
     return ".".join(shortened(str(key)) for key in keys if key != "")
 
 
+def relocated(line: str, places: Mapping[str, str]) -> str:
+    """Replace the longest path of `places` with which the line begins."""
+    for path in sorted(places, key=len, reverse=True):
+        if re.match(rf"{re.escape(path)}\b", line):
+            return places[path] + line.removeprefix(path)
+    return line
+
+
 @dataclass
 class Findings:
     """The problems of an input, and the notes on it.
@@ -77,6 +88,16 @@ class Findings:
                 self.refuse(path, value, str(context["error"]))
             else:
                 self.refuse(path, value, _PLAIN_WORDS.get(item["type"], item["msg"]))
+
+    @contextmanager
+    def moving(self, places: Mapping[str, str]) -> Iterator[None]:
+        """Pass all that is found in the block through `relocated`."""
+        starts = [(lines, len(lines)) for lines in (self.problems, self.notes)]
+        try:
+            yield
+        finally:
+            for lines, start in starts:
+                lines[start:] = [relocated(line, places) for line in lines[start:]]
 
     def drop_repeats(self) -> None:
         """Keep only the first of equal problems, and of equal notes."""

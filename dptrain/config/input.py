@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from dptrain.config.findings import Findings
 from dptrain.config.legacy import modernise
@@ -22,6 +22,7 @@ from dptrain.config.section import (
     Unsupported,
 )
 from dptrain.config.training import TrainingConfig, ValidatingConfig
+from dptrain.config.value_loss import AnyLossConfig, select_loss
 
 SINGLE_TASK = ""
 """The name of the only task of an input without `model_dict`, and of its branch in a checkpoint."""
@@ -73,7 +74,9 @@ class Input(Section):
 
     model: ModelConfig = Field(description="The model that is trained.")
     learning_rate: LearningRateConfig = Field(description="The learning rate at each step.")
-    loss: LossConfig = Field(default_factory=LossConfig, description="The loss that is minimised.")
+    loss: Annotated[AnyLossConfig, BeforeValidator(select_loss)] = Field(
+        default_factory=LossConfig, description="The loss that is minimised. Its `type` decides its keys."
+    )
     optimizer: OptimizerConfig = Field(
         default_factory=OptimizerConfig, description="The rule that updates the weights."
     )
@@ -97,6 +100,9 @@ class Input(Section):
             )
 
     def problems(self) -> Problems:
+        fitting = self.model.fitting_net
+        if self.loss.type != fitting.loss_type:
+            yield "loss.type", f'must be "{fitting.loss_type}" for a fitting_net of type {fitting.type}'
         steps = self.training.numb_steps
         if steps and self.learning_rate.warmup_steps >= steps:
             yield "learning_rate.warmup_steps", f"must be less than training.numb_steps ({steps})"

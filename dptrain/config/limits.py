@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 MAX_TYPES = 10_000
 MAX_LAYERS = 256
+MAX_PARTS = 64  # of a hybrid descriptor or a linear model
 MAX_WIDTH = 65_536  # also of a number of heads
 MAX_DEGREE = 6
 MAX_ENVELOPE_EXPONENT = 32

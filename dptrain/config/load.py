@@ -6,24 +6,34 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from dptrain.config.findings import Findings
-from dptrain.config.fitting import PlainFittingConfig
+from dptrain.config.fitting.energy import PlainFittingConfig
 from dptrain.config.input import SINGLE_TASK, Input, Plan
 from dptrain.config.legacy import from_version_0
+from dptrain.config.linear import FrozenReader, from_linear
 from dptrain.config.model import ModelConfig, names_dpa4
 from dptrain.config.multi_task import RawPlan, RawTask, is_multi_task, problems_between, split_tasks
 from dptrain.config.read import read_file, without_comments
 from dptrain.config.section import Section
+from dptrain.config.training import TrainingConfig
 from dptrain.errors import UserError
 
 S = TypeVar("S", bound=Section)
 
 
-def load_plan(path: Path, *, pretrain_script: bool = False) -> tuple[Plan, list[str]]:
+def load_plan(
+    path: Path, *, pretrain_script: bool = False, read_frozen: FrozenReader | None = None
+) -> tuple[Plan, list[str]]:
     """Read a JSON or YAML input, and check it as `parse_plan` does."""
-    return parse_plan(read_file(path), str(path), pretrain_script=pretrain_script)
+    return parse_plan(read_file(path), str(path), pretrain_script=pretrain_script, read_frozen=read_frozen)
 
 
-def parse_plan(raw: dict[str, Any], source: str, *, pretrain_script: bool = False) -> tuple[Plan, list[str]]:
+def parse_plan(
+    raw: dict[str, Any],
+    source: str,
+    *,
+    pretrain_script: bool = False,
+    read_frozen: FrozenReader | None = None,
+) -> tuple[Plan, list[str]]:
     """Check a whole input, and return it with notes for the user, as on keys that have no effect.
 
     Args:
@@ -31,6 +41,7 @@ def parse_plan(raw: dict[str, Any], source: str, *, pretrain_script: bool = Fals
         source: Names the input in errors.
         pretrain_script: Whether a stored model will give the options of the nets. The descriptors are then
             placeholders, which hold nothing of the input but `trainable`.
+        read_frozen: Opens the frozen parts of a linear model.
     """
     findings = Findings()
     raw = from_version_0(without_comments(raw, source, "", findings), findings)
@@ -43,7 +54,9 @@ def parse_plan(raw: dict[str, Any], source: str, *, pretrain_script: bool = Fals
 
     tasks = {}
     for task, raw_task in raw_plan.tasks.items():
-        if (config := _parse_task(raw_task, findings, pretrain_script=pretrain_script)) is not None:
+        if (
+            config := _parse_task(raw_task, findings, read_frozen, pretrain_script=pretrain_script)
+        ) is not None:
             tasks[task] = config
     plan = Plan(tasks, raw_plan.links, raw_plan.model_prob)
 
@@ -64,7 +77,9 @@ def parse_plan(raw: dict[str, Any], source: str, *, pretrain_script: bool = Fals
 def parse_model(raw: dict[str, Any], source: str) -> ModelConfig:
     """Check the `model` section of an input, which is left unchanged. `source` names it in errors."""
     findings = Findings()
-    model = _validate(ModelConfig, without_comments(raw, source, ModelConfig.place, findings), findings)
+    keys, places = from_linear(without_comments(raw, source, ModelConfig.place, findings), findings)
+    with findings.moving(places):
+        model = None if places and findings.problems else _validate(ModelConfig, keys, findings)
     if model is None or findings.problems:
         raise findings.error(source)
     return model
@@ -81,11 +96,22 @@ def parse_stored_model(raw: dict[str, Any], source: str) -> ModelConfig:
     return model
 
 
-def _parse_task(raw_task: RawTask, findings: Findings, *, pretrain_script: bool) -> Input | None:
+def _parse_task(
+    raw_task: RawTask, findings: Findings, read_frozen: FrozenReader | None, *, pretrain_script: bool
+) -> Input | None:
     """Check one task's input, and add what is found under the paths that the user wrote."""
     task_findings = Findings()
-    keys = _with_stand_in(raw_task.keys) if pretrain_script else raw_task.keys
-    config = _validate(Input, keys, task_findings)
+    keys = raw_task.keys
+    places: dict[str, str] = {}
+    if isinstance(keys, dict) and "model" in keys:
+        model_keys, places = from_linear(
+            keys["model"], task_findings, read_frozen, is_trained=_has_steps(keys)
+        )
+        keys = keys | {"model": model_keys}
+    config = None
+    if not task_findings.problems:
+        with task_findings.moving(places):
+            config = _validate(Input, _with_stand_in(keys) if pretrain_script else keys, task_findings)
     if config is not None:
         model = config.model.with_lone_atoms()
         task_findings.notes += model.notes_on_lone_atoms()
@@ -93,6 +119,13 @@ def _parse_task(raw_task: RawTask, findings: Findings, *, pretrain_script: bool)
     findings.problems += map(raw_task.relocated, task_findings.problems)
     findings.notes += map(raw_task.relocated, task_findings.notes)
     return config
+
+
+def _has_steps(raw: dict[str, Any]) -> bool:
+    """Tell whether an input that is not checked yet asks for any training."""
+    training = raw.get("training")
+    names = ["numb_steps", *(key for key, main in TrainingConfig.aliases.items() if main == "numb_steps")]
+    return not isinstance(training, dict) or all(training.get(name) != 0 for name in names)
 
 
 def _validate(section: type[S], raw: Any, findings: Findings) -> S | None:
@@ -109,6 +142,8 @@ def _with_stand_in(raw: Any) -> Any:
     model = raw.get("model", {}) if isinstance(raw, dict) else None
     if not isinstance(model, dict):
         return raw  # the schema says what is wrong
+    if isinstance(model.get("fitting_net"), dict) and model["fitting_net"].get("type") == "linear":
+        return raw  # its nets need their own descriptors
     given = model.get("descriptor")
     trainable = given.get("trainable", True) if isinstance(given, dict) else True
     descriptor = {"type": "dpa4" if names_dpa4(model) else "dpa1", "trainable": trainable}

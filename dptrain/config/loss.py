@@ -1,4 +1,4 @@
-"""The `loss` section, and the terms that it can switch on."""
+"""The `loss` section of an energy model, and the terms that it can switch on."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -48,15 +48,50 @@ HuberDelta = Annotated[
 ]
 
 
-class LossConfig(Section):
-    """The terms of the loss and their form.
+class FadingLossConfig(Section):
+    """A loss in which each term has two weights, `start_pref_NAME` and `limit_pref_NAME`."""
+
+    term_names: ClassVar[tuple[str, ...]]
+    usual_term: ClassVar[str]
+    """The term to which a message points if none is switched on."""
+
+    def prefactors(self, term: str) -> tuple[float, float]:
+        """Return the start and limit weights of a term."""
+        return getattr(self, f"start_pref_{term}"), getattr(self, f"limit_pref_{term}")
+
+    def active_terms(self) -> list[str]:
+        """Return the names of the terms that are switched on.
+
+        As in DeePMD-kit's PyTorch backend, a term needs both of its weights.
+        """
+        return [term for term in self.term_names if all(self.prefactors(term))]
+
+    def problems(self) -> Problems:
+        if not self.active_terms():
+            start, _ = self.prefactors(self.usual_term)
+            key = f"{'limit' if start else 'start'}_pref_{self.usual_term}"
+            yield key, "nothing is left to train on; a term needs both start_pref and limit_pref above 0"
+
+    def notes(self) -> Iterator[str]:
+        for term in self.term_names:
+            start, limit = self.prefactors(term)
+            if bool(start) != bool(limit):
+                given = "start" if start else "limit"
+                zero = "limit" if start else "start"
+                yield f"loss.{given}_pref_{term} has no effect: the term is off while {zero}_pref_{term} is 0"
+
+
+class LossConfig(FadingLossConfig):
+    """The loss of an energy model.
 
     A term's weight moves from its start value towards its limit as the learning rate falls.
     """
 
     place: ClassVar[str] = "loss"
+    term_names: ClassVar[tuple[str, ...]] = tuple(TERMS)
+    usual_term: ClassVar[str] = "f"
     type_aliases: ClassVar[dict[str, str]] = {"ener_hess": "ener"}
-    other_types: ClassVar[tuple[str, ...]] = ("ener_spin", "dens", "dos", "population", "property", "tensor")
+    other_types: ClassVar[tuple[str, ...]] = ("ener_spin", "dens", "population")
     foreign: ClassVar[ForeignKeys] = {
         "start_pref_h": Unsupported("the Hessian loss", 0.0),
         "limit_pref_h": Unsupported("the Hessian loss", 0.0),
@@ -107,10 +142,6 @@ class LossConfig(Section):
             del keys["use_huber"]
             findings.notes.append('loss.use_huber has no effect: loss_func is "mae"')
 
-    def prefactors(self, term: str) -> tuple[float, float]:
-        """Return the start and limit weights of one of `TERMS`."""
-        return getattr(self, f"start_pref_{term}"), getattr(self, f"limit_pref_{term}")
-
     def huber_delta_of(self, term: str) -> float:
         """Return the error beyond which the Huber form of one of `TERMS` grows linearly."""
         if isinstance(self.huber_delta, float):
@@ -119,17 +150,8 @@ class LossConfig(Section):
         assert index is not None
         return self.huber_delta[index]
 
-    def active_terms(self) -> list[str]:
-        """Return the names of the terms that are switched on.
-
-        As in DeePMD-kit's PyTorch backend, a term needs both of its weights.
-        """
-        return [term for term in TERMS if all(self.prefactors(term))]
-
     def problems(self) -> Problems:
-        if not self.active_terms():
-            key = "limit_pref_f" if self.start_pref_f else "start_pref_f"
-            yield key, "nothing is left to train on; a term needs both start_pref and limit_pref above 0"
+        yield from super().problems()
         for term in self.active_terms():
             if self.use_huber and TERMS[term].huber_index is None:
                 yield "use_huber", f"cannot be combined with start_pref_{term} and limit_pref_{term}"
@@ -137,11 +159,3 @@ class LossConfig(Section):
             yield "use_huber", "cannot be combined with relative_f"
         if self.f_use_norm and not (self.use_huber or self.loss_func == "mae"):
             yield "f_use_norm", 'needs use_huber or the loss_func "mae"'
-
-    def notes(self) -> Iterator[str]:
-        for term in TERMS:
-            start, limit = self.prefactors(term)
-            if bool(start) != bool(limit):
-                given = "start" if start else "limit"
-                zero = "limit" if start else "start"
-                yield f"loss.{given}_pref_{term} has no effect: the term is off while {zero}_pref_{term} is 0"

@@ -8,9 +8,13 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 
 from dptrain.config.descriptors import DescriptorConfig, select_descriptor
 from dptrain.config.descriptors.dpa4 import DPA4Config
+from dptrain.config.descriptors.hybrid import HybridConfig
 from dptrain.config.elements import non_elements
 from dptrain.config.findings import Findings
-from dptrain.config.fitting import AtomEnergies, FittingConfig, GatedFittingConfig, select_fitting
+from dptrain.config.fitting import FittingConfig, select_fitting
+from dptrain.config.fitting.energy import AtomEnergies, GatedFittingConfig
+from dptrain.config.fitting.linear import LinearFittingConfig
+from dptrain.config.fitting.values import TensorFittingConfig
 from dptrain.config.limits import MAX_TYPES, MaxEntries
 from dptrain.config.marks import Changeable, FreeOnFinetune, FreeOnInitModel, InitOnly, Untraced
 from dptrain.config.section import (
@@ -25,6 +29,7 @@ from dptrain.config.section import (
 from dptrain.config.values import (
     Cutoff,
     Expect,
+    NonNegative,
     Positive,
     Share,
     Size,
@@ -34,8 +39,11 @@ from dptrain.config.values import (
 )
 from dptrain.errors import UserError
 
-_PAIR_TABLE_ONLY = "it acts only with use_srtab"
 BRIDGING_KEYS = ("bridging_method", "bridging_r_inner", "bridging_r_outer")
+SWITCH_KEYS = ("use_srtab", "smin_alpha", "sw_rmin", "sw_rmax", "srtab_add_bias")
+_ENERGY_KEYS = ("bridging_method", "repulsive_core", "use_srtab", "preset_out_bias", "lone_atom_energies")
+# Beyond this ratio of sw_rmax to smin_alpha, the soft minimum's derivatives would overflow.
+_SHARPEST_MINIMUM = 150
 
 
 def names_dpa4(model: Any) -> bool:
@@ -59,6 +67,21 @@ def _scalar(bias: Any) -> Any:
     return bias[0] if isinstance(bias, list) and len(bias) == 1 else bias
 
 
+def _exclude_unselected(keys: dict[str, Any]) -> None:
+    """Add the types that a `sel_type` leaves out to `atom_exclude_types`. Later checks refuse bad values."""
+    fitting = keys.get("fitting_net")
+    excluded = keys.get("atom_exclude_types", [])
+    type_map = keys.get("type_map")
+    if not (isinstance(fitting, dict) and isinstance(excluded, list) and isinstance(type_map, list)):
+        return
+    for key in ("sel_type", "dipole_type", "pol_type"):
+        if (selected := fitting.get(key)) is not None:
+            kept = [*excluded, *(selected if isinstance(selected, list) else [selected])]
+            keys["atom_exclude_types"] = excluded + [
+                index for index in range(len(type_map)) if index not in kept
+            ]
+
+
 TypeMap = Annotated[
     list[Text], Field(min_length=1), Expect("a list of one or more names"), MaxEntries(MAX_TYPES)
 ]
@@ -75,7 +98,7 @@ class ModelConfig(Section):
     place: ClassVar[str] = "model"
     foreign: ClassVar[ForeignKeys] = {
         "type": Unsupported(
-            "models other than the standard one and dpa4",
+            "models other than the standard one, dpa4 and linear_ener",
             "standard",
             is_off=lambda name: name in DPA4Config.type_names(),
             reshapes_section=True,
@@ -90,11 +113,6 @@ class ModelConfig(Section):
             "TensorFlow's model-level type embedding, and nor does `dp --pt`",
             advice="DPA1 has a linear one, whose width is descriptor.tebd_dim, but that is another model",
         ),
-        "use_srtab": Unsupported("short-range pair tables"),
-        "smin_alpha": Inert(_PAIR_TABLE_ONLY),
-        "sw_rmin": Inert(_PAIR_TABLE_ONLY),
-        "sw_rmax": Inert(_PAIR_TABLE_ONLY),
-        "srtab_add_bias": Inert(_PAIR_TABLE_ONLY, True),
         "data_bias_nsample": Inert("the bias is fitted on the sample of data_stat_nbatch", 10),
         "model_branch_alias": Inert("it only labels a multi-task branch", []),
         "info": Inert("it only labels a multi-task branch", {}),
@@ -113,7 +131,8 @@ class ModelConfig(Section):
         description="How an atom's surroundings are described. Its `type` decides which other keys it takes."
     )
     fitting_net: Annotated[FittingConfig, BeforeValidator(select_fitting)] = Field(
-        description="The net from descriptor to energy. Its `type` decides which other keys it takes."
+        description="The net from the descriptor to the energy or another value. "
+        "Its `type` decides which other keys it takes."
     )
     bridging_method: Annotated[Literal["ZBL"] | None, BeforeValidator(_bridging_method), FreeOnFinetune] = (
         Field(
@@ -135,11 +154,29 @@ class ModelConfig(Section):
         description="dptrain only. Mute the nets for atoms that come closer than in the training data, and "
         "let ZBL repel them. LAMMPS runs such a model as a .pt2, and DeePMD-kit refuses it in other formats.",
     )
+    use_srtab: Annotated[Text | None, InitOnly, FreeOnFinetune, Untraced] = Field(
+        None,
+        description="A table of pair energies, in the layout of a pairtab's tab_file. It takes the place of "
+        "the net for an atom whose nearest neighbour is close.",
+    )
+    smin_alpha: Annotated[Positive, FreeOnFinetune] = Field(
+        0.1, description="With use_srtab, the softness of the minimum that finds that neighbour, in Å."
+    )
+    sw_rmin: Annotated[NonNegative | None, FreeOnFinetune] = Field(
+        None,
+        description="With use_srtab, the distance in Å below which an atom has the table's energy alone.",
+    )
+    sw_rmax: Annotated[Positive | None, FreeOnFinetune] = Field(
+        None, description="With use_srtab, the distance in Å from which an atom has the net's energy alone."
+    )
+    srtab_add_bias: Annotated[bool, FreeOnFinetune] = Field(
+        True, description="With use_srtab, add the bias of an atom's type to the table's energy too."
+    )
     pair_exclude_types: Annotated[TypePairs, FreeOnFinetune, Untraced] = Field(
         [], description="Pairs of types that do not see each other."
     )
     atom_exclude_types: Annotated[TypeIndices, FreeOnFinetune, Untraced] = Field(
-        [], description="Types whose atoms count as neighbours, but have no energy of their own."
+        [], description="Types whose atoms count as neighbours, but have no energy or value of their own."
     )
     preset_out_bias: Annotated[PresetBias | None, InitOnly, FreeOnFinetune, Untraced] = Field(
         None,
@@ -179,6 +216,7 @@ class ModelConfig(Section):
 
     @classmethod
     def expand(cls, keys: dict[str, Any]) -> None:
+        _exclude_unselected(keys)
         if keys.get("type") in DPA4Config.type_names():
             for part, kind in (("descriptor", "dpa4"), ("fitting_net", "dpa4_ener")):
                 if isinstance(keys.get(part), dict):
@@ -211,14 +249,29 @@ class ModelConfig(Section):
     @property
     def precision(self) -> str:
         """The lower of the precisions of the descriptor and the fitting net."""
-        return min(self.descriptor.precision, self.fitting_net.precision)
+        return min(self.fitting_net.precision, *(part.precision for part in self.descriptor.parts().values()))
+
+    @property
+    def has_type_embedding(self) -> bool:
+        """Whether any part of the descriptor learns a vector for each type."""
+        return any(
+            part.type != "pairtab" and not any(request.per_type for request in part.neighbor_lists().values())
+            for part in self.descriptor.parts().values()
+        )
+
+    def frozen_prefixes(self) -> tuple[str, ...]:
+        """Return the starts of the keys of those parts of the descriptor that come from a model's file."""
+        files = self.fitting_net.model_files if isinstance(self.fitting_net, LinearFittingConfig) else []
+        return tuple(prefix for prefix, file in zip(self.descriptor.parts(), files, strict=False) if file)
 
     def with_terms_of(self, stored: "ModelConfig") -> Self:
         """Inherit what a stored model has beside its nets, and without which they would predict otherwise.
 
-        That is ZBL, the repulsive core, and the `exclude_types` of a DPA4. The input's keys stay.
+        That is ZBL, the repulsive core, a short-range table, and the `exclude_types` of a DPA4. The input's
+        keys stay.
         """
-        keys = [key for key in (*BRIDGING_KEYS, "repulsive_core") if key not in self.model_fields_set]
+        terms = () if self.fitting_net.observable else (*BRIDGING_KEYS, *SWITCH_KEYS, "repulsive_core")
+        keys = [key for key in terms if key not in self.model_fields_set]
         if stored.descriptor.type == "dpa4" and not self.pair_exclude_types:
             keys.append("pair_exclude_types")
         return self.model_copy(update={key: getattr(stored, key) for key in keys})
@@ -295,7 +348,9 @@ class ModelConfig(Section):
     def keys_by_type(self) -> list[str]:
         """List the keys whose meaning depends on the order of `type_map`."""
         with_indices = [key for key, indices in self._type_indices().items() if indices]
-        return [*with_indices, *self._lists_by_type()]
+        parts = self.descriptor.parts().items()
+        tables = [f"descriptor.{prefix}tab_file" for prefix, part in parts if part.type == "pairtab"]
+        return [*with_indices, *self._lists_by_type(), *tables, *(["use_srtab"] if self.use_srtab else [])]
 
     def notes(self) -> Iterator[str]:
         if self.truncate_neighbors and not self.has_capacity:
@@ -304,14 +359,15 @@ class ModelConfig(Section):
             for key in BRIDGING_KEYS[1:]:
                 if getattr(self, key) != type(self).model_fields[key].default:
                     yield f"model.{key} has no effect: it acts only on DPA4 with bridging_method"
+        if self.use_srtab is None:
+            for key in SWITCH_KEYS[1:]:
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    yield f"model.{key} has no effect: it acts only with use_srtab"
 
     def problems(self) -> Problems:
-        if (self.descriptor.type == "dpa4") != (self.fitting_net.type == "dpa4_ener"):
-            yield (
-                "fitting_net.type",
-                f"dptrain does not support this net with the descriptor {self.descriptor.type}. For DPA4, "
-                'set model.type to "dpa4" and leave out the types of its parts',
-            )
+        yield from self._problems_between_nets()
+        if self.use_srtab is not None:
+            yield from self._switch_problems()
         if self.bridging_method is not None:
             if self.bridging_r_inner >= self.bridging_r_outer:
                 yield "bridging_r_inner", f"must be less than bridging_r_outer ({self.bridging_r_outer})"
@@ -322,6 +378,8 @@ class ModelConfig(Section):
                 yield key, f"needs the symbols of elements in type_map, and {unknown[0]} is none"
         n_types = len(self.type_map)
         if n_types == 0:
+            if self._selected_types():
+                yield "fitting_net.sel_type", "needs model.type_map"
             return  # the section is checked again once the data has given the types
         if repeated := [name for name, count in Counter(self.type_map).items() if count > 1]:
             yield "type_map", f"names {', '.join(repeated)} more than once"
@@ -329,16 +387,77 @@ class ModelConfig(Section):
             if indices and max(indices) >= n_types:
                 yield key, f"type_map has no type {max(indices)}; its indices run from 0 to {n_types - 1}"
         if set(self.atom_exclude_types) >= set(range(n_types)):
-            yield "atom_exclude_types", "leaves no type with an energy"
+            yield (
+                "atom_exclude_types",
+                f"leaves no type with {'a value' if self.fitting_net.observable else 'an energy'}",
+            )
         for key, length in self._lists_by_type().items():
             if length != n_types:
                 yield key, f"needs {n_types} entries, one for each name in type_map"
+
+    def _problems_between_nets(self) -> Problems:
+        """Yield the reasons why the descriptor, the fitting and the added terms do not go together."""
+        descriptor = self.descriptor
+        fitting = self.fitting_net
+        pairs: dict[str, tuple[Any, Any]] = {"fitting_net": (descriptor, fitting)}
+        if isinstance(fitting, LinearFittingConfig):
+            if not isinstance(descriptor, HybridConfig) or len(descriptor.list) != len(fitting.nets):
+                yield "fitting_net.type", "needs a hybrid descriptor with a part for each net"
+                return
+            paths = [f"fitting_net.nets.{index}" for index in range(len(fitting.nets))]
+            pairs = dict(zip(paths, zip(descriptor.list, fitting.nets, strict=True), strict=True))
+        elif isinstance(descriptor, HybridConfig):
+            yield from ((f"descriptor.{key}", reason) for key, reason in descriptor.problems_under_one_net())
+        for path, (part, net) in pairs.items():
+            if net is None or part.type == "pairtab":
+                if net is not None or part.type != "pairtab":
+                    yield "fitting_net.type", "needs null for the net of each pair table, and of nothing else"
+            elif net.type != "property" and (part.type == "dpa4") != (net.type == "dpa4_ener"):
+                yield (
+                    f"{path}.type",
+                    f"dptrain does not support this net with the descriptor {part.type}. For DPA4, "
+                    'set model.type to "dpa4" and leave out the types of its parts',
+                )
+            elif net.reads_vectors and not part.has_vectors:
+                yield (
+                    f"{path}.type",
+                    f"needs the vectors that se_e2_a, DPA1, DPA2 and DPA3 give each atom, "
+                    f"and {part.type} has none",
+                )
+            elif 0 in net.neuron and part.type != "dpa4":
+                yield f"{path}.neuron", "must be a list of integers ≥ 1"
+        for key in _ENERGY_KEYS:
+            if fitting.observable is not None and getattr(self, key):
+                yield key, f'is for energy models, and fitting_net.type is "{fitting.type}"'
+
+    def _switch_problems(self) -> Problems:
+        """Yield what is wrong with the switch to the table of `use_srtab`."""
+        if self.sw_rmin is None or self.sw_rmax is None:
+            yield "use_srtab", "needs sw_rmin and sw_rmax"
+        elif not self.sw_rmin < self.sw_rmax < self.cutoff:
+            yield "sw_rmax", f"must lie between sw_rmin ({self.sw_rmin}) and the cutoff ({self.cutoff})"
+        elif self.sw_rmax > _SHARPEST_MINIMUM * self.smin_alpha:
+            yield "smin_alpha", f"must be at least sw_rmax / {_SHARPEST_MINIMUM}"
+        if self.bridging_method or self.repulsive_core:
+            yield "use_srtab", "cannot be combined with bridging_method or repulsive_core, which do its work"
+        if self.fitting_net.type == "linear" or self.descriptor.type == "dpa4":
+            yield "use_srtab", "dptrain does not support this table in a linear model or with DPA4"
+        if any(part.exclude_types for part in self.descriptor.parts().values()):
+            yield "use_srtab", "dptrain does not support it with the descriptor's exclude_types"
+
+    def _selected_types(self) -> list[int]:
+        selected = self.fitting_net.sel_type if isinstance(self.fitting_net, TensorFittingConfig) else None
+        return [selected] if isinstance(selected, int) else selected or []
 
     def _type_indices(self) -> dict[str, list[int]]:
         """Return the indices of types that each key names."""
         return {
             "pair_exclude_types": [index for pair in self.pair_exclude_types for index in pair],
-            "descriptor.exclude_types": [index for pair in self.descriptor.exclude_types for index in pair],
+            **{
+                f"descriptor.{prefix}exclude_types": [index for pair in part.exclude_types for index in pair]
+                for prefix, part in self.descriptor.parts().items()
+            },
+            "fitting_net.sel_type": self._selected_types(),
             "atom_exclude_types": self.atom_exclude_types,
         }
 
@@ -348,6 +467,7 @@ class ModelConfig(Section):
             f"descriptor.{key}": request.sel for key, request in self.descriptor.neighbor_lists().items()
         }
         per_type["fitting_net.atom_ener"] = self.fitting_net.atom_ener or None
+        per_type["fitting_net.scale"] = getattr(self.fitting_net, "scale", None)
         per_type["lone_atom_energies"] = self.lone_atom_energies or None
         per_type["preset_out_bias"] = self.preset_out_bias and self.preset_out_bias["energy"]
         return {key: len(entries) for key, entries in per_type.items() if isinstance(entries, list)}
@@ -357,6 +477,7 @@ class ModelConfig(Section):
         del script["truncate_neighbors"], script["initial_output_scale"]
         script.pop("lone_atom_energies", None)
         script.pop("repulsive_core", None)
+        script.setdefault("srtab_add_bias", True)
         if self.bridging_method is None:
             script |= {key: getattr(self, key) for key in BRIDGING_KEYS} | {"bridging_method": "None"}
         if self.descriptor.type == "dpa4":
@@ -376,5 +497,8 @@ class ModelConfig(Section):
             keys.pop("repulsive_core", None)
         if self.bridging_method is None:
             for key in BRIDGING_KEYS:
+                keys.pop(key, None)
+        if self.use_srtab is None:
+            for key in SWITCH_KEYS:
                 keys.pop(key, None)
         return keys

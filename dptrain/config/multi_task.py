@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dptrain.config.findings import Findings, joined, one_of
+from dptrain.config.findings import Findings, joined, one_of, relocated
 from dptrain.config.input import DATA_KEYS, SINGLE_TASK, Link, Plan
-from dptrain.config.retype import has_slots_per_type
 from dptrain.config.training import TrainingConfig
 
 NEW_FITTING = "RANDOM"
@@ -34,7 +33,7 @@ class RawTask(NamedTuple):
 
     def relocated(self, line: str) -> str:
         """Rewrite the path at the start of a problem or note to the one that the user wrote."""
-        return _relocated(line, self.places)
+        return relocated(line, self.places)
 
 
 class RawPlan(NamedTuple):
@@ -47,7 +46,7 @@ class RawPlan(NamedTuple):
 
 def of_task(task: str, line: str) -> str:
     """Rewrite the path at the start of a line from that of a single-task input to that of this task."""
-    return line if task == SINGLE_TASK else _relocated(line, _places(task))
+    return line if task == SINGLE_TASK else relocated(line, _places(task))
 
 
 def is_multi_task(raw: Any) -> bool:
@@ -124,7 +123,7 @@ def problems_between(plan: Plan, *, stand_ins: bool = False) -> Iterator[str]:
 def _link_problems(link: Link, plan: Plan) -> Iterator[str]:
     """Yield the reasons why the tasks cannot share what a link names."""
     for task, level in link.levels.items():
-        if level and has_slots_per_type(plan.tasks[task].model):
+        if level and not plan.tasks[task].model.has_type_embedding:
             path = joined("model.model_dict", task, link.part)
             yield f"{path}: level 1 shares a type embedding, which this descriptor lacks"
     models = [plan.tasks[task].model for task in link.levels]
@@ -148,14 +147,6 @@ def _places(task: str) -> dict[str, str]:
         "training.numb_epoch": joined("training.num_epoch_dict", task),
         **{f"training.{key}": joined("training.data_dict", task, key) for key in DATA_DICT_KEYS},
     }
-
-
-def _relocated(line: str, places: dict[str, str]) -> str:
-    """Replace the longest path of `places` with which the line begins."""
-    for path in sorted(places, key=len, reverse=True):
-        if re.match(rf"{re.escape(path)}\b", line):
-            return places[path] + line.removeprefix(path)
-    return line
 
 
 def _pop_table(owner: dict[str, Any], key: str, path: str, findings: Findings) -> dict[str, Any]:

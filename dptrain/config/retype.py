@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+from dptrain.config.fitting.linear import LinearFittingConfig
+from dptrain.config.fitting.values import PolarFittingConfig
 from dptrain.config.model import ModelConfig
 from dptrain.config.sel import replaced
 
@@ -32,18 +34,28 @@ def retyped(model: ModelConfig, names: list[str]) -> ModelConfig:
             return []
         return [entries[old_names.index(name)] if name in old_names else for_new_type for name in names]
 
-    descriptor = replaced(model.descriptor, "exclude_types", renumbered_pairs(model.descriptor.exclude_types))
+    descriptor = model.descriptor
+    for prefix, part in descriptor.parts().items():
+        descriptor = replaced(descriptor, f"{prefix}exclude_types", renumbered_pairs(part.exclude_types))
     for key, request in descriptor.neighbor_lists().items():
         if isinstance(request.sel, list):
             descriptor = replaced(descriptor, key, reordered(request.sel, 0) or "auto")
-    atom_ener = reordered(model.fitting_net.atom_ener, None)
+    fitting = model.fitting_net
+    nets = {"": fitting}
+    if isinstance(fitting, LinearFittingConfig):
+        nets = {f"nets.{index}.": net for index, net in enumerate(fitting.nets) if net is not None}
+    for prefix, net in nets.items():
+        fitting = replaced(fitting, f"{prefix}atom_ener", reordered(net.atom_ener, None))
+    if isinstance(fitting, PolarFittingConfig):
+        scale = reordered(fitting.scale, 1.0) if isinstance(fitting.scale, list) else fitting.scale
+        fitting = replaced(fitting, "scale", scale)
     preset = reordered(model.preset_out_bias["energy"], None) if model.preset_out_bias else []
     lone_energies = model.lone_atom_energies
     return model.model_copy(
         update={
             "type_map": names,
             "descriptor": descriptor,
-            "fitting_net": replaced(model.fitting_net, "atom_ener", atom_ener),
+            "fitting_net": fitting,
             "pair_exclude_types": renumbered_pairs(model.pair_exclude_types),
             "atom_exclude_types": [new_index[old] for old in model.atom_exclude_types if old in new_index],
             "lone_atom_energies": None if lone_energies is None else reordered(lone_energies, None),
@@ -60,8 +72,11 @@ def with_types_of(model: ModelConfig, stored: ModelConfig) -> ModelConfig:
     extended = retyped(model, [*model.type_map, *dropped])
 
     # The input cannot name the pairs that have an appended type, so those are the stored ones.
-    stored_pairs = retyped(stored, extended.type_map).descriptor.exclude_types
-    with_appended_type = [pair for pair in stored_pairs if max(pair) >= len(model.type_map)]
-    pairs = extended.descriptor.exclude_types + with_appended_type
-    differ_only_in_order = sorted(map(sorted, pairs)) == sorted(map(sorted, stored_pairs))
-    return replaced(extended, "descriptor.exclude_types", stored_pairs if differ_only_in_order else pairs)
+    stored_parts = retyped(stored, extended.type_map).descriptor.parts()
+    for prefix, part in extended.descriptor.parts().items():
+        stored_pairs = stored_parts[prefix].exclude_types if prefix in stored_parts else []
+        pairs = part.exclude_types + [pair for pair in stored_pairs if max(pair) >= len(model.type_map)]
+        differ_only_in_order = sorted(map(sorted, pairs)) == sorted(map(sorted, stored_pairs))
+        key = f"descriptor.{prefix}exclude_types"
+        extended = replaced(extended, key, stored_pairs if differ_only_in_order else pairs)
+    return extended

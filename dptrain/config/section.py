@@ -5,14 +5,14 @@ does not keep, those and unknown keys are taken out, `prepare` rewrites what is 
 value, and last come the upper bounds and the rules between keys.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, Self, get_args
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     ModelWrapValidatorHandler,
     ValidationError,
@@ -125,20 +125,39 @@ class Section(BaseModel):
     def marked_keys(self, *marks: type[Mark]) -> list[str]:
         """List the keys that have any of these marks, here or in inner sections, as dotted paths."""
         paths = []
-        for key, value in self:
+        for key in type(self).model_fields:
             if not self.marks_of(key).isdisjoint(marks):
                 paths.append(key)
-            elif isinstance(value, Section):
-                paths += [f"{key}.{inner}" for inner in value.marked_keys(*marks)]
+                continue
+            for path, section in self.sections_under(key).items():
+                paths += [f"{path}.{inner}" for inner in section.marked_keys(*marks)]
         return paths
 
+    def sections_under(self, key: str) -> dict[str, "Section"]:
+        """Return the section that a key holds, or those in its list, by their dotted paths."""
+        value = getattr(self, key)
+        items = {key: value}
+        if isinstance(value, list):
+            items = {f"{key}.{index}": item for index, item in enumerate(value)}
+        return {path: item for path, item in items.items() if isinstance(item, Section)}
+
+    def value_at(self, path: str) -> Any:
+        """Return the value at a dotted path, in which a number picks an entry of a list."""
+        value: Any = self
+        for step in path.split("."):
+            value = value[int(step)] if isinstance(value, list) else getattr(value, step)
+        return value
+
     def dump_without(self, mark: type[Mark]) -> dict[str, Any]:
-        """Return the section as JSON data, without the keys that have this mark."""
-        kept = {}
+        """Return the section as JSON data, without the keys that have this mark.
+
+        The sections in a list stand under their dotted paths.
+        """
+        kept: dict[str, Any] = {}
         for key, dumped in self.model_dump(mode="json").items():
             if mark not in self.marks_of(key):
-                value = getattr(self, key)
-                kept[key] = value.dump_without(mark) if isinstance(value, Section) else dumped
+                inner = {path: each.dump_without(mark) for path, each in self.sections_under(key).items()}
+                kept |= inner or {key: dumped}
         return kept
 
     @model_validator(mode="wrap")
@@ -155,7 +174,7 @@ class Section(BaseModel):
         cls.prepare(keys, findings)
         section = handler(keys)
         for key, reason in chain(section._past_limits(), section.problems()):
-            findings.refuse(joined(cls.place, key), attrgetter(key)(section), reason)
+            findings.refuse(joined(cls.place, key), section.value_at(key), reason)
         findings.notes.extend(section.notes())
         if findings.problems and findings is not info.context:
             raise ValueError("; ".join(findings.problems))
@@ -269,6 +288,53 @@ def check_type(value: object, supported: list[str], unsupported: tuple[str, ...]
         stop_at("type", value, f"dptrain does not support this type; it has {', '.join(supported)}")
     if value not in supported:
         stop_at("type", value, one_of(value, supported))
+
+
+def select_by_type(
+    raw: Any,
+    info: ValidationInfo,
+    kinds: Sequence[type[Section]],
+    others: tuple[str, ...],
+    default: str | None,
+) -> Any:
+    """Check `raw` as the one of `kinds` that its `type` names. A union would complain once for each member.
+
+    Args:
+        others: The values of `type` that only DeePMD-kit has.
+    """
+    if isinstance(raw, tuple(kinds)):
+        return raw
+    if not isinstance(raw, dict):
+        raise ValueError("must be a table of keys")
+    by_type = {name: kind for kind in kinds for name in kind.type_names()}
+    name: Any = raw.get("type", default)
+    check_type(name, list(by_type), others)
+    if not (isinstance(raw, _Entry) and isinstance(info.context, Findings)):
+        return by_type[name].model_validate(raw, context=info.context)
+    with info.context.moving({by_type[name].place: raw.path}):
+        return by_type[name].model_validate(raw, context=info.context)
+
+
+class _Entry(dict[str, Any]):
+    """A table in a list, with its dotted path. Its section knows only the place where it usually stands."""
+
+    def __init__(self, keys: dict[str, Any], path: str) -> None:
+        super().__init__(keys)
+        self.path = path
+
+
+def entries_at(path: str) -> BeforeValidator:
+    """Return a validator for a list of sections, after which `select_by_type` names each by its place."""
+
+    def with_paths(entries: Any) -> Any:
+        if not isinstance(entries, list):
+            return entries
+        return [
+            _Entry(entry, f"{path}.{index}") if isinstance(entry, dict) else entry
+            for index, entry in enumerate(entries)
+        ]
+
+    return BeforeValidator(with_paths)
 
 
 def _is_default(value: object, default: object) -> bool:

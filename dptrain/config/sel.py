@@ -1,7 +1,7 @@
 """Fitting the capacities of the neighbour lists to the training data."""
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dptrain.config.descriptors import DescriptorConfig, ListRequest
 from dptrain.config.findings import shown
@@ -34,7 +34,7 @@ def resolve_sel(model: ModelConfig, largest: dict[str, list[int]] | None) -> tup
     descriptor = model.descriptor
     notes = []
     for key, request in descriptor.neighbor_lists().items():
-        if request.is_unlimited:
+        if request.is_unlimited or key.startswith(model.frozen_prefixes()):
             continue
         path = f"{descriptor.place}.{key}"
         if largest is None:
@@ -110,7 +110,16 @@ def _keep_order(descriptor: DescriptorConfig, model: ModelConfig, notes: list[st
 
 def replaced(section: S, path: str, value: object) -> S:
     """Return a copy of a section with another value at a dotted path. The value is not checked."""
+    return section if section.value_at(path) == value else _with_value(section, path, value)
+
+
+def _with_value(owner: Any, path: str, value: object) -> Any:
+    """Return a copy of a section or a list with another value at a dotted path."""
     key, _, inner_path = path.partition(".")
     if inner_path:
-        value = replaced(getattr(section, key), inner_path, value)
-    return section.model_copy(update={key: value})
+        value = _with_value(
+            owner[int(key)] if isinstance(owner, list) else getattr(owner, key), inner_path, value
+        )
+    if isinstance(owner, list):
+        return [value if index == int(key) else entry for index, entry in enumerate(owner)]
+    return owner.model_copy(update={key: value})

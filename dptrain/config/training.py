@@ -71,7 +71,20 @@ CompileOptions = Annotated[
 ProperShare = Annotated[float, Field(gt=0, lt=1), Expect("a number > 0 and < 1")]
 GradientNorm = Annotated[NonNegative, BeforeValidator(lambda norm: 0.0 if norm is None else norm)]
 Metric = Annotated[
-    Literal["E:MAE", "E:RMSE", "F:MAE", "F:RMSE", "V:MAE", "V:RMSE", "S:MAE", "S:RMSE"],
+    Literal[
+        "E:MAE",
+        "E:RMSE",
+        "F:MAE",
+        "F:RMSE",
+        "V:MAE",
+        "V:RMSE",
+        "S:MAE",
+        "S:RMSE",
+        "G:MAE",
+        "G:RMSE",
+        "A:MAE",
+        "A:RMSE",
+    ],
     BeforeValidator(lambda name: name.strip().upper() if isinstance(name, str) else name),
 ]
 
@@ -253,7 +266,8 @@ class ValidatingConfig(Section):
     validation_metric: Annotated[Metric, FreeOnResume] = Field(
         "E:MAE",
         description="The error that ranks checkpoints: of the energy per atom (E), the forces (F), the "
-        "virial per atom (V) or the stress (S).",
+        "virial per atom (V) or the stress (S). A model of another value has that of the whole frame (G) "
+        "and that of each atom (A).",
     )
     full_val_file: Annotated[Text, FreeOnResume] = Field(
         "val.log", description="File for the results of full validations."

@@ -20,6 +20,7 @@ from dptrain.data.source import Source
 from dptrain.data.subsample import examples_in
 from dptrain.data.system import Needs, System, systems_of
 from dptrain.errors import UserError, message_of
+from dptrain.targets import PROPERTY
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,13 @@ def open_paths(
     if not paths:
         raise UserError("The list of systems is empty. Give at least one folder or file of data.")
     keys = dict(label_keys or {})
-    options = ReadOptions(keys if needs.labels or keys else None, keep_unreadable)
+    options = ReadOptions(
+        keys if needs.labels or keys else None,
+        keep_unreadable,
+        energy_labels=needs.energy_labels,
+        value_labels=needs.value_labels,
+        is_lenient=needs.everything,
+    )
     opener = _Opener(needs, options, report)
     entries = []
     for path in paths:
@@ -155,7 +162,7 @@ class _Opener:
         if location.kind == "hdf5":
             return _in_hdf5(Hdf5Folder.at(location.path, location.inside), self._needs, self._report)
         if location.kind == "lmdb":
-            return [Lmdb(location.path)]
+            return [Lmdb(location.path, self._needs.value_labels)]
         size = location.path.stat().st_size * (_USUAL_COMPRESSION if is_compressed(location.path.name) else 1)
         in_memory = self._parsed_in_memory + size + _FILE_COST <= PARSED_IN_MEMORY
         if in_memory:
@@ -171,7 +178,14 @@ def _in_hdf5(top: Hdf5Folder, needs: Needs, report: OnFault) -> list[Source]:
     with top.file.opened() as root:
         packed = top.name == str(top.file.path) and MARK in root.attrs
     if packed:
-        return [Packed(top.name, top.file)]
+        source = Packed(top.name, top.file)
+        wanted = needs.known_labels.get(PROPERTY.of_frame.name) if needs.labels else None
+        if source.property_name and wanted is not None and wanted.key != source.property_name:
+            raise UserError(
+                f"{top.name} holds the property {source.property_name}, and not {wanted.key}. "
+                f"Pack the data with --label-key property={wanted.key}."
+            )
+        return [source]
     sources: list[Source] = []
     found = False
     for folder in _hdf5_systems(top):

@@ -13,10 +13,11 @@ from dptrain.data.find import open_sources
 from dptrain.data.predictions import mark_packed
 from dptrain.data.readers.converted import unread_in
 from dptrain.data.readers.packed import PackWriter, create
-from dptrain.data.source import Source
+from dptrain.data.source import BIT, Source
 from dptrain.data.system import Needs, frame_chunks
 from dptrain.errors import UserError
 from dptrain.files import replacing
+from dptrain.targets import PROPERTY, VALUE_LABELS
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +34,37 @@ def pack(
         raise UserError(f"The name of a packed file must end in .hdf5 or .h5, and {target} does not.")
     if target.exists():
         raise UserError(f"{target} exists. Remove it, or name another file.")
-    sources = open_sources(paths, Needs([], everything=True), None, label_keys)
+    # No usual name tells a property from other arrays, so only the one that the user names is copied.
+    label_keys = dict(label_keys)
+    property_name = label_keys.pop(PROPERTY.of_frame.name, None)
+    value_labels = [label for label in VALUE_LABELS.values() if label not in PROPERTY.labels]
+    if property_name is not None:
+        value_labels += PROPERTY.with_key(property_name).labels
+    sources = open_sources(
+        paths, Needs([], everything=True, value_labels=tuple(value_labels)), None, label_keys
+    )
+    _check_property(sources, property_name)
     elements = _elements_to_store(sources, type_map)
 
     with replacing(target) as scratch, create(scratch) as file:
         writer = PackWriter(file)
         n_systems = sum(_copy(source, elements, writer) for source in sources)
         declared = bool(type_map) or not elements or order_is_declared(sources, elements)
-        writer.finish(elements or None, declared=declared)
+        writer.finish(elements or None, declared=declared, property_name=property_name)
         mark_packed(file, sources)
     if not_read := unread_in(sources).describe():
         log.info(not_read)
     return n_systems, sum(len(group.rows) for source in sources for group in source.groups())
+
+
+def _check_property(sources: Sequence[Source], name: str | None) -> None:
+    """Refuse to pack without the property that was named, or with one that was not."""
+    bits = sum(BIT[label.name] for label in PROPERTY.labels)
+    labelled = [source for source in sources if (source.contents & bits).any()]
+    if name is not None and not labelled:
+        raise UserError(f"No frame has {name}, the key given for property.")
+    if name is None and labelled:
+        raise UserError(f"{labelled[0].name} holds a property. Name it with --label-key property=NAME.")
 
 
 def _elements_to_store(sources: Sequence[Source], type_map: list[str]) -> list[str]:

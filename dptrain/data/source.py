@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,12 @@ from dptrain.config.limits import MAX_TYPES
 from dptrain.data.faults import listed
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
-from dptrain.targets import LABELS, TARGETS
+from dptrain.targets import ANY_WIDTH, LABELS, TARGETS, VALUE_LABELS
 
 PARAMETERS = ("fparam", "aparam", "charge_spin")
 # The field `label_weights` has a factor in the loss for each of these labels. A frame whose factors are all 1
 # lacks the field. A label whose factor is 0 is not in the record.
+# `VALUE_LABELS` go by the factor of atom_ener.
 WEIGHTED_LABELS = tuple(TARGETS)
 # The field `from_stress` is 1, in the frames whose virial was computed from a stress key.
 ABOUT_LABELS = ("label_weights", "from_stress")
@@ -30,10 +32,18 @@ _POSITIONS = {
     **{label.name: label.bit for label in LABELS.values()},
     "label_weights": 12,
     "from_stress": 13,
+    **{label.name: label.bit for label in VALUE_LABELS.values()},
 }
 FIELDS = tuple(sorted(_POSITIONS, key=_POSITIONS.__getitem__))
 BIT = {name: 1 << _POSITIONS[name] for name in FIELDS}
-PER_ATOM = ("coord", "aparam", *(label.name for label in LABELS.values() if label.per_atom))
+_ALL_LABELS = LABELS | VALUE_LABELS
+PER_ATOM = ("coord", "aparam", *(label.name for label in _ALL_LABELS.values() if label.per_atom))
+# The fields whose rows are as wide as a model or a file says.
+OPEN_WIDTHS = (
+    "fparam",
+    "aparam",
+    *(name for name, label in VALUE_LABELS.items() if ANY_WIDTH in label.shape),
+)
 
 # MACE's name for the group of the frames that have no config_type.
 DEFAULT_GROUP = "Default"
@@ -44,18 +54,20 @@ EXAMPLES = 16
 Record = dict[str, NDArray[Any]]
 """A frame before its checks: `atype`, and those of `FIELDS` that it has, as float64 in any shape."""
 Shapes = dict[str, tuple[int, ...]]
+Widths = tuple[tuple[str, int], ...]
+"""Some of `OPEN_WIDTHS`, each with its width. The others have the width 0."""
 
 
-def frame_shapes(n_atoms: int, numb_fparam: int, numb_aparam: int) -> Shapes:
+@lru_cache(1024)
+def frame_shapes(n_atoms: int, widths: Widths) -> Mapping[str, tuple[int, ...]]:
     """Return the shape of each of `FIELDS` in one frame."""
     row_shapes: Shapes = {
         "coord": (3,),
         "box": (3, 3),
         "pbc": (3,),
-        "fparam": (numb_fparam,),
-        "aparam": (numb_aparam,),
         "charge_spin": (2,),
-        **{label.name: label.shape for label in LABELS.values()},
+        **{label.name: label.shape for label in _ALL_LABELS.values()},
+        **{name: (dict(widths).get(name, 0),) for name in OPEN_WIDTHS},
         "label_weights": (len(WEIGHTED_LABELS),),
         "from_stress": (),
     }
@@ -63,7 +75,7 @@ def frame_shapes(n_atoms: int, numb_fparam: int, numb_aparam: int) -> Shapes:
 
 
 def parameter_width(record: Record, name: str) -> int:
-    """Return the `numb_fparam` or `numb_aparam` that a record has."""
+    """Return the width that one of `OPEN_WIDTHS` has in a record."""
     return record[name].size // len(record["atype"]) if name in PER_ATOM else record[name].size
 
 
@@ -96,7 +108,7 @@ class Source(ABC):
     name: str
     elements: list[str] | None
     declared: bool = True
-    contents: NDArray[np.uint16]
+    contents: NDArray[np.uint32]
     has_respelled_keys: bool = False
     config_types: Sequence[str] = (DEFAULT_GROUP,)
 
@@ -167,7 +179,7 @@ class Subset(Source):
         self._stored_rows = stored_rows
         self.elements = [] if stored is None else stored.elements
         self.declared = stored is not None and stored.declared
-        self.contents = np.zeros(len(stored_rows), np.uint16 if stored is None else stored.contents.dtype)
+        self.contents = np.zeros(len(stored_rows), np.uint32)
         if stored is not None:
             self.has_respelled_keys = stored.has_respelled_keys
             self.config_types = stored.config_types

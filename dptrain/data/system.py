@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,16 +18,17 @@ from dptrain.data.source import (
     ABOUT_LABELS,
     BIT,
     DEFAULT_GROUP,
+    OPEN_WIDTHS,
     PARAMETERS,
     WEIGHTED_LABELS,
     Record,
-    Shapes,
     Source,
+    Widths,
     frame_shapes,
 )
 from dptrain.errors import UserError, one_line
 from dptrain.graph.structure import Floats, Ints, Structure, completed, has_volume
-from dptrain.targets import LABELS, VIRIAL
+from dptrain.targets import ANY_WIDTH, ATOM_ENERGY, ATOM_WEIGHT, LABELS, VALUE_LABELS, VIRIAL, Label
 
 # The atoms of the frames that are read from disk and held together.
 READ_ATOMS = 10_000
@@ -47,7 +48,7 @@ class Frame:
     """A structure and the labels that it has.
 
     Attributes:
-        labels: Any of `targets.LABELS`, by name and in the shapes and units that are declared there.
+        labels: Any of those in `targets.py`, by name and in the shapes and units that are declared there.
         source: The folder or file that it comes from and its number there, as `exclude_frames` takes them.
         weights: The positive factor of a label's term in the loss, for the labels where that is not 1.
         config_type: The name of its group.
@@ -74,6 +75,9 @@ class Needs:
             Frames without them hold None.
         everything: Read whatever parameters there are, in order to copy them.
         labels: Whether frames come with their labels. Without, a faulty label does not matter.
+        energy_labels: Whether those include `LABELS`.
+        value_labels: Those of `VALUE_LABELS` that they include, with the model's widths and names.
+        excluded_types: The types whose atoms have no value. An array of atomic values may leave them out.
     """
 
     type_map: list[str]
@@ -83,6 +87,9 @@ class Needs:
     optional: frozenset[str] = frozenset()
     everything: bool = False
     labels: bool = True
+    energy_labels: bool = True
+    value_labels: tuple[Label, ...] = ()
+    excluded_types: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Needs":
@@ -92,13 +99,29 @@ class Needs:
             "fparam": fitting.default_fparam,
             "charge_spin": getattr(model.descriptor, "default_chg_spin", None),
         }
+        value_labels = () if fitting.observable is None else fitting.observable.labels
         return cls(
             type_map=model.type_map,
             numb_fparam=fitting.numb_fparam,
             numb_aparam=0 if fitting.use_aparam_as_mask else fitting.numb_aparam,
             charge_spin=getattr(model.descriptor, "add_chg_spin_ebd", False),
             optional=frozenset(name for name, default in defaults.items() if default is not None),
+            energy_labels=fitting.observable is None,
+            value_labels=(*value_labels, ATOM_WEIGHT) if fitting.reads_vectors else value_labels,
+            excluded_types=tuple(model.atom_exclude_types),
         )
+
+    @cached_property
+    def known_labels(self) -> dict[str, Label]:
+        """The labels that have a meaning for the model, by name."""
+        return (LABELS if self.energy_labels else {}) | {label.name: label for label in self.value_labels}
+
+    @cached_property
+    def widths(self) -> Widths:
+        """The widths that the model gives to fields."""
+        labels = [label for label in self.value_labels if label.name in OPEN_WIDTHS]
+        of_labels = [(label.name, label.shape[0]) for label in labels if ANY_WIDTH not in label.shape]
+        return ("fparam", self.numb_fparam), ("aparam", self.numb_aparam), *of_labels
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
@@ -110,7 +133,8 @@ class Needs:
     def ignored(self) -> frozenset[str]:
         """The fields of a record that are neither checked nor kept."""
         unused = frozenset(PARAMETERS) - set(self.parameters)
-        return unused if self.labels else unused | {*LABELS, *ABOUT_LABELS}
+        labels = {*LABELS, *VALUE_LABELS}
+        return unused | (labels - self.known_labels.keys() if self.labels else {*labels, *ABOUT_LABELS})
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +171,7 @@ class System:
     @cached_property
     def label_counts(self) -> dict[str, int]:
         """The number of frames that carry each label. Absent labels have no entry."""
-        return {label: count for label in LABELS if (count := self.count(label))}
+        return {label: count for label in self.needs.known_labels if (count := self.count(label))}
 
     def count(self, field: str) -> int:
         """Return the number of frames that have a field."""
@@ -193,15 +217,15 @@ class System:
         atype = self._model_types(row, record)
         values = self._checked_values(row, record, len(atype))
         from_stress = values.pop("from_stress", None) is not None
-        labels = {label: values.pop(label) for label in LABELS if label in values}
+        labels = {label: values.pop(label) for label in self.needs.known_labels if label in values}
         if VIRIAL.name in labels:
             labels[VIRIAL.name] = self.convention.corrected(labels[VIRIAL.name], from_stress=from_stress)
         config_type = self.source.config_types[self.source.config_type_indices(np.array([row]))[0]]
         own_factors = values.pop("label_weights", np.ones(len(WEIGHTED_LABELS)))
-        factors = zip(
-            WEIGHTED_LABELS, own_factors * self.config_type_weights.get(config_type, 1), strict=True
-        )
-        weights = {label: float(factor) for label, factor in factors if factor != 1 and label in labels}
+        group_factor = self.config_type_weights.get(config_type, 1)
+        factors = dict(zip(WEIGHTED_LABELS, (own_factors * group_factor).tolist(), strict=True))
+        factors |= {label.name: factors[ATOM_ENERGY.name] for label in self.needs.value_labels}
+        weights = {label: factor for label, factor in factors.items() if factor != 1 and label in labels}
         file, number = self.source.locate(row)
         structure = Structure(atype=atype, origin=f"{file} frame {number}", **values)
         return Frame(structure, labels, (self.source.name, row), weights, config_type)
@@ -224,7 +248,7 @@ class System:
         """Return the fields that the model needs in their shapes, or raise all of their faults."""
         values: dict[str, Any] = {}
         faults = []
-        for name, shape in _shapes(n_atoms, self.needs.numb_fparam, self.needs.numb_aparam).items():
+        for name, shape in frame_shapes(n_atoms, self.needs.widths).items():
             array = record.get(name)
             if array is None or name in self.needs.ignored:
                 continue
@@ -319,8 +343,3 @@ def systems_of(source: Source, needs: Needs) -> list[System]:
     index = {name: number for number, name in enumerate(needs.type_map)}
     types = np.array([index.get(name, -1) for name in source.elements or needs.type_map], np.int64)
     return [System(group.name, group.n_atoms, group.rows, source, types, needs) for group in source.groups()]
-
-
-@lru_cache(1024)
-def _shapes(n_atoms: int, numb_fparam: int, numb_aparam: int) -> Shapes:
-    return frame_shapes(n_atoms, numb_fparam, numb_aparam)

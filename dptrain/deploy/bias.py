@@ -29,6 +29,11 @@ class BiasChange:
         self._source = identify(source, first_suffix=".pt")
         self._stored = self._source.read(head)
         self.model = self._stored.model
+        if self.model.readout is not None:
+            raise UserError(
+                f"{self._source.path} is a {self.model.config.fitting_net.type} model, and change-bias is "
+                "for models of the energy. `train --finetune` refits the bias of any model."
+            )
         self._old_bias = self.model.bias.tolist()
 
         source = self._source.path

@@ -19,7 +19,7 @@ from dptrain.graph.ghosts import EngineInputs, engine_inputs
 from dptrain.graph.neighbor_list import NeighborList, divide
 from dptrain.graph.structure import Structure
 from dptrain.model.potential import Potential
-from dptrain.model.prediction import EngineOutputs, Exchange, PredictionFunction
+from dptrain.model.prediction import EngineOutputs, Exchange, eager_function
 
 # The prediction function of one model, eager or compiled.
 Program = Callable[[EngineInputs], EngineOutputs]
@@ -62,7 +62,7 @@ class Domains:
             for inputs in self._inputs(axis):
                 yield inputs, self._program(inputs)
             return
-        function = PredictionFunction(self._model)
+        function = eager_function(self._model)
         store = self._store
         store.gradients.clear()  # they depend on the weights of the energies, and the features do not
         is_waiting = True

@@ -15,10 +15,8 @@ from dptrain.files import replacing
 from dptrain.formats import deepmd, pt2
 from dptrain.formats.any_model import ModelFormat, identify, read_model
 from dptrain.formats.capacity import CannotWidenError, describe_overflow, with_room
-from dptrain.formats.dp.descriptors import MAPPINGS
-from dptrain.formats.dp.model import deepmd_objection, write_dp
+from dptrain.formats.dp.model import deepmd_objection, unscriptable_part, write_dp
 from dptrain.formats.stored import StoredModel
-from dptrain.model.forces import AtomTerms, differentiate
 from dptrain.model.potential import Potential
 
 log = logging.getLogger(__name__)
@@ -86,6 +84,11 @@ def write_model(
     stored: StoredModel, source: Path, target: Path, *, tabulate: bool | None = None, cpu: str | None = None
 ) -> None:
     """Write the model as `target` if, read back, it gives the same results. `source` names it in messages."""
+    if stored.model.readout is not None and target.suffix not in (".dp", ".pth"):
+        raise UserError(
+            f"{source} is a {stored.model.config.fitting_net.type} model, and only energy models have a "
+            f"{target.suffix}. Freeze it as a .pth, which runs in LAMMPS, or as a .dp."
+        )
     if target.suffix == pt2.SUFFIX:
         from dptrain.deploy.package import freeze_package  # Inductor takes seconds to import
 
@@ -117,11 +120,10 @@ def _adapted_to_deepmd(stored: StoredModel, source: Path, target: Path) -> Store
     If there is none, only a `.dp` is allowed, since dptrain runs that too.
     """
     needs_deepmd = target.suffix != ".dp"
-    kind = stored.model.config.descriptor.type
-    if needs_deepmd and not MAPPINGS[kind].is_scriptable:
+    if needs_deepmd and (part := unscriptable_part(stored.model)):
+        choices = "a .dp" if stored.model.readout else "a .pt2, which runs in LAMMPS, or as a .dp"
         raise UserError(
-            f"DeePMD-kit has no {target.suffix} for the {kind} in {source}. Freeze it as a .pt2, which runs "
-            "in LAMMPS, or as a .dp."
+            f"DeePMD-kit has no {target.suffix} for the {part} in {source}. Freeze it as {choices}."
         )
     try:
         wide = with_room(stored)
@@ -131,7 +133,8 @@ def _adapted_to_deepmd(stored: StoredModel, source: Path, target: Path) -> Store
                 f"DeePMD-kit would drop neighbours that the model in {source} was trained with: {error}.\n"
                 "Either set model.truncate_neighbors: true in the input, and adapt the model to the cut by "
                 f"training in another folder with --init-model {source.absolute()}; or train a new model "
-                "with a larger sel. A .pt2 keeps every neighbour, and runs in LAMMPS too."
+                "with a larger sel."
+                + ("" if stored.model.readout else " A .pt2 keeps every neighbour, and runs in LAMMPS too.")
             ) from error
         log.warning(f"Run {target} only with dptrain. DeePMD-kit would drop neighbours: {error}.")
     else:
@@ -148,12 +151,11 @@ def _adapted_to_deepmd(stored: StoredModel, source: Path, target: Path) -> Store
 
 def _check_widened(model: Potential, wide: Potential, source: Path) -> None:
     """Refuse a widened model whose results on a test cell differ by more than rounding."""
-    precisions = (model.config.descriptor.precision, model.config.fitting_net.precision)
-    tolerance = 1e-3 if "float32" in precisions else 1e-8
-    expected = differentiate(model, example_graph(model, cells=2), training=False)
-    actual = differentiate(wide, example_graph(wide, cells=2), training=False)
-    for name, before, after in zip(AtomTerms._fields, expected, actual, strict=True):
-        if (before - after).abs().max() > tolerance * (1 + before.abs().max()):
+    tolerance = 1e-3 if model.config.precision == "float32" else 1e-8
+    expected = model.atom_terms(example_graph(model, cells=2))
+    actual = wide.atom_terms(example_graph(wide, cells=2))
+    for name, before, after in zip(expected._fields, expected, actual, strict=True):
+        if (before - after).nan_to_num().abs().max() > tolerance * (1 + before.nan_to_num().abs().max()):
             raise UserError(f"Widening the sel of {source} has changed its {name}. Freeze it as a .pt2.")
 
 
@@ -164,9 +166,9 @@ def _first_difference(model: Potential, copy: Potential) -> str | None:
         if not torch.allclose(tensor, copied_weights[name], rtol=1e-12, atol=0):
             return name
     graph = example_graph(model, cells=2)
-    expected = differentiate(model, graph, training=False)
-    actual = differentiate(copy, graph, training=False)
-    for name, original, copied in zip(AtomTerms._fields, expected, actual, strict=True):
+    expected = model.atom_terms(graph)
+    actual = copy.atom_terms(graph)
+    for name, original, copied in zip(expected._fields, expected, actual, strict=True):
         if not torch.allclose(original, copied, rtol=1e-9, atol=1e-12, equal_nan=True):
             return f"its {name}"
     return None

@@ -19,7 +19,7 @@ from dptrain.graph.ghosts import engine_inputs
 from dptrain.graph.neighbor_list import NeighborList
 from dptrain.graph.structure import Structure
 from dptrain.model.potential import Potential
-from dptrain.model.prediction import PredictionFunction
+from dptrain.model.prediction import eager_function
 
 log = logging.getLogger(__name__)
 
@@ -108,10 +108,8 @@ def _saved_bytes(model: Potential, structure: Structure, neighbors: NeighborList
             sizes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        PredictionFunction(model)(
-            engine_inputs([structure], model.graph_spec, model.device, found=[neighbors])
-        )
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        eager_function(model)(engine_inputs([structure], model.graph_spec, model.device, found=[neighbors]))
     return sum(sizes.values())
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dptrain.data.predictions import CREDIT
 from dptrain.data.system import Frame, System
-from dptrain.deploy.predictor import Predictor
+from dptrain.deploy.predictor import AnyPredictor
 from dptrain.deploy.stream import evaluate_frames
 from dptrain.deploy.writers import GrowingArray, file_names, write_npy, write_xyz
 from dptrain.errors import one_line
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def label_systems(
-    predictor: Predictor,
+    predictor: AnyPredictor[Any],
     model_name: str,
     systems: Sequence[System],
     path: Path,
@@ -34,20 +35,25 @@ def label_systems(
 
     Args:
         model_name: Goes into the output, to mark the labels as a model's.
-        atomic: Write each atom's energy and virial too.
+        atomic: Write each atom's energy and virial, or its value, too.
         descriptor: Write each atom's descriptor too.
     """
     targets = [target for target in TARGETS.values() if atomic or target is not ATOM_ENERGY]
+    if (observable := predictor.config.fitting_net.observable) is not None:
+        targets = [observable.of_frame, observable.of_atom] if atomic else [observable.of_frame]
+    with_virials = atomic and observable is None
 
     def labelled(system: System) -> Iterator[Frame]:
-        for frame, output in evaluate_frames(predictor, system, atom_virial=atomic, descriptor=descriptor):
+        for frame, output in evaluate_frames(
+            predictor, system, atom_virial=with_virials, descriptor=descriptor
+        ):
             has_cell = frame.structure.box is not None
             labels = {
-                target.name: getattr(output, target.output)
+                target.key: getattr(output, target.output)
                 for target in targets
                 if has_cell or not target.needs_cell
             }
-            if output.atom_virial is not None:
+            if with_virials:
                 labels["atom_virial"] = output.atom_virial
             if output.descriptor is not None:
                 labels["descriptor"] = output.descriptor
@@ -70,7 +76,7 @@ def _in_file_order(systems: Sequence[System]) -> Iterator[System]:
 
 
 def write_descriptors(
-    predictor: Predictor, systems: Sequence[System], folder: Path, precision: str | None = None
+    predictor: AnyPredictor[Any], systems: Sequence[System], folder: Path, precision: str | None = None
 ) -> None:
     """Write an array of (frames, atoms, channels) for each system.
 

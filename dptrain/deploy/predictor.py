@@ -4,13 +4,13 @@ A model runs in one of two ways: eagerly, or through the program of a `Package`.
 `.pt2` file or, for `compile=True`, from the compile cache.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ from dptrain.graph.padding import split_by_padding
 from dptrain.graph.structure import Floats, Structure
 from dptrain.model.device import choose_device, memory_errors_explained
 from dptrain.model.potential import Potential
-from dptrain.model.prediction import PredictionFunction
+from dptrain.model.prediction import ValueOutputs, eager_function
+from dptrain.model.values import Values
 
 if TYPE_CHECKING:
     from dptrain.compile.aot import Package
@@ -55,8 +56,11 @@ class Output:
     descriptor: Floats | None = None
 
 
-class Predictor:
-    """A model that is ready to evaluate.
+Result = TypeVar("Result", Output, Values)
+
+
+class AnyPredictor(Generic[Result]):
+    """A model that is ready to evaluate. It is a `Predictor` or a `ValuePredictor`.
 
     Attributes:
         config: The `model` section of the input that builds it.
@@ -73,7 +77,7 @@ class Predictor:
         self.type_map = list(model.config.type_map)
         self.rcut = model.graph_spec.rcut
         self.memory = MemoryPlan(model)
-        self._eager = PredictionFunction(model)
+        self._eager = eager_function(model)
 
     def predict(
         self,
@@ -86,7 +90,7 @@ class Predictor:
         charge_spin: ArrayLike | None = None,
         atom_virial: bool = False,
         descriptor: bool = False,
-    ) -> Output:
+    ) -> Result:
         """Evaluate `coord` (atoms, 3) or (frames, atoms, 3), in Å.
 
         `box` has the lattice vectors as rows, and is None without periodicity. It and the other inputs are
@@ -98,7 +102,9 @@ class Predictor:
         if np.ndim(coord) == 2:
             return outputs[0]
         present = [name for name, value in vars(outputs[0]).items() if value is not None]
-        return Output(**{name: np.stack([getattr(output, name) for output in outputs]) for name in present})
+        return replace(
+            outputs[0], **{name: np.stack([getattr(output, name) for output in outputs]) for name in present}
+        )
 
     def evaluate(
         self,
@@ -107,7 +113,7 @@ class Predictor:
         atom_virial: bool = False,
         descriptor: bool = False,
         neighbors: Sequence[NeighborList] | None = None,
-    ) -> Iterator[Output]:
+    ) -> Iterator[Result]:
         """Yield the results of each structure in turn.
 
         Small structures are evaluated together, and one that the memory could not hold is divided.
@@ -136,23 +142,18 @@ class Predictor:
         *,
         atom_virial: bool,
         descriptor: bool,
-    ) -> list[Output]:
+    ) -> list[Result]:
         """Evaluate the structures in batches of like density, so that a dense one does not pad the rest."""
         sizes = [len(structure.atype) for structure in structures]
         widths = [neighbors.width for neighbors in found]
         densest = int(np.argmax(widths))
         max_slots = self.memory.batch_slots(structures[densest], found[densest])
-        outputs: dict[int, Output] = {}
+        outputs: dict[int, Result] = {}
         for batch in split_by_padding(sizes, widths, max_slots):
-            evaluation = self._plan([structures[index] for index in batch], [found[index] for index in batch])
-            batch_sizes = [sizes[index] for index in batch]
-            per_atom = _sum_at_owners(
-                evaluation,
-                sum(batch_sizes),
-                with_moments=atom_virial and self.model.descriptor.exchanges > 0,
-                descriptor=descriptor,
-            )
-            outputs.update(zip(batch, _split_by_structure(per_atom, batch_sizes, atom_virial), strict=True))
+            members = [structures[index] for index in batch]
+            evaluation = self._plan(members, [found[index] for index in batch])
+            results = self._run(evaluation, members, atom_virial=atom_virial, descriptor=descriptor)
+            outputs.update(zip(batch, results, strict=True))
         return [outputs[index] for index in range(len(structures))]
 
     def _plan(self, structures: Sequence[Structure], found: Sequence[NeighborList]) -> Evaluation:
@@ -162,6 +163,62 @@ class Predictor:
             return Domains(self.model, program, structures[0], found[0], max_atoms)
         inputs = engine_inputs(structures, self.model.graph_spec, self.model.device, found=found)
         return partial(evaluate_whole, program, inputs)
+
+    def _run(
+        self, evaluation: Evaluation, structures: Sequence[Structure], *, atom_virial: bool, descriptor: bool
+    ) -> Iterable[Result]:
+        """Run the evaluation of a batch, and return the results of each of its structures."""
+        raise NotImplementedError
+
+
+class Predictor(AnyPredictor[Output]):
+    """A model of the energy that is ready to evaluate."""
+
+    def _run(
+        self, evaluation: Evaluation, structures: Sequence[Structure], *, atom_virial: bool, descriptor: bool
+    ) -> Iterable[Output]:
+        sizes = [len(structure.atype) for structure in structures]
+        with_moments = atom_virial and self.model.descriptor.exchanges > 0
+        per_atom = _sum_at_owners(evaluation, sum(sizes), with_moments=with_moments, descriptor=descriptor)
+        return _split_by_structure(per_atom, sizes, atom_virial)
+
+
+class ValuePredictor(AnyPredictor[Values]):
+    """A model of a dipole, a polarisability, a density of states or a property that is ready to evaluate."""
+
+    @torch.no_grad()
+    def _run(
+        self, evaluation: Evaluation, structures: Sequence[Structure], *, atom_virial: bool, descriptor: bool
+    ) -> Iterable[Values]:
+        if atom_virial:
+            raise UserError(f"A {self.config.fitting_net.type} model has no virial.")
+        owners = []
+        values = []
+        descriptors = []
+        for inputs, outputs in evaluation(None):
+            own = cast(ValueOutputs, outputs)
+            owners.append(inputs.mapping[0, : inputs.nlist.shape[1]].cpu())
+            values.append(own.atom_value.cpu())
+            descriptors.append(
+                own.descriptor[own.position].cpu().double() if descriptor else values[-1][:, :0]
+            )
+        order = torch.cat(owners).argsort()
+        starts = list(accumulate(len(structure.atype) for structure in structures[:-1]))
+        by_structure = (np.split(torch.cat(rows)[order].numpy(), starts) for rows in (values, descriptors))
+        return [
+            replace(
+                Values.of_atoms(self.config, value, structure.atype), descriptor=rows if descriptor else None
+            )
+            for structure, value, rows in zip(structures, *by_structure, strict=True)
+        ]
+
+
+def require_energy(predictor: "Predictor | ValuePredictor", name: object, purpose: str) -> Predictor:
+    """Return the predictor of an energy model, and refuse any other. `purpose` names what needs energies."""
+    if isinstance(predictor, ValuePredictor):
+        kind = predictor.config.fitting_net.type
+        raise UserError(f"{name} is a {kind} model, and {purpose} needs a model of the energy.")
+    return predictor
 
 
 class _PerAtom(NamedTuple):
@@ -229,7 +286,7 @@ def _split_by_structure(per_atom: _PerAtom, sizes: Sequence[int], atom_virial: b
         )
 
 
-def _refuse_not_finite(structure: Structure, output: Output) -> None:
+def _refuse_not_finite(structure: Structure, output: Output | Values) -> None:
     if not all(array is None or np.isfinite(array).all() for array in vars(output).values()):
         raise UserError(
             f"{structure.origin}: the model has no finite result here. Look for atoms that almost "
@@ -240,13 +297,18 @@ def _refuse_not_finite(structure: Structure, output: Output) -> None:
 @torch.inference_mode(False)  # weights that were made in that mode could give no forces
 def open_predictor(
     path: str | PathLike[str], *, head: str | None = None, device: str | None = None, compiled: bool = False
-) -> Predictor:
+) -> Predictor | ValuePredictor:
     """Open a model file of any format; `dptrain.load` describes the arguments.
 
     A package runs compiled code, whatever `compiled` says.
     """
     file = identify(Path(path))
     stored = file.read(head)
+    if stored.model.readout is not None:
+        if compiled:
+            kind = stored.model.config.fitting_net.type
+            raise UserError(f"{file.path} is a {kind} model, and only energy models run compiled.")
+        return ValuePredictor(stored.model.to(choose_device(device)).requires_grad_(False))
     if file.format is not ModelFormat.PACKAGE and not compiled:
         return Predictor(stored.model.to(choose_device(device)).requires_grad_(False))
 

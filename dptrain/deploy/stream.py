@@ -6,13 +6,13 @@ molecular dynamics, where some frames may have blown up: it says what is wrong w
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from dptrain.data.system import Frame, System, frame_chunks, together_or_alone
-from dptrain.deploy.predictor import Output, Predictor
+from dptrain.deploy.predictor import AnyPredictor, Output, Predictor, Result
 from dptrain.errors import UserError
 from dptrain.graph.neighbor_list import NeighborList, find_neighbors
 from dptrain.graph.structure import Ints, Structure
@@ -40,13 +40,13 @@ class EvaluatedFrame(NamedTuple):
 
 
 def evaluate_frames(
-    predictor: Predictor,
+    predictor: AnyPredictor[Result],
     system: System,
     order: Ints | None = None,
     *,
     atom_virial: bool = False,
     descriptor: bool = False,
-) -> Iterator[tuple[Frame, Output]]:
+) -> Iterator[tuple[Frame, Result]]:
     """Yield each frame of the system, or those that `order` lists, with what the model gives for it."""
     if order is None:
         order = np.arange(system.n_frames)
@@ -87,7 +87,7 @@ def _is_scattered(evaluated: EvaluatedFrame) -> bool:
     return not evaluated.has_edges and len(evaluated.frame.structure.atype) >= _FEWEST_SCATTERED_ATOMS
 
 
-def _chunks_with_progress(predictor: Predictor, system: System, order: Ints) -> Iterator[list[int]]:
+def _chunks_with_progress(predictor: AnyPredictor[Any], system: System, order: Ints) -> Iterator[list[int]]:
     """Yield `order` in chunks. A bar shows the progress, on a terminal and once two seconds have passed."""
     with tqdm(total=len(order), unit="frame", disable=None, leave=False, delay=2) as bar:
         for indices in frame_chunks(order, system.n_atoms, predictor.memory.chunk_atoms):

@@ -12,21 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dptrain.data.predictions import CREDIT_FILE, CREDIT_KEY
-from dptrain.data.source import PARAMETERS, PER_ATOM
+from dptrain.data.source import PARAMETERS
 from dptrain.data.system import Frame
 from dptrain.errors import UserError, one_line
 from dptrain.files import flush_to_disk, replacing
 from dptrain.graph.structure import Floats, Ints
 
 _LONGEST_NAME = 200  # bytes; a file's name may have 255, and a scratch file adds to it
-_PER_ATOM = (*PER_ATOM, "atom_virial", "descriptor")
-# The column of an XYZ file for each label that has a row for every atom.
-_XYZ_COLUMNS = {
-    "force": "forces",
-    "atom_ener": "atom_ener",
-    "atom_virial": "atom_virial",
-    "descriptor": "descriptor",
-}
 
 
 class GrowingArray:
@@ -76,7 +68,7 @@ class _NpyFolder:
         for name, value in arrays.items():
             if name not in self._arrays:
                 self._arrays[name] = GrowingArray(self.path / "set.000" / f"{name}.npy")
-            row = value[order] if name in _PER_ATOM else np.asarray(value)
+            row = value[order] if _is_per_atom(name) else np.asarray(value)
             keeps_shape = row.ndim == 0 or name == "descriptor"
             self._arrays[name].append(row if keeps_shape else row.ravel())
 
@@ -135,6 +127,11 @@ def write_npy(
         parent.rename(target)
 
 
+def _is_per_atom(name: str) -> bool:
+    """Tell whether an array has a row for each atom. The user's name for a property is none of these."""
+    return name in ("coord", "aparam", "force", "descriptor") or name.startswith("atom_")
+
+
 def _npy_arrays(frame: Frame) -> dict[str, Floats]:
     """Return the frame's row of each `.npy` file, by the file's name."""
     structure = frame.structure
@@ -168,7 +165,11 @@ def _xyz_lines(frame: Frame, type_map: list[str], credit: str) -> Iterator[str]:
         )
     arrays = {
         "pos": structure.coord,
-        **{column: frame.labels.get(name) for name, column in _XYZ_COLUMNS.items()},
+        **{
+            "forces" if name == "force" else name: array
+            for name, array in frame.labels.items()
+            if _is_per_atom(name)
+        },
         "aparam": structure.aparam,
     }
     columns = {name: array.reshape(len(species), -1) for name, array in arrays.items() if array is not None}
@@ -189,8 +190,8 @@ def _xyz_keys(frame: Frame, columns: dict[str, Floats], credit: str) -> dict[str
         keys["Lattice"] = _format_numbers(box)
     properties = [f"{name}:R:{column.shape[1]}" for name, column in columns.items()]
     keys["Properties"] = ":".join(["species:S:1", *properties])
-    keys["energy"] = _format_numbers(frame.labels["energy"])
-    if box is not None:
+    keys |= {name: _format_numbers(value) for name, value in frame.labels.items() if not _is_per_atom(name)}
+    if box is not None and "virial" in frame.labels:
         virial = frame.labels["virial"].T  # ASE reads it column by column
         keys["virial"] = _format_numbers(virial)
         if all(structure.pbc):

@@ -30,6 +30,16 @@ _FIRST_TITLES = {
     for term in TERMS.values()
     for measure in ("rmse", "mae")
 }
+_FIRST_TITLES |= {
+    f"rmse_{scope}_{name}": f"{title} RMSE, {words}"
+    for name, title in (
+        ("dipole", "Dipole"),
+        ("polar", "Polarisability"),
+        ("dos", "DOS"),
+        ("cdf", "Summed DOS"),
+    )
+    for scope, words in (("local", "of atoms"), ("global", "of frames, per atom"))
+}
 _LAST_TITLES = {"rmse": "Square root of the loss", "lr": "Learning rate"}
 _TITLES = _FIRST_TITLES | _LAST_TITLES
 _SPLIT_NAMES = {"val": "validation", "trn": "training"}

@@ -72,7 +72,7 @@ def _dot(colour: Floats, marker: str) -> Line2D:
 def _draw_points(axes: Axes, quantity: Quantity, points: Points, palette: Floats) -> None:
     """Draw predictions against labels, with the diagonal. `palette` has the colour of each type or group."""
     label, prediction, tags = points.sample()
-    title = quantity.title.capitalize()
+    title = quantity.title[0].upper() + quantity.title[1:]
     if quantity.target is ENERGY and (fit := _composition_fit(tags[:, 1:], label)) is not None:
         label = label - fit
         prediction = prediction - fit
@@ -93,7 +93,7 @@ def _draw_points(axes: Axes, quantity: Quantity, points: Points, palette: Floats
     limits = (low - margin, high + margin)
     axes.plot(limits, limits, color="black", linewidth=0.6)
     axes.set(xlim=limits, ylim=limits, title=title)
-    axes.set(xlabel=f"label, {unit.name}", ylabel=f"prediction, {unit.name}")
+    axes.set(xlabel=unit.after("label"), ylabel=unit.after("prediction"))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 4, 5, 10]))
 
@@ -116,6 +116,6 @@ def _draw_histogram(axes: Axes, quantity: Quantity, points: Points) -> None:
     axes.axvline(0, color="black", linewidth=0.6)
     # On a linear scale, the few large errors that matter most would not show.
     axes.set(yscale="log", ylim=(0.6, max(12, 1.5 * counts.max())))
-    axes.set(xlabel=f"prediction − label, {unit.name}", ylabel="count")
+    axes.set(xlabel=unit.after("prediction − label"), ylabel="count")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.yaxis.set_minor_formatter(NullFormatter())

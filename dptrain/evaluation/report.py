@@ -11,7 +11,8 @@ import numpy as np
 from dptrain.data.source import DEFAULT_GROUP
 from dptrain.data.system import Frame, group_suffix
 from dptrain.errors import one_line
-from dptrain.metrics import BY_LETTER, INTENSIVE, QUANTITIES, ErrorSums, Pair, Quantity
+from dptrain.metrics import INTENSIVE, QUANTITIES, ErrorSums, Pair, Quantity
+from dptrain.targets import ATOM_ENERGY
 
 FORMAT = 1  # of the JSON
 
@@ -23,7 +24,7 @@ class FrameError(NamedTuple):
         error: The root mean square over its components, in eV and Å.
         source, frame: Its folder or file and its number there, as `exclude_frames` takes them.
         config_type: The name of its group.
-        atom, atom_error: For forces, the atom whose error is the longest vector, and that length.
+        atom, atom_error: For a quantity of atoms, the one whose error is the longest vector, and that length.
     """
 
     error: float
@@ -48,15 +49,20 @@ class WorstFrames:
     def __init__(self, size: int) -> None:
         self._size = size
         self._priorities = count(0, -1)
-        self._heaps: dict[str, list[_HeapEntry]] = {quantity.name: [] for quantity in BY_LETTER.values()}
+        self._heaps: dict[str, list[_HeapEntry]] = {
+            name: [] for name, quantity in INTENSIVE.items() if quantity.target is not ATOM_ENERGY
+        }
 
     def add(self, frame: Frame, pairs: dict[str, Pair]) -> None:
         for name in pairs.keys() & self._heaps.keys():
-            squares = (pairs[name].prediction - pairs[name].label) ** 2
+            rows = pairs[name].counted
+            if not len(rows):
+                continue
+            squares = (pairs[name].prediction - pairs[name].label)[rows] ** 2
             found = FrameError(float(np.sqrt(squares.mean())), *frame.source, frame.config_type)
             if QUANTITIES[name].target.per_atom:
                 lengths = np.sqrt(squares.sum(1))
-                found = found._replace(atom=int(lengths.argmax()), atom_error=float(lengths.max()))
+                found = found._replace(atom=int(rows[lengths.argmax()]), atom_error=float(lengths.max()))
             heap = self._heaps[name]
             push = heapq.heappush if len(heap) < self._size else heapq.heappushpop
             push(heap, _HeapEntry(found.error, next(self._priorities), found))
@@ -134,8 +140,9 @@ def summary_lines(errors: ErrorSums) -> Iterator[str]:
     """Yield the MAE and RMSE of each quantity, in DeePMD-kit's format."""
     for name, quantity in QUANTITIES.items():
         if name in errors:
-            yield f"{quantity.summary.format('MAE'):<19}: {errors.mae(name):e} {quantity.summary_unit}"
-            yield f"{quantity.summary.format('RMSE'):<19}: {errors.rmse(name):e} {quantity.summary_unit}"
+            for mean, error in (("MAE", errors.mae(name)), ("RMSE", errors.rmse(name))):
+                title = quantity.summary.format(mean).ljust(quantity.summary_width)
+                yield f"{title}: {error:e} {quantity.summary_unit}".rstrip()
 
 
 def format_error(quantity: Quantity, error: float) -> str:
@@ -178,21 +185,23 @@ def _error_table(
 ) -> Iterator[str]:
     """Yield a table in which a row has a count, the MAE and RMSE of each quantity, and last its name."""
     quantities = _shown_quantities(rows)
-    titles = [f"{quantity.title}, {quantity.error_unit.name}" for quantity in quantities]
-    yield " " * 9 + "".join(f"{title:>20}" for title in titles)
-    yield f"{counted:>9}" + f"{'MAE':>10}{'RMSE':>10}" * len(quantities) + f"  {row_title}"
+    titles = [quantity.error_unit.after(quantity.title) for quantity in quantities]
+    width = max([10, *(len(title) // 2 + 2 for title in titles if len(title) > 19)])
+    yield " " * 9 + "".join(title.rjust(2 * width) for title in titles)
+    yield f"{counted:>9}" + f"{'MAE':>{width}}{'RMSE':>{width}}" * len(quantities) + f"  {row_title}"
     for name, errors in rows:
         cells = [
             format_error(quantity, measure(quantity.name)) if quantity.name in errors else "-"
             for quantity in quantities
             for measure in (errors.mae, errors.rmse)
         ]
-        yield f"{getattr(errors, counted):>9}{''.join(f' {cell:>9}' for cell in cells)}  {one_line(name)}"
+        joined = "".join(f" {cell:>{width - 1}}" for cell in cells)
+        yield f"{getattr(errors, counted):>9}{joined}  {one_line(name)}"
 
 
 def _worst_table(quantity: Quantity, frames: Sequence[FrameError]) -> Iterator[str]:
     for frame in frames:
-        error = f"{format_error(quantity, frame.error):>9} {quantity.error_unit.name}"
+        error = f"{format_error(quantity, frame.error):>9} {quantity.error_unit.name}".rstrip()
         line = f"{error}  {one_line(frame.source)} frame {frame.frame}{group_suffix(frame.config_type)}"
         if frame.atom is not None:
             line += f"; atom {frame.atom} is off by {format_error(quantity, frame.atom_error)}"

@@ -111,14 +111,19 @@ class Samples(dict[str, Points]):
     def add(self, pairs: dict[str, Pair], atype: Ints, group: int = 0) -> None:
         """Add one frame, from what `compare` gives for it, the types of its atoms and its group's number."""
         for name in pairs.keys() & INTENSIVE.keys():
-            tags = self._tags(INTENSIVE[name], atype, group)
+            pair = pairs[name]
+            rows = pair.counted
+            if not len(rows):
+                continue
+            quantity = INTENSIVE[name]
+            types = atype[rows] if quantity.target.per_atom else atype
+            tags = self._tags(quantity, types, group, n_components=pair.label.shape[1])
             if name not in self:
                 self[name] = Points(n_tags=tags.shape[1])
-            self[name].add(pairs[name].label, pairs[name].prediction, tags)
+            self[name].add(pair.label[rows], pair.prediction[rows], tags)
 
-    def _tags(self, quantity: Quantity, atype: Ints, group: int) -> Floats | Ints:
+    def _tags(self, quantity: Quantity, atype: Ints, group: int, n_components: int) -> Floats | Ints:
         """Return each point's row: an atom's type, or else the group. An energy adds each type's share."""
-        n_components = len(quantity.components)
         if quantity.target.per_atom:
             return atype.repeat(n_components)[:, None]
         if quantity.target is ENERGY:

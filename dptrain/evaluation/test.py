@@ -7,32 +7,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 import numpy as np
 
 from dptrain.data.system import System, config_type_counts, has_groups
-from dptrain.deploy.predictor import Predictor
+from dptrain.deploy.predictor import AnyPredictor
 from dptrain.deploy.stream import evaluate_frames
 from dptrain.errors import UserError, one_line
+from dptrain.evaluation.details import detail_files
 from dptrain.evaluation.report import ErrorReport, NamedErrors, WorstFrames, summary_lines
 from dptrain.evaluation.samples import Samples
-from dptrain.files import replacing, set_aside
-from dptrain.metrics import QUANTITIES, ErrorSums, Pair, Quantity, compare
-from dptrain.targets import ATOM_ENERGY
+from dptrain.files import replacing
+from dptrain.metrics import QUANTITIES, ErrorSums, compare
+from dptrain.targets import ATOM_ENERGY, Observable
 
 log = logging.getLogger(__name__)
 
-# The names of the quantities for which DeePMD-kit writes a detail file.
-_DETAILED = frozenset(
-    name
-    for name, quantity in QUANTITIES.items()
-    if quantity.weights is None and quantity.target is not ATOM_ENERGY
-)
-
 
 def test_systems(
-    predictor: Predictor,
+    predictor: AnyPredictor[Any],
     systems: Sequence[System],
     *,
     limit: int = 0,
@@ -50,7 +44,7 @@ def test_systems(
         limit: Test only the first this many frames of each system, after any shuffle; 0 for all.
         shuffle: If given, it puts the frames of each system in a random order.
         detail: The start of the names of files that list every label and prediction.
-        atomic: Compare atomic energies too.
+        atomic: Compare the energies or values of atoms too. For a tensor, those replace the frames'.
         n_worst: How many frames to name for each quantity.
         json_file: Where the report goes as JSON; `-` is standard output.
         picture: Where parity plots go.
@@ -58,8 +52,8 @@ def test_systems(
     """
     if not any(system.label_counts for system in systems):
         raise UserError(f"There is nothing to compare with: {systems[0].name} has no labels.")
-    if atomic and not any(ATOM_ENERGY.name in system.label_counts for system in systems):
-        log.info("--atomic has no effect: no frame has atom_ener.")
+    fitting = predictor.config.fitting_net
+    atomic = _compares_atoms(fitting.observable, systems, is_asked=atomic)
     total = ErrorSums()
     by_system = []
     by_group: dict[str, ErrorSums] = defaultdict(ErrorSums)
@@ -68,22 +62,26 @@ def test_systems(
     worst = WorstFrames(n_worst)
     samples = None if picture is None else Samples(len(predictor.type_map))
     with ExitStack() as stack:
-        detail_files = None if detail is None else stack.enter_context(_DetailFiles(detail))
+        details = None if detail is None else stack.enter_context(detail_files(detail, fitting.observable))
         for system in systems:
             order = np.arange(system.n_frames) if shuffle is None else shuffle.permutation(system.n_frames)
             errors = ErrorSums()
             log.info("# ---------------output of dptrain test---------------")
             log.info(f"# testing system : {one_line(system.name)}")
+            if details is not None:
+                details.begin_system(system.name)
             for frame, output in evaluate_frames(predictor, system, order[: limit or None]):
                 pairs = compare(frame, output, atomic=atomic)
+                if atomic and fitting.reads_vectors:  # the two have one title in the summary
+                    pairs = {name: pair for name, pair in pairs.items() if QUANTITIES[name].is_atomic}
                 errors.add(pairs, frame.structure.atype)
                 if is_grouped:
                     by_group[frame.config_type].add(pairs, frame.structure.atype)
                 worst.add(frame, pairs)
                 if samples is not None:
                     samples.add(pairs, frame.structure.atype, group_numbers[frame.config_type])
-                if detail_files is not None:
-                    detail_files.add(system.name, pairs)
+                if details is not None:
+                    details.add(pairs)
             log.info(f"# number of test data : {errors.frames}")
             _log_summary(errors)
             total.merge(errors)
@@ -100,6 +98,23 @@ def test_systems(
         draw_parity(picture, samples, report, model_name, list(group_numbers))
         log.info(f"# wrote {picture}")
     return total
+
+
+def _compares_atoms(observable: Observable | None, systems: Sequence[System], *, is_asked: bool) -> bool:
+    """Decide whether the labels of atoms are compared, and say so where the data overrules the flag."""
+    present = {name for system in systems for name in system.label_counts}
+    of_atom = ATOM_ENERGY if observable is None else observable.of_atom
+    if of_atom.name not in present:
+        if is_asked:
+            log.info(f"--atomic has no effect: no frame has {of_atom.key}.")
+        return False
+    if observable is None or is_asked:
+        return is_asked
+    if observable.of_frame.name in present:
+        log.info(f"--atomic would compare {of_atom.key}, which some frames have.")
+        return False
+    log.info(f"No frame has {observable.of_frame.key}, so {of_atom.key} is compared, as with --atomic.")
+    return True
 
 
 def _log_report(report: ErrorReport) -> None:
@@ -127,41 +142,3 @@ def _write_json(path: Path, content: object) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
     log.info(f"# wrote {path}")
-
-
-class _DetailFiles(ExitStack):
-    """Writes `PREFIX.QUANTITY.out` for each quantity that turns up. The files appear when the block ends."""
-
-    def __init__(self, prefix: Path) -> None:
-        super().__init__()
-        self._prefix = prefix
-        self._files: dict[str, TextIO] = {}
-        self.push(self._set_aside_stale)
-
-    def add(self, system_name: str, pairs: dict[str, Pair]) -> None:
-        """Add the rows of one frame. The header of a file names the system of its first row."""
-        for name in pairs.keys() & _DETAILED:
-            header = ""
-            if name not in self._files:
-                scratch = self.enter_context(replacing(self._path(name)))
-                self._files[name] = self.enter_context(scratch.open("w", encoding="utf-8"))
-                header = _detail_header(system_name, QUANTITIES[name])
-            rows = np.hstack([pairs[name].label, pairs[name].prediction])
-            np.savetxt(self._files[name], rows, header=header)
-
-    def _path(self, name: str) -> Path:
-        return Path(f"{self._prefix}.{name}.out")
-
-    def _set_aside_stale(self, failure: type[BaseException] | None, *_: object) -> None:
-        """Rename an earlier test's files of quantities that this one lacks, lest they pass for its own."""
-        if failure is None:
-            for name in _DETAILED - self._files.keys():
-                set_aside(self._path(name))
-
-
-def _detail_header(system_name: str, quantity: Quantity) -> str:
-    title = one_line(system_name)
-    if quantity.per == "volume":  # the tables have stresses in GPa
-        title += f" ({quantity.unit})"
-    columns = [f"{side}_{component}" for side in ("data", "pred") for component in quantity.components]
-    return f"{title}: {' '.join(columns)}"

@@ -106,6 +106,11 @@ def check_against_tensorflow(model: Potential, path: Path) -> None:
 
     DeePMD-kit 3.2.0's conversion from `.pb` drops the `out_bias` of a model that began in PyTorch, silently.
     """
+    if model.readout is not None:
+        raise UserError(
+            f"{path} is a {model.config.fitting_net.type} model, "
+            "and dptrain reads only energy models from a .pb."
+        )
     atype, arrays = _sparse_chain(model.graph_spec)
     batch = build_batch([Structure(atype=atype, origin=str(path), **arrays)], model.graph_spec)
     prediction = collect(differentiate(model, batch.graph, training=False), batch)

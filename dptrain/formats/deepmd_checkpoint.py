@@ -15,9 +15,9 @@ from dptrain.config.descriptors.dpa4c import DPA4CConfig
 from dptrain.config.load import parse_stored_model
 from dptrain.config.model import names_dpa4
 from dptrain.errors import UserError
+from dptrain.formats.dp import atomic
 from dptrain.formats.dp.container import Constant, FormatError, Variable, fill
 from dptrain.formats.dp.descriptors import dpa4
-from dptrain.formats.dp.model import add_fitting_bias, describe_atomic_model
 from dptrain.formats.stored import StoredModel, WeightLimit, stored_model
 from dptrain.model.potential import Potential
 
@@ -46,7 +46,7 @@ def read_branch(path: Path, weights: Mapping[str, Any], head: str | None) -> Sto
     prefix = f"model.{head or _ONLY_BRANCH}."
     own = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
     arrays = {_plain_name(name): _as_array(value) for name, value in own.items()}
-    template = describe_atomic_model(model)
+    template = atomic.describe(model)
     try:
         if config.descriptor.type == "dpa4":
             dpa4.require_version(round(float(arrays.get("atomic_model.descriptor.version_tensor", 1.0)), 3))
@@ -57,7 +57,7 @@ def read_branch(path: Path, weights: Mapping[str, Any], head: str | None) -> Sto
         raise UserError(f"{path}: {error}.") from error
     except TypeError as error:
         raise UserError(f"{path}: this checkpoint is damaged ({error}).") from error
-    add_fitting_bias(model, template)
+    atomic.add_fitting_bias(model, template)
 
     neighbor_stats = {"shortest": shortest if 0 < shortest < torch.inf else None}
     return stored_model(model, neighbor_stats, "DeePMD-kit", None)

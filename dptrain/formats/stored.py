@@ -65,6 +65,8 @@ def describe_model(path: Path, stored: StoredModel) -> Iterator[str]:
         "parameters": f"{n_descriptor + n_fitting:,} ({shares})",
         "neighbours": "cut at sel" if model.graph_spec.truncate else "all are kept",
     }
+    if (observable := config.fitting_net.observable) is not None:
+        facts["gives"] = f"{observable.of_frame.key}, of shape {observable.of_frame.shape}"
     if model.core is not None:
         facts["core"] = "repulsive, where atoms come closer than in the training data"
     for name, fact in facts.items():

@@ -1,11 +1,12 @@
 """The packed graph, which holds the atoms and edges of any number of frames as tensors, and its spec.
 
 A neighbour list is named by the input key of its capacity, such as `sel` or `repformer.nsel`. A model's first
-list is its *main list*: it has the longest cutoff, and every other list is a part of it.
+list is its *main list*: it has the longest cutoff, and every other list is a part of it. The lists of a
+hybrid descriptor come in *parts*, each with a main list of its own. Their names have the part's prefix.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -88,6 +89,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def pair_index(first: Tensor, second: Tensor) -> Tensor:
+    """Number the pairs of types without regard to their order: 0-0, 0-1, 1-1, 0-2, 1-2, and so on."""
+    higher = torch.maximum(first, second)
+    return higher * (higher + 1) // 2 + torch.minimum(first, second)
+
+
 class Rows(NamedTuple):
     """A neighbour list, as rows of equal width. A slot that holds an edge is *live*, and the rest are *dead*.
 
@@ -99,6 +106,9 @@ class Rows(NamedTuple):
     - A list that forms *angles* also gives an atom as many rows as it needs, at a fixed small width. Each
       pair of rows with one centre is a *tile* of width × width angles.
 
+    A list that is both by type and forms angles has each tile in only one order, with the lower type first.
+    Its tiles are sorted by `pair_index` of their two types.
+
     Attributes:
         vector: (rows, 3, width) from centre to neighbour in Å; beyond the cutoff in dead slots. With the
             components last, the compiler could not vectorise the geometry.
@@ -109,8 +119,9 @@ class Rows(NamedTuple):
             leave empty. Negative where an atom has more neighbours than that.
         center: (rows,) the atom of each row, unless it is atom i for row i.
         neighbor_type: (rows,) by type only.
-        group_sizes: (types²,) rows per neighbour type and centre type, by type only.
-        link: (rows, width) each edge's place in the flattened main list, with angles only.
+        group_sizes: (types²,) rows per neighbour type and centre type, by type only. With angles too, it has
+            the number of tiles for each pair of types.
+        link: (rows, width) each edge's place in the flattened main list, with angles and not by type.
         first, second: (tiles,) the two rows of each tile, with angles only.
     """
 
@@ -177,7 +188,8 @@ class Graph(NamedTuple):
         for record in self._records().values():
             has_fixed_width = isinstance(record, Rows) and record.forms_angles
             for field in _tensors_of(record):
-                axes.append((0,) if has_fixed_width else _VARYING_AXES.get(field, (0,)))
+                varying = _VARYING_AXES.get(field, (0,))
+                axes.append(varying[:1] if has_fixed_width else varying)
         return axes
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Graph":
@@ -258,6 +270,10 @@ class ListSpec:
         by_type: Whether a row holds neighbours of one type.
         open_cutoff: Whether a neighbour at exactly `rcut` is left out.
         angles: Whether its edges form angles.
+        part: The prefix of its part, in a hybrid descriptor.
+        silent_pairs: Its part's own, beside those of `GraphSpec`.
+        pool: With a capacity for each type, how many of the nearest neighbours compete for the slots of a
+            list that is cut. By default they are as many as the slots.
     """
 
     rcut: float
@@ -265,6 +281,9 @@ class ListSpec:
     by_type: bool = False
     open_cutoff: bool = False
     angles: bool = False
+    part: str = ""
+    silent_pairs: TypePairs = ()
+    pool: int | None = None
 
     @property
     def capacity(self) -> int:
@@ -313,6 +332,14 @@ class GraphSpec:
     def main_list(self) -> ListSpec:
         """The list with the longest cutoff, which holds the edges of all others too."""
         return next(iter(self.neighbor_lists.values()))
+
+    def parts(self) -> list["GraphSpec"]:
+        """Return a spec for the lists of each part."""
+        by_part: dict[str, dict[str, ListSpec]] = {}
+        for name, list_spec in self.neighbor_lists.items():
+            by_part.setdefault(list_spec.part, {})[name] = list_spec
+        specs = [replace(self, neighbor_lists=lists) for lists in by_part.values()]
+        return [replace(spec, silent_pairs=spec.silent_pairs + spec.main_list.silent_pairs) for spec in specs]
 
     @property
     def expected_neighbors(self) -> int:

@@ -181,6 +181,19 @@ def tiles(slots: Slots, rows_per_run: Tensor, n_tiles: int) -> tuple[Tensor, Ten
     return first, torch.where(pick(slots.live[:, 0], first), second, first)
 
 
+def unordered_tiles(center: Tensor, is_live: Tensor, n_atoms: int, *, padded: bool) -> tuple[Tensor, Tensor]:
+    """Return the two rows of every pair of live rows with one centre, the earlier row first.
+
+    The last row must be dead, since the tiles of padding have it as both of their rows.
+    """
+    key, by_center = torch.where(is_live, center, n_atoms).sort(stable=True)
+    place = torch.arange(key.shape[0], device=key.device)
+    n_partners = (torch.searchsorted(key, key, right=True) - place) * (key < n_atoms)
+    first, rank = spread(n_partners, read_size(n_partners.sum(), padded=padded))
+    second = first + rank * (pick(key, first) < n_atoms)
+    return pick(by_center, first), pick(by_center, second)
+
+
 def spread(counts: Tensor, n_items: int) -> tuple[Tensor, Tensor]:
     """Deal out items in order, `counts[k]` to owner k, and return each item's owner and its rank there.
 

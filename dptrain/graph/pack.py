@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from dptrain.graph import layout
-from dptrain.graph.graph import MIN_SIZE, Graph, GraphSpec, ListSpec, Rows, TypePairs
+from dptrain.graph.graph import MIN_SIZE, Graph, GraphSpec, ListSpec, Rows, TypePairs, pair_index
 from dptrain.graph.layout import Runs, Slots, count_by, indices_of, pick, read_size
 from dptrain.graph.structure import BORDER
 
 # The width of a list that forms angles. In water, rows as wide as the fullest atom would pad the angles by
 # about 100%, and these by about 12%.
 _TILE_WIDTH = 4
+# That of one that is by type too. Its lists are longer, and a tile costs a series of its own.
+_TYPED_TILE_WIDTH = 8
 # Where a list is cut, lengths are compared in steps of this, in Å.
 _LENGTH_STEP = 2.0**-30
 
@@ -126,8 +128,12 @@ def pack(
     def in_graph_order(values: Tensor) -> Tensor:
         return torch.cat([values, values.new_zeros(n_padding, *values.shape[1:])]).index_select(0, order)
 
+    neighbor_type = pick(all_types, pairs.neighbor)
+    neighbor_lists: dict[str, Rows] = {}
+    for part in spec.parts():
+        neighbor_lists |= _pack_lists(pairs, neighbor_type, atoms, part, padded)
     graph = Graph(
-        neighbor_lists=_pack_lists(pairs, pick(all_types, pairs.neighbor), atoms, spec, padded),
+        neighbor_lists=neighbor_lists,
         atype=sorted_types,
         first_type=pick(all_types, index * 0) if first_type is None else in_graph_order(first_type),
         group_sizes=count_by(sorted_types, torch.ones_like(sorted_types), spec.n_types),
@@ -142,7 +148,7 @@ def pack(
 def _pack_lists(
     pairs: Pairs, neighbor_type: Tensor, atoms: _Atoms, spec: GraphSpec, padded: bool
 ) -> dict[str, Rows]:
-    """Choose the edges of each list, and lay them out."""
+    """Choose the edges of each list of one part, and lay them out."""
     n_atoms = atoms.order.shape[0]
     # Ranks come before exclusions: an excluded edge has used up its place in a list that is cut.
     rank = _rank_by_distance(pairs, neighbor_type, n_atoms, spec) if spec.truncate else None
@@ -161,13 +167,14 @@ def _pack_lists(
 
         if list_spec.by_type:
             runs = layout.runs_by_type(member, pairs.center, neighbor_type, atoms.position, spec.n_types)
-            slots, indices = _rows_by_type(runs, atoms, spec.n_types, padded)
+            lay_out = _tiles_by_type if list_spec.angles else _rows_by_type
+            slots, indices = lay_out(runs, atoms, spec.n_types, padded)
         else:
             runs = layout.runs_by_center(member, pairs.center, atoms.order)
             slots, indices = _rows_of_arms(runs, padded) if list_spec.angles else _row_per_atom(runs, padded)
         if main_list is None:
             main_list = _MainList(member, runs.begin, slots.live.shape[1])
-        if list_spec.angles:
+        if list_spec.angles and not list_spec.by_type:
             indices["link"] = _link(slots, main_list)
 
         if is_heard is None:
@@ -237,7 +244,8 @@ def _rank_by_distance(pairs: Pairs, neighbor_type: Tensor, n_atoms: int, spec: G
         key, by_type = (center * spec.n_types + crowded_type).sort(stable=True)
         has_room = _rank_among_equals(key) < pick(key.new_tensor(main_list.sel), pick(crowded_type, by_type))
         crowded = pick(crowded, by_type)
-        rank = torch.where(has_room, pick(rank, by_type), main_list.capacity)
+        is_in_pool = pick(rank, by_type) < (main_list.pool or main_list.capacity)
+        rank = torch.where(has_room & is_in_pool, 0, main_list.capacity)
     return count_by(crowded, rank, pairs.center.shape[0])
 
 
@@ -287,6 +295,25 @@ def _rows_by_type(runs: Runs, atoms: _Atoms, n_types: int, padded: bool) -> tupl
     group = row_type * n_types + pick(atoms.atype, center)
     group_sizes = count_by(group, torch.ones_like(group), n_types**2)
     return slots, {"center": center, "neighbor_type": row_type, "group_sizes": group_sizes}
+
+
+def _tiles_by_type(runs: Runs, atoms: _Atoms, n_types: int, padded: bool) -> tuple[Slots, dict[str, Tensor]]:
+    """Lay out a list by type that forms angles, and return its slots and the further fields of its `Rows`."""
+    assert runs.neighbor_type is not None
+    rows_per_run = layout.rows_for(runs.length, _TYPED_TILE_WIDTH)
+    n_rows = read_size(rows_per_run.sum(), padded=padded) + 1  # a dead row, for the tiles of padding
+    slots = layout.rows_as_needed(runs, rows_per_run, n_rows, _TYPED_TILE_WIDTH)
+    row_type = pick(runs.neighbor_type, slots.run)
+    center = pick(runs.center, slots.run)
+    first, second = layout.unordered_tiles(center, slots.live[:, 0], atoms.order.shape[0], padded=padded)
+    pair, by_pair = pair_index(pick(row_type, first), pick(row_type, second)).sort(stable=True)
+    return slots, {
+        "center": center,
+        "neighbor_type": row_type,
+        "group_sizes": count_by(pair, torch.ones_like(pair), n_types * (n_types + 1) // 2),
+        "first": pick(first, by_pair),
+        "second": pick(second, by_pair),
+    }
 
 
 def _rows_of_arms(runs: Runs, padded: bool) -> tuple[Slots, dict[str, Tensor]]:

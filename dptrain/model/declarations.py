@@ -8,7 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
+import torch
 from torch import Tensor, nn
+
+from dptrain.graph.graph import pair_index
 
 
 @dataclass(frozen=True)
@@ -17,19 +20,26 @@ class TypeAxis:
 
     Attributes:
         pairs: Whether the entries are pairs, ordered by their first type and then by their second.
+        unordered: Whether a pair has one entry for both of its orders, at its `pair_index`.
         new_scale: Fine-tuning multiplies the fresh entries of types that it has not met by this.
     """
 
     n_types: int
     pairs: bool = False
+    unordered: bool = False
     new_scale: float = 1.0
 
     @property
     def size(self) -> int:
+        if self.unordered:
+            return self.n_types * (self.n_types + 1) // 2
         return self.n_types**2 if self.pairs else self.n_types
 
     def entries(self, types: Tensor) -> Tensor:
         """Return the indices along the axis that belong to these types, or to the pairs among them."""
+        if self.unordered:
+            second, first = torch.tril_indices(len(types), len(types), device=types.device)
+            return pair_index(types[first], types[second])
         return (types[:, None] * self.n_types + types).flatten() if self.pairs else types
 
 

@@ -1,12 +1,13 @@
-"""The fitting net, which maps an atom's descriptor to its energy."""
+"""The fitting net, which maps an atom's descriptor to its energy, or to the inputs of a `Readout`."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from dptrain.config.fitting import FittingConfig, GatedFittingConfig, PlainFittingConfig
+from dptrain.config.fitting.energy import FittingBase, GatedFittingConfig, PlainNetConfig
 from dptrain.graph.graph import ExtraInput, Graph
 from dptrain.model.activations import activation
 from dptrain.model.declarations import TypeAxis
@@ -48,7 +49,7 @@ class Fitting(nn.Module):
     net: nn.Module
     head: Linear
 
-    def __init__(self, config: FittingConfig, n_types: int, *, per_type: bool) -> None:
+    def __init__(self, config: FittingBase, n_types: int, *, per_type: bool) -> None:
         super().__init__()
         self.per_type = per_type
         self.fparam = Standardize(config.numb_fparam) if config.numb_fparam else None
@@ -71,7 +72,7 @@ class Fitting(nn.Module):
         raise NotImplementedError
 
     def forward(self, descriptor: Tensor, graph: Graph) -> Tensor:
-        """Return (atoms,) energies in eV, without the bias of each type."""
+        """Return (atoms,) energies in eV, without the bias of each type, or else (atoms, outputs)."""
         descriptor = descriptor.to(self.head.w.dtype)
         extras = [getattr(self, name)(getattr(graph, name)) for name in self.extras]
         energy = self._energy(descriptor, extras, graph)
@@ -94,18 +95,25 @@ def _joined(descriptor: Tensor, extras: list[Tensor], case: Tensor | None) -> Te
 
 
 class PlainFitting(Fitting):
-    """A net with skip connections: one for all types or, if `per_type`, one for each."""
+    """A net with skip connections: one for all types or, if `per_type`, one for each.
+
+    Args:
+        n_outputs: None for an energy.
+    """
 
     net: Net
 
-    def __init__(self, config: PlainFittingConfig, channels: int, n_types: int, *, per_type: bool) -> None:
+    def __init__(
+        self, config: PlainNetConfig, channels: int, n_types: int, *, per_type: bool, n_outputs: int | None
+    ) -> None:
         super().__init__(config, n_types, per_type=per_type)
+        self._gives_energy = n_outputs is None
         n_in = self._input_width(channels, config.dim_case_embd)
         stack = TypeAxis(n_types) if per_type else None
         self.net = Net(
             n_in, config.neuron, config.activation_function, resnet_dt=config.resnet_dt, stack=stack
         )
-        self.head = Linear(self.net.widths[-1], 1, stack=stack)
+        self.head = Linear(self.net.widths[-1], n_outputs or 1, stack=stack)
         layers = self.linear_layers()
         flags = [config.trainable] * len(layers) if isinstance(config.trainable, bool) else config.trainable
         for layer, trainable in zip(layers, flags, strict=True):
@@ -116,7 +124,8 @@ class PlainFitting(Fitting):
 
     def _energy(self, descriptor: Tensor, extras: list[Tensor], graph: Graph) -> Tensor:
         groups = RowGroups(graph.atype, graph.group_sizes) if self.per_type else None
-        return self.head(self.net(_joined(descriptor, extras, self.case_embd), groups), groups).squeeze(-1)
+        out = self.head(self.net(_joined(descriptor, extras, self.case_embd), groups), groups)
+        return out.squeeze(-1) if self._gives_energy else out
 
 
 class CaseModulation(nn.Module):
@@ -192,8 +201,45 @@ class GatedFitting(Fitting):
         return self.head(self.net(descriptor, extras, self.case_embd)).squeeze(-1)
 
 
-def make_fitting(config: FittingConfig, channels: int, n_types: int, *, per_type: bool) -> Fitting:
+class LinearFitting(nn.Module):
+    """The weighted sum of a linear model's energies. Each net reads its own part of a hybrid descriptor.
+
+    Args:
+        nets: None for a part whose one channel is an energy already.
+        widths: The channels of each part.
+    """
+
+    case_embd = None
+
+    def __init__(
+        self, nets: Sequence[Fitting | None], widths: Sequence[int], weights: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.nets = nn.ModuleDict({str(index): net for index, net in enumerate(nets) if net is not None})
+        self.extras = {name: extra for net in nets if net is not None for name, extra in net.extras.items()}
+        self._widths = list(widths)
+        self._weights = weights
+
+    def net_of(self, part: int) -> Fitting | None:
+        net = dict(self.nets.items()).get(str(part))
+        return net if isinstance(net, Fitting) else None
+
+    def forward(self, descriptor: Tensor, graph: Graph) -> Tensor:
+        """Return (atoms,) energies in eV and float64, without the bias of each type."""
+        energies = []
+        for part, own in enumerate(descriptor.split(self._widths, 1)):
+            net = self.net_of(part)
+            energies.append(
+                self._weights[part] * (own.squeeze(1) if net is None else net(own, graph)).double()
+            )
+        return sum(energies[1:], energies[0])
+
+
+def make_fitting(
+    config: FittingBase, channels: int, n_types: int, *, per_type: bool, n_outputs: int | None = None
+) -> Fitting:
     """Return a fresh fitting net for a descriptor of `channels`. It is in float64."""
     if isinstance(config, GatedFittingConfig):
         return GatedFitting(config, channels, n_types)
-    return PlainFitting(config, channels, n_types, per_type=per_type)
+    assert isinstance(config, PlainNetConfig)
+    return PlainFitting(config, channels, n_types, per_type=per_type, n_outputs=n_outputs)

@@ -67,7 +67,8 @@ def lone_atoms_for_training(model: Potential) -> LoneAtoms:
     a run that is continued from a checkpoint repeats an unbroken one bit for bit.
     """
     atoms = LoneAtoms(model)
-    model.bias[atoms.types] = atoms.energies.to(model.device)
+    if atoms.structures:
+        model.bias[atoms.types] = atoms.energies.to(model.device)
     return atoms
 
 
@@ -91,7 +92,8 @@ def lone_atom(model: Potential, type_index: int) -> Structure:
         elif name == "charge_spin":
             extras[name] = np.array(_NEUTRAL_SINGLET)
         else:
-            extras[name] = getattr(model.fitting, name).mean.double().cpu().numpy()
+            reader = next(net for net in model.fitting_nets if name in net.extras)
+            extras[name] = getattr(reader, name).mean.double().cpu().numpy()
     return Structure(
         np.zeros((1, 3)),
         np.array([type_index]),

@@ -14,12 +14,14 @@ from dptrain.graph.build import build_batch
 from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.graph import Batch, Graph
 from dptrain.graph.padding import round_up
-from dptrain.model.forces import AtomTerms, EnergyFunction, differentiate
+from dptrain.model.forces import AtomTerms, EnergyFunction
 from dptrain.model.gradients import GradientLayout
 from dptrain.model.labels import Labels, collate_labels
 from dptrain.model.lone_atoms import HeldEnergies, lone_atoms_for_training
 from dptrain.model.loss import Loss
+from dptrain.model.loss.values import SPREAD
 from dptrain.model.potential import Potential
+from dptrain.model.values import AtomValues, PropertyReadout
 
 
 class LabelledGraph(NamedTuple):
@@ -59,7 +61,7 @@ class Outputs(NamedTuple):
     """
 
     sums: Tensor
-    terms: AtomTerms
+    terms: AtomTerms | AtomValues
     gradients: Sequence[Tensor] = ()
 
 
@@ -87,6 +89,7 @@ class Objective:
         self._lone_atoms = lone_atoms_for_training(model)
         self._lone_edges = [find_edges(atom, model.graph_spec.rcut) for atom in self._lone_atoms.structures]
         self._counted_types = model.counted.cpu().numpy()
+        self._spread = model.readout.spread.cpu() if isinstance(model.readout, PropertyReadout) else None
 
     @property
     def holds_lone_atoms(self) -> bool:
@@ -108,6 +111,8 @@ class Objective:
         whole = build_batch(with_lone_atoms, self.model.graph_spec, found=edges, padded=padded)
         n_rows = (round_up(len(frames)) if padded else len(frames)) + 1
         labels = collate_labels(frames, whole, self.loss.labels, self._counted_types, n_rows)
+        if self._spread is not None:
+            labels.values[SPREAD] = self._spread.repeat(n_rows, 1)
         if not self.holds_lone_atoms:
             return whole, LabelledGraph(whole.graph, labels, None)
         held = self._lone_atoms.at(whole.position[n_atoms:])
@@ -124,8 +129,9 @@ class Objective:
         A repulsive core lets the training frames pass, so training leaves it out.
         """
         graph = inputs.graph._replace(in_bfloat16=self.is_mixed and training, without_core=training)
-        terms = differentiate(model, graph, training=training)
+        terms = self.model.atom_terms(graph, training=training, stand_in=model)
         if inputs.held is not None:
+            assert isinstance(terms, AtomTerms)
             terms = terms._replace(energy=inputs.held.correct(terms.energy, inputs.graph.atype))
         loss, sums = self.loss(terms, inputs.labels, factors)
         return loss, Outputs(sums, terms)
@@ -145,5 +151,5 @@ class Objective:
         with torch.enable_grad():
             loss, outputs = self.compute(self.model, inputs, factors)
         grads = torch.autograd.grad(loss, self.layout.weights, materialize_grads=True)
-        terms = AtomTerms(*(term.detach() for term in outputs.terms))
+        terms = self.model.as_terms(term.detach() for term in outputs.terms)
         return Outputs(outputs.sums.detach(), terms, self.layout.flatten(grads))

@@ -1,29 +1,48 @@
-"""The whole model: a descriptor, a fitting net, an energy bias for each type, and perhaps a repulsion."""
+"""The whole model: a descriptor, a fitting net, a bias for each type, and any added terms or readout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dptrain.config.descriptors.hybrid import HybridConfig
+from dptrain.config.fitting.energy import FittingBase
+from dptrain.config.fitting.linear import LinearFittingConfig
 from dptrain.config.model import ModelConfig
 from dptrain.graph.graph import Graph, GraphSpec, TypePairs
 from dptrain.model.core import RepulsiveCore
 from dptrain.model.declarations import DeclaringModule, TypeAxis
 from dptrain.model.descriptors import DESCRIPTORS
+from dptrain.model.descriptors.base import Descriptor, describe
+from dptrain.model.descriptors.hybrid import Hybrid
 from dptrain.model.environment import Ghosts
-from dptrain.model.fitting import make_fitting
+from dptrain.model.fitting import Fitting, LinearFitting, make_fitting
+from dptrain.model.forces import AtomTerms, EnergyFunction, differentiate
 from dptrain.model.layers import take
+from dptrain.model.pair_table import PairTable, ShortRange
+from dptrain.model.values import READOUTS, AtomValues
 from dptrain.model.zbl import ZBL, Bridge
+
+
+class Reader(NamedTuple):
+    """The fitting net that reads a part of the descriptor, and where that part begins in its input."""
+
+    net: Fitting
+    start: int
 
 
 class Potential(DeclaringModule):
     """The model that `config` describes, with fresh weights and neutral statistics.
 
     Attributes:
-        bias: (types,) in eV, always in float64: it can be a million times the errors that matter.
-        counted: (types,) false for the types whose atoms have no energy.
+        bias: (types,) in eV, always in float64: it can be a million times the errors that matter. A model of
+            a value has (types, width).
+        counted: (types,) false for the types whose atoms have no energy or value.
+        readout: Makes a value of the fitting net's outputs. It is None in an energy model.
+        short_range: The table that takes the place of the learned energies at short range, or None.
         repulsion: The term that is added to the learned energies, or None.
         core: What takes the place of the learned energies beyond the limits of the data, or None.
         graph_spec: What the graphs that it takes must be built with.
@@ -36,23 +55,17 @@ class Potential(DeclaringModule):
         super().__init__()
         self.config = config
         n_types = len(config.type_map)
-        with _seeded(config.descriptor.seed, stream=0):
-            self.descriptor = DESCRIPTORS[config.descriptor.type](config.descriptor, n_types)
-        with _seeded(config.fitting_net.seed, stream=1):
-            self.fitting = make_fitting(
-                config.fitting_net,
-                self.descriptor.channels,
-                n_types,
-                per_type=not self.descriptor.knows_types,
-            )
-        self.fitting.head.w.data *= config.initial_output_scale
+        self.descriptor = _make_descriptor(config)
+        self.readout = None
+        if config.fitting_net.observable is not None:
+            make_readout = READOUTS[config.fitting_net.type]
+            self.readout = make_readout(config.fitting_net, n_types, self.descriptor.vector_channels)
+        n_outputs = None if self.readout is None else self.readout.n_inputs
+        self.fitting = _make_fitting(config, self.descriptor, n_outputs)
         dtype = getattr(torch, config.descriptor.precision)
-        self.descriptor.to(dtype)
-        self.fitting.to(getattr(torch, config.fitting_net.precision))
-        if not config.descriptor.trainable:
-            self.descriptor.requires_grad_(False)
 
-        self.register_buffer("bias", torch.zeros(n_types, dtype=torch.float64))
+        bias_shape = (n_types,) if self.readout is None else (n_types, self.readout.width)
+        self.register_buffer("bias", torch.zeros(bias_shape, dtype=torch.float64))
         self.type_axes = {"bias": TypeAxis(n_types)}
         counted = [index not in config.atom_exclude_types for index in range(n_types)]
         self.register_buffer("counted", torch.tensor(counted), persistent=False)
@@ -62,6 +75,7 @@ class Potential(DeclaringModule):
             fade_end = None if config.descriptor.type == "dpa4" else config.cutoff
             self.repulsion = ZBL(config.type_map, self.counted, fade_end)
             self.descriptor.yield_to(Bridge(config.bridging_r_inner, config.bridging_r_outer))
+        self.short_range = None if config.use_srtab is None else ShortRange(config)
         self.core = None
         if config.repulsive_core:
             adds_zbl = self.repulsion is None
@@ -91,26 +105,115 @@ class Potential(DeclaringModule):
             "frame's first atom, and a rank does not know that atom"
         )
 
+    @property
+    def fitting_nets(self) -> list[Fitting]:
+        """The fitting net, or all those of a linear model."""
+        return [module for module in self.fitting.modules() if isinstance(module, Fitting)]
+
+    @property
+    def pair_tables(self) -> list[PairTable]:
+        return [module for module in self.modules() if isinstance(module, PairTable)]
+
+    def reader_of(self, part: int) -> Reader | None:
+        """Return what reads one of the descriptor's parts, or None if that part is an energy already."""
+        if isinstance(self.fitting, LinearFitting):
+            net = self.fitting.net_of(part)
+            return None if net is None else Reader(net, 0)
+        return Reader(self.fitting, sum(each.descriptor.channels for each in self.descriptor.parts()[:part]))
+
     def as_seen(self, graph: Graph, ghosts: Ghosts | None) -> Graph:
         """Return the graph that the descriptor gets, which differs only where a repulsive core acts."""
         return graph if self.core is None or graph.without_core else self.core.as_seen(graph, ghosts)
 
     def forward(
-        self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None
+        self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Sequence[Tensor | None] | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the energies, (atoms,) in eV and float64, and the descriptors, (atoms, channels).
 
-        `Descriptor.forward` describes the arguments. The `edge_sums` are those of `as_seen`.
+        A model of a value returns those, (atoms, ...), in place of the energies.
+        `describe` explains the arguments. The `edge_sums` are those of `as_seen`.
         """
         seen = self.as_seen(graph, ghosts)
-        descriptor = self.descriptor(seen, ghosts, edge_sums)
-        energy = self.fitting(descriptor, graph).double()
+        with_vectors = self.config.fitting_net.reads_vectors
+        descriptor, vectors = describe(self.descriptor, seen, ghosts, edge_sums, with_vectors=with_vectors)
+        out = self.fitting(descriptor, graph)
+        bias = take(self.bias, graph.atype)
+        counted = take(self.counted, graph.atype)
+        if self.readout is not None:
+            value = self.readout(out, vectors, bias, graph.atype)
+            return value * counted.view(-1, *(1 for _ in self.readout.shape)), descriptor
+
+        energy = out.double()
         if self.core is not None and not graph.without_core:
             energy = self.core(energy, graph, seen, ghosts)
-        energy = energy + take(self.bias, graph.atype)
+        if self.short_range is not None:
+            energy = self.short_range(energy, bias, graph, ghosts)
+        energy = energy + bias
         if self.repulsion is not None:
             energy = energy + self.repulsion(graph, ghosts)
-        return energy * take(self.counted, graph.atype), descriptor
+        return energy * counted, descriptor
+
+    def atom_terms(
+        self, graph: Graph, *, training: bool = False, stand_in: EnergyFunction | None = None
+    ) -> AtomTerms | AtomValues:
+        """Return all results for each atom. With `training`, they can be differentiated by the weights.
+
+        Args:
+            stand_in: Is called in place of the model, which a trace does to pass the weights as arguments.
+        """
+        if self.readout is None:
+            return differentiate(stand_in or self, graph, training=training)
+        with torch.set_grad_enabled(training):
+            return AtomValues((stand_in or self)(graph)[0])
+
+    def as_terms(self, tensors: Iterable[Tensor]) -> AtomTerms | AtomValues:
+        """Return a result of `atom_terms`, given its fields."""
+        return AtomTerms(*tensors) if self.readout is None else AtomValues(*tensors)
+
+
+def _make_descriptor(config: ModelConfig) -> Descriptor:
+    """Return a fresh descriptor, in its precision."""
+
+    def make(options: Any, stream: int) -> Descriptor:
+        with _seeded(options.seed, stream):
+            part = DESCRIPTORS[options.type](options, len(config.type_map))
+        if not (options.trainable and config.descriptor.trainable):
+            part.requires_grad_(False)
+        return part.to(getattr(torch, options.precision))
+
+    if not isinstance(config.descriptor, HybridConfig):
+        return make(config.descriptor, stream=0)
+    members = [make(options, stream=2 * index) for index, options in enumerate(config.descriptor.list)]
+    return Hybrid(config.descriptor, members, shares_list=config.fitting_net.type != "linear")
+
+
+def _make_fitting(
+    config: ModelConfig, descriptor: Descriptor, n_outputs: int | None
+) -> Fitting | LinearFitting:
+    """Return a fresh fitting for the descriptor, in its precision."""
+
+    def make(options: FittingBase, read: Descriptor, stream: int) -> Fitting:
+        with _seeded(options.seed, stream):
+            net = make_fitting(
+                options,
+                read.channels,
+                len(config.type_map),
+                per_type=not read.knows_types,
+                n_outputs=n_outputs,
+            )
+        net.head.w.data *= config.initial_output_scale
+        return net.to(getattr(torch, options.precision))
+
+    options = config.fitting_net
+    if not isinstance(options, LinearFittingConfig):
+        return make(options, descriptor, stream=1)
+    parts = [part.descriptor for part in descriptor.parts()]
+    nets = [
+        None if net is None else make(net, parts[index], stream=2 * index + 1)
+        for index, net in enumerate(options.nets)
+    ]
+    fitting = LinearFitting(nets, [part.channels for part in parts], options.weights)
+    return fitting if options.trainable else fitting.requires_grad_(False)
 
 
 @contextmanager

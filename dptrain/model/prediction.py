@@ -6,7 +6,7 @@ a size or a value, and every size may be 0 or 1. `graph/ghosts.py` describes the
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from dptrain.graph.graph import Graph, Grid
 from dptrain.graph.layout import pick
 from dptrain.graph.pack import Packed, listed_pairs, pack
 from dptrain.graph.structure import CHARGES, SPINS
-from dptrain.model.descriptors.base import Descriptor
+from dptrain.model.descriptors.base import Descriptor, Part
 from dptrain.model.environment import Ghosts, sum_rows
 from dptrain.model.layers import take
 from dptrain.model.potential import Potential
@@ -121,31 +121,25 @@ class PredictionFunction(nn.Module):
         """
         atoms = _join_frames(inputs)
         packed, shortest = self._pack(inputs, atoms)
-        is_valid = (shortest >= MIN_DISTANCE) & atoms.coord.sum().isfinite() & _has_valid_charge(inputs)
-        scale = atoms.is_real * torch.where(is_valid, 1.0, torch.nan).double()
+        scale = _validity(inputs, atoms, shortest)
 
         graph, ghosts = self._connect_ghosts(inputs, atoms, packed, exchange)
         with torch.enable_grad():
             graph = graph.with_vectors([vector.detach().requires_grad_() for vector in graph.vectors()])
-            grid = self._grid()
-            table = None
-            if self.model.descriptor.table_has_no_reach:
-                graph = graph._replace(grid=grid)
-            elif grid is not None:
-                is_in_reach = (shortest >= grid.reach).all()
-                seen = self.model.as_seen(graph, ghosts)._replace(grid=grid)
-                table = _TableOrExact(self.model.descriptor, seen, is_in_reach, self._cond)
-            edge_sums = None if table is None else table.sums().requires_grad_()
+            graph = graph._replace(grid=self._grid())
+            tables = self._tables(graph, ghosts, shortest)
+            edge_sums = [None if table is None else table.sums().requires_grad_() for table in tables]
             energy, descriptor = self.model(graph, ghosts, edge_sums)
             atom_energy = take(energy, packed.position) * scale
-            leaves = graph.vectors() if edge_sums is None else [*graph.vectors(), edge_sums]
+            leaves = [*graph.vectors(), *(sums for sums in edge_sums if sums is not None)]
             total = (atom_energy * atoms.weight).sum()
             grads = list(torch.autograd.grad(total, leaves, materialize_grads=True))
-        if table is not None:
+        for table in filter(None, reversed(tables)):
             of_table = table.edge_gradient(grads.pop())
-            if self.model.core is not None:
-                (of_table,) = torch.autograd.grad(seen.main_list.vector, graph.main_list.vector, of_table)
-            grads[0] = grads[0] + of_table
+            place = list(graph.neighbor_lists).index(table.list_name)
+            if table.vector is not leaves[place]:
+                (of_table,) = torch.autograd.grad(table.vector, leaves[place], of_table)
+            grads[place] = grads[place] + of_table
 
         force, atom_virial = _forces_and_virials(grads, packed, atoms)
         outputs = _split_frames(inputs, atom_energy.detach(), force, atom_virial)
@@ -153,6 +147,21 @@ class PredictionFunction(nn.Module):
         # LAMMPS would run on with NaN. Python looks at the results itself, and can name the frame.
         torch._assert_async(is_finite | atoms.is_annotated, _NOT_FINITE)
         return EngineOutputs(*outputs, descriptor.detach(), packed.position)
+
+    def _tables(self, graph: Graph, ghosts: Ghosts | None, shortest: Tensor) -> "list[_TableOrExact | None]":
+        """Return, for each part of the descriptor, the choice between its two forms, if it has two."""
+        parts = self.model.descriptor.parts()
+        has_choice = [
+            part.descriptor.tabulated_nets and not part.descriptor.table_has_no_reach for part in parts
+        ]
+        if graph.grid is None or not any(has_choice):
+            return [None] * len(parts)
+        is_in_reach = (shortest >= graph.grid.reach).all()
+        seen = self.model.as_seen(graph, ghosts)
+        return [
+            _TableOrExact(part, seen, is_in_reach, self._cond) if chooses else None
+            for part, chooses in zip(parts, has_choice, strict=True)
+        ]
 
     def _pack(self, inputs: EngineInputs, atoms: _Atoms) -> tuple[Packed, Tensor]:
         """Return the graph, whose neighbours index the engine's atoms, and its shortest distance."""
@@ -207,6 +216,44 @@ class PredictionFunction(nn.Module):
         return Grid._make(getattr(self, f"grid_{name}") for name in Grid._fields) if self._has_table else None
 
 
+class ValueOutputs(NamedTuple):
+    """The counterpart of `EngineOutputs` for a model of a value.
+
+    Attributes:
+        atom_value: (frames · own, ...) in float64.
+    """
+
+    atom_value: Tensor
+    descriptor: Tensor
+    position: Tensor
+
+
+class ValueFunction(PredictionFunction):
+    """Evaluates a model of a value on an engine's inputs. It is never traced."""
+
+    def forward(self, inputs: EngineInputs, exchange: Exchange | None = None) -> Any:
+        """Return `ValueOutputs`, which are NaN if the inputs allow none."""
+        atoms = _join_frames(inputs)
+        packed, shortest = self._pack(inputs, atoms)
+        graph, ghosts = self._connect_ghosts(inputs, atoms, packed, exchange)
+        # If gradients are on, the pass saves what a gradient would need. Its memory is measured by that.
+        graph = graph.with_vectors([vector.requires_grad_() for vector in graph.vectors()])
+        value, descriptor = self.model(graph, ghosts)
+        own = take(value.detach(), packed.position).movedim(0, -1) * _validity(inputs, atoms, shortest)
+        return ValueOutputs(own.movedim(-1, 0), descriptor.detach(), packed.position)
+
+
+def eager_function(model: Potential) -> PredictionFunction:
+    """Return the function that suits the kind of a model."""
+    return PredictionFunction(model) if model.readout is None else ValueFunction(model)
+
+
+def _validity(inputs: EngineInputs, atoms: _Atoms, shortest: Tensor) -> Tensor:
+    """Return (own,) the factor of each atom's result: 1, or 0 for a virtual atom, or NaN for bad inputs."""
+    is_valid = (shortest >= MIN_DISTANCE) & atoms.coord.sum().isfinite() & _has_valid_charge(inputs)
+    return atoms.is_real * torch.where(is_valid, 1.0, torch.nan).double()
+
+
 class _EdgeSums(nn.Module):
     """Has a descriptor's `sum_edges` as its forward pass, which is all that `functional_call` can call."""
 
@@ -223,12 +270,19 @@ class _TableOrExact:
 
     Nothing can pass from the first `cond` to the second, which computes again what it needs. The branches
     get every tensor as an operand, since a trace cannot follow those that they close over.
+
+    Attributes:
+        list_name: The name of the part's main list in the whole graph.
+        vector: That list's edge vectors, as the part sees them.
     """
 
-    def __init__(self, descriptor: Descriptor, graph: Graph, is_in_reach: Tensor, cond: Cond) -> None:
-        self._module = _EdgeSums(descriptor)
+    def __init__(self, part: Part, graph: Graph, is_in_reach: Tensor, cond: Cond) -> None:
+        graph = part.view(graph)
+        self._module = _EdgeSums(part.descriptor)
         self._state = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
         main_name, main_list = next(iter(graph.neighbor_lists.items()))
+        self.list_name = part.prefix + main_name
+        self.vector = main_list.vector
         self._graph = graph._replace(neighbor_lists={main_name: main_list})
         tensors = [*self._state.values(), *self._graph.flatten().values()]
         self._operands = tuple(tensor.detach() for tensor in tensors)

@@ -27,13 +27,17 @@ def transfer_weights(model: Potential, source: Potential, filled: set[nn.Module]
     if not fitting:
         _copy_module(model.descriptor, source.descriptor, match, filled)
         return
-    first_layer = model.fitting.linear_layers()[0]
-    sets_first_layer = first_layer not in filled
+    parts = model.descriptor.parts()
+    readers = [model.reader_of(index) for index in range(len(parts))]
+    unset = {reader.net for reader in readers if reader and reader.net.linear_layers()[0] not in filled}
     _copy_module(model, source, match, filled)
-    if sets_first_layer:
-        # New types may add to the capacity, which divides the descriptor that this layer reads.
-        ratio = model.graph_spec.main_list.capacity / source.graph_spec.main_list.capacity
-        first_layer.w[..., : model.descriptor.channels, :] *= ratio**model.descriptor.capacity_power
+    for part, source_part, reader in zip(parts, source.descriptor.parts(), readers, strict=True):
+        if reader is not None and reader.net in unset:
+            # New types may add to the capacity, which divides the descriptor that the first layer reads.
+            descriptor = part.descriptor
+            ratio = descriptor.capacity_ratio(source_part.descriptor, next(iter(descriptor.neighbor_lists)))
+            channels = slice(reader.start, reader.start + descriptor.channels)
+            reader.net.linear_layers()[0].w[..., channels, :] *= ratio**descriptor.capacity_power
 
 
 def _match_types(type_map: list[str], source_type_map: list[str]) -> TypeMatch:
@@ -79,14 +83,14 @@ def narrowed(model: Potential, types: Sequence[int]) -> Potential:
     """Return a view that knows only these types, numbered from 0, and computes with the model's own weights.
 
     The work for each pair of types, which is most of a step with 118, is then done for these alone.
-    The descriptor must have a type embedding, since some entries of a parameter cannot be shared.
+    No part may have a net for each type, since some entries of a parameter cannot be shared.
     """
     config = retyped(model.config, [model.config.type_map[index] for index in types])
     view = Potential(config).to(model.device)
     chosen = torch.tensor(types, device=model.device)
-    _view_module(view.descriptor, model.descriptor, chosen)
-    if view.core is not None and model.core is not None:
-        _view_module(view.core, model.core, chosen)
+    for name, child in view.named_children():
+        if child is not view.fitting:
+            _view_module(child, model.get_submodule(name), chosen)
     view.fitting = model.fitting
     view.bias = model.bias[chosen]
     return view

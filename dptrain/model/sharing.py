@@ -6,6 +6,7 @@ from torch import nn
 
 from dptrain.config.input import SINGLE_TASK, Link
 from dptrain.config.model import ModelConfig
+from dptrain.model.descriptors.base import Descriptor
 from dptrain.model.potential import Potential
 
 # What tasks share of a fitting net. The case embedding is left out, since it tells them apart.
@@ -34,11 +35,15 @@ def _shared_paths(model: Potential, link: Link, task: str) -> list[str]:
     """Name the modules of a task's model that a link shares."""
     if link.part != "descriptor":
         present = dict(model.named_modules())
+        if "fitting.nets" in present:
+            return ["fitting"]
         return [path for path in _FITTING_PATHS if path in present]
     paths = []
-    if model.descriptor.knows_types:
-        shared = model.descriptor.shared_with_types
-        paths += [f"descriptor.{name}" for name, _ in model.descriptor.named_children() if name in shared]
+    for path, module in model.descriptor.named_modules(prefix="descriptor"):
+        if isinstance(module, Descriptor) and module.knows_types:
+            paths += [
+                f"{path}.{name}" for name, _ in module.named_children() if name in module.shared_with_types
+            ]
     shares_whole_descriptor = link.levels[task] == 0
     if shares_whole_descriptor:
         paths.append("descriptor")
@@ -64,7 +69,7 @@ def mark_cases(models: Mapping[str, Potential]) -> None:
     owners: dict[tuple[nn.Module, tuple[float, ...]], str] = {}  # the first task with each net and embedding
     for task, case in cases.items():
         if case.any():
-            owners.setdefault((models[task].fitting.net, tuple(case.tolist())), task)
+            owners.setdefault((models[task].fitting_nets[0].net, tuple(case.tolist())), task)
     keeping = set(owners.values())
     taken = {int(cases[task].argmax()) for task in keeping}
     for own_place, (task, case) in enumerate(cases.items()):

@@ -1,4 +1,4 @@
-"""Setting a fresh model's normalisations and energy bias from a sample of its data."""
+"""Setting a fresh model's normalisations and bias from a sample of its data."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,14 +10,15 @@ from torch import Tensor
 from dptrain.data.system import Frame
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
-from dptrain.graph.graph import Batch, ExtraInput, GraphSpec
+from dptrain.graph.graph import Batch, ExtraInput
 from dptrain.graph.structure import Floats
-from dptrain.model.descriptors.base import Descriptor
+from dptrain.model.descriptors.base import Descriptor, Part
 from dptrain.model.environment import Environment, at_centers
 from dptrain.model.fitting import Standardize
 from dptrain.model.layers import Calibration
 from dptrain.model.lone_atoms import bias_to_store
 from dptrain.model.potential import Potential
+from dptrain.model.value_bias import ValueBiasFit
 
 # The smallest scale of an environment matrix, and the scale for a type that the sample lacks.
 _SMALLEST_STD = 0.01
@@ -88,9 +89,13 @@ class BiasFit:
         self._model.bias.copy_(bias_to_store(self._model))
 
 
+def _bias_fit(model: Potential, *, residual: bool) -> BiasFit | ValueBiasFit:
+    return (BiasFit if model.readout is None else ValueBiasFit)(model, residual=residual)
+
+
 def refit_bias(model: Potential, batches: Iterable[Sequence[Frame]], *, residual: bool = True) -> int:
-    """Fit the bias of a model as `BiasFit` does, and return the number of frames that had an energy."""
-    fit = BiasFit(model, residual=residual)
+    """Fit the bias of a model as `BiasFit` does, and return the number of frames that had a label."""
+    fit = _bias_fit(model, residual=residual)
     for frames in batches:
         fit.add(frames)
     fit.apply()
@@ -131,29 +136,28 @@ def set_statistics(samples: Iterable[tuple[Potential, Iterable[Sequence[Frame]]]
     for model, batches in samples:
         model.config.check_lone_atoms()
         spec = replace(model.graph_spec, dtype=torch.float64)
-        bias_fit = BiasFit(model, residual=False)
-        own_sums = [
-            environment_sums.setdefault(module, _EnvironmentSums(module, spec))
-            for module in model.modules()
-            if isinstance(module, Environment)
-        ]
-        own_output_sums = [
-            output_sums.setdefault(module, _OutputSums(module, model.descriptor))
-            for module in model.descriptor.modules()
-            if isinstance(module, Calibration)
-        ]
+        bias_fit = _bias_fit(model, residual=False)
+        own_sums: list[tuple[Part, _EnvironmentSums | _OutputSums]] = []
+        for part in model.descriptor.parts():
+            for module in part.descriptor.modules():
+                if isinstance(module, Environment):
+                    fresh = _EnvironmentSums(module, part.descriptor.capacity(module.list_name))
+                    own_sums.append((part, environment_sums.setdefault(module, fresh)))
+                elif isinstance(module, Calibration):
+                    own_sums.append(
+                        (part, output_sums.setdefault(module, _OutputSums(module, part.descriptor)))
+                    )
         for frames in batches:
             batch = build_batch([frame.structure for frame in frames], spec)
-            for sums in own_sums:
-                sums.add(batch)
-            for of_outputs in own_output_sums:
-                of_outputs.add(batch)
+            for part, sums in own_sums:
+                sums.add(batch._replace(graph=part._replace(dtype=spec.dtype).view(batch.graph)))
             bias_fit.add(frames)
-            for name, extra in model.fitting.extras.items():
-                module = getattr(model.fitting, name)
-                if module not in extra_samples:
-                    extra_samples[module] = _ExtraInputSample(module, model.config.data_stat_protect)
-                extra_samples[module].add(frames, name, extra)
+            for net in model.fitting_nets:
+                for name, extra in net.extras.items():
+                    module = getattr(net, name)
+                    if module not in extra_samples:
+                        extra_samples[module] = _ExtraInputSample(module, model.config.data_stat_protect)
+                    extra_samples[module].add(frames, name, extra)
         bias_fit.apply()
         compositions.append(bias_fit.compositions)
     for of_kind in (environment_sums, output_sums, extra_samples):
@@ -170,11 +174,11 @@ class _EnvironmentSums:
         sums: (types, 2, 2) by centre type, by first or second power, and by radial or angular part.
     """
 
-    def __init__(self, environment: Environment, spec: GraphSpec) -> None:
+    def __init__(self, environment: Environment, capacity: int) -> None:
         self.environment = environment
-        self.capacity = spec.neighbor_lists[environment.list_name].capacity
-        self.atoms = torch.zeros(spec.n_types, dtype=torch.int64)
-        self.sums = torch.zeros(spec.n_types, 2, 2, dtype=torch.float64)
+        self.capacity = capacity
+        self.atoms = torch.zeros(len(environment.mean), dtype=torch.int64)
+        self.sums = torch.zeros(len(environment.mean), 2, 2, dtype=torch.float64)
 
     def add(self, batch: Batch) -> None:
         rows = batch.graph.neighbor_lists[self.environment.list_name]

@@ -25,6 +25,7 @@ from dptrain.model.environment import Environment
 
 # Ordinary bonds have `s` up to about this. Of 0.5 to 100, it gave trained water models the least error.
 _KNEE = 8.0
+_KNEE_OF_ANGLES = 2.0
 
 
 def _factors(u: Tensor, orders: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,20 +84,29 @@ evaluate.register_autograd(
 
 
 class Table:
-    """The range of the series: asinh(s / 8), over all `s` that an environment gives down to the grid's reach.
+    """The range of the series: asinh(s / knee), over all `s` that a net can get down to the grid's reach.
 
     On this scale a close contact, whose `s` is very large, takes only a few more points.
+
+    Args:
+        of_angles: Whether `s` is the scalar product of two edges' angular parts, not an edge's radial one.
     """
 
-    def __init__(self, environment: Environment, grid: Grid) -> None:
+    def __init__(self, environment: Environment, grid: Grid, *, of_angles: bool = False) -> None:
         self._grid = grid
         self._dtype = environment.mean.dtype
+        self._knee = _KNEE_OF_ANGLES if of_angles else _KNEE
         mean = environment.mean.double()
-        std = environment.std[:, 0].double()
-        least_s = (-mean / std).amin().clamp(max=0)  # dead slots have s = 0
-        greatest_s = ((1 / (grid.reach + environment.protection) - mean) / std).amax().clamp(min=0.1)
-        low = torch.asinh(least_s / _KNEE)
-        high = torch.asinh(greatest_s / _KNEE)
+        std = environment.std.double()
+        nearest = 1 / (grid.reach + environment.protection)
+        if of_angles:
+            greatest_s = (nearest / std[:, 1]).amax().square()
+            least_s = -greatest_s
+        else:
+            least_s = (-mean / std[:, 0]).amin().clamp(max=0)  # dead slots have s = 0
+            greatest_s = ((nearest - mean) / std[:, 0]).amax().clamp(min=0.1)
+        low = torch.asinh(least_s / self._knee)
+        high = torch.asinh(greatest_s / self._knee)
         self._middle = (high + low) / 2
         self._half_width = (high - low) / 2
 
@@ -105,7 +115,7 @@ class Table:
 
         They are float64 in any model, since the series' slope would magnify the rounding of its values.
         """
-        return _KNEE * torch.sinh(self._middle + self._half_width * self._grid.nodes)
+        return self._knee * torch.sinh(self._middle + self._half_width * self._grid.nodes)
 
     def coefficients(self, values: Tensor) -> Tensor:
         """Turn the net's values, (..., points, channels), into its series, of the same shape."""
@@ -113,7 +123,7 @@ class Table:
 
     def project(self, basis: Tensor, s: Tensor) -> Tensor:
         """Sum `basis` (rows, components, width) times each φ_k(s) to (rows, components, points)."""
-        u = (torch.asinh(s / _KNEE) - self._middle.to(s.dtype)) / self._half_width.to(s.dtype)
+        u = (torch.asinh(s / self._knee) - self._middle.to(s.dtype)) / self._half_width.to(s.dtype)
         return _Project.apply(basis, u, self._grid.orders.to(s.dtype), self._grid.slope.to(s.dtype))
 
 

@@ -11,14 +11,13 @@ import torch
 
 from dptrain.config.sel import resolve_sel
 from dptrain.model.descriptors.widening import NotExactError, OutputCorrection
-from dptrain.model.fitting import Fitting
 from dptrain.model.layers import Layer
-from dptrain.model.potential import Potential
+from dptrain.model.potential import Potential, Reader
 
 
 @torch.no_grad()
 def widened(model: Potential, largest: Mapping[str, list[int]]) -> Potential:
-    """Return a copy with room for these neighbour counts, and the same energies for every structure.
+    """Return a copy with room for these neighbour counts, and the same results for every structure.
 
     Args:
         model: One without `truncate_neighbors`.
@@ -31,9 +30,17 @@ def widened(model: Potential, largest: Mapping[str, list[int]]) -> Potential:
     config, _ = resolve_sel(model.config, counts)
     wide = Potential(config).to(model.device)
     wide.load_state_dict(model.state_dict())
-    correction = wide.descriptor.compensate_widening(model.descriptor)
-    if correction is not None:
-        _correct_input(wide.fitting, correction)
+    for index, (part, narrow) in enumerate(
+        zip(wide.descriptor.parts(), model.descriptor.parts(), strict=True)
+    ):
+        if part.descriptor.neighbor_lists == narrow.descriptor.neighbor_lists:
+            continue
+        correction = part.descriptor.compensate_widening(narrow.descriptor)
+        keeps_vectors = correction is None and part.descriptor.widening_keeps_vectors
+        if config.fitting_net.reads_vectors and part.descriptor.vector_channels and not keeps_vectors:
+            raise NotExactError("sel divides the vectors of which the model makes its tensors")
+        if correction is not None and (reader := wide.reader_of(index)) is not None:
+            _correct_input(reader, correction)
     return wide
 
 
@@ -55,19 +62,23 @@ def _capacities(model: Potential) -> dict[str, list[int]]:
     }
 
 
-def _correct_input(fitting: Fitting, correction: OutputCorrection) -> None:
+def _correct_input(reader: Reader, correction: OutputCorrection) -> None:
     """Change the weights of a fitting net so that it applies `correction` to the descriptor that it reads.
 
     A skip connection hands the uncorrected input on to the next layer, which then has to correct it too.
     The layer's own term must in that case be divided by the factor, which takes the weights of `resnet_dt`.
     """
+    fitting = reader.net
+    channels = slice(reader.start, reader.start + correction.channels)
+    if correction.shift is not None and not fitting.per_type:
+        raise NotExactError("more slots would shift the descriptor of each type, and all types have one net")
     if correction.shift is not None and fitting.zeroed is not None:
         raise NotExactError("atom_ener measures energies from a zero descriptor, which more slots would move")
     scale = fitting.head.w.new_ones(fitting.linear_layers()[0].w.shape[-2])
-    scale[: correction.channels] = correction.factor
+    scale[channels] = correction.factor
     offset = fitting.head.w.new_zeros(*fitting.head.stack_shape, len(scale))
     if correction.shift is not None:
-        offset[..., : correction.channels] = correction.shift
+        offset[..., channels] = correction.shift
     for layer in fitting.linear_layers():
         assert layer.b is not None
         layer.b.add_((offset[..., None] * layer.w).sum(-2))

@@ -30,7 +30,6 @@ from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Ints, Structure
 from dptrain.model.loss import Loss
-from dptrain.targets import ATOM_ENERGY_COEFF
 
 log = logging.getLogger(__name__)
 
@@ -169,31 +168,30 @@ def check_labels(loss: Loss, sampler: Sampler, validation: Sequence[System], tas
     chances = zip(sampler.systems, sampler.probabilities, strict=True)
     drawn = [system for system, chance in chances if chance > 0]
     whose = task_suffix(task)
+    keys = {label.name: label.key for label in loss.labels}
     unlabelled = {
-        term: " and ".join(sorted(term.labels))
+        term: " and ".join(sorted(map(keys.__getitem__, term.labels)))
         for term in loss.terms
         if not any(term.labels <= system.label_counts.keys() for system in drawn)
     }
     if len(unlabelled) == len(loss.terms):
-        missing = " or ".join(unlabelled.values())
+        missing = " or ".join(dict.fromkeys(unlabelled.values()))
         raise UserError(f"There is nothing to learn from: no training frame{whose} has {missing}.")
     for term, labels in unlabelled.items():
-        log.warning(
-            of_task(task, f"loss.start_pref_{term.name} has no effect: no training frame has {labels}.")
-        )
+        log.warning(of_task(task, f"loss.{term.key} has no effect: no training frame has {labels}."))
     needed = {label for term in loss.terms if term not in unlabelled for label in term.labels}
     for label in sorted(needed, key=BIT.__getitem__):
-        _name_unlabelled(label, drawn, f"training systems{whose}")
-        _name_unlabelled(label, validation, f"validation systems{whose}")
-    has_coefficients = any(ATOM_ENERGY_COEFF.name in system.label_counts for system in drawn)
-    if loss.config.enable_atom_ener_coeff and not has_coefficients:
-        line = "loss.enable_atom_ener_coeff has no effect: no training frame has atom_ener_coeff."
-        log.warning(of_task(task, line))
+        _name_unlabelled(label, keys[label], drawn, f"training systems{whose}")
+        _name_unlabelled(label, keys[label], validation, f"validation systems{whose}")
+    for term in loss.terms:
+        for label, key in term.optional_labels.items():
+            if key and not any(label in system.label_counts for system in drawn):
+                log.warning(of_task(task, f"loss.{key} has no effect: no training frame has {label}."))
 
 
-def _name_unlabelled(label: str, systems: Sequence[System], kind: str) -> None:
-    """Warn of the systems in which some or all frames lack a label of the loss."""
-    missing = {system: count for system in systems if (count := system.n_frames - system.count(label))}
+def _name_unlabelled(name: str, label: str, systems: Sequence[System], kind: str) -> None:
+    """Warn of the systems in which some or all frames lack a label, which the data calls `label`."""
+    missing = {system: count for system in systems if (count := system.n_frames - system.count(name))}
     if not missing:
         return
     lines = [

@@ -5,6 +5,7 @@ finite, may have left weights that predict nothing finite.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint, checkpoint_from_bytes, checkpoint_to_bytes
-from dptrain.model.forces import collect, differentiate
 from dptrain.train.run import NotFiniteError, Run
 
 # Factors by which the largest weight, atomic energy or force has grown in a job. Past the first, a run may
@@ -81,16 +81,14 @@ class DivergenceGuard:
         return float(self._run.ranks.all_gather([growth]).max())
 
     def _sizes(self) -> dict[str, float]:
-        """Return the largest weight, and the largest atomic energy and force on the probed atoms."""
-        predictions = [
-            collect(differentiate(task.view, inputs.graph, training=False), inputs)
-            for task, inputs in self._probes.items()
-        ]
-        return {
-            "weight": _largest(weight for task in self._probes for weight in task.weights),
-            "energy": _largest(prediction.atom_energy for prediction in predictions),
-            "force": _largest(prediction.force for prediction in predictions),
-        }
+        """Return the largest weight, and the largest energy, force or value of the probed atoms."""
+        results: dict[str, list[Tensor]] = defaultdict(list)
+        for task, inputs in self._probes.items():
+            results["weight"] += task.weights
+            for name, term in task.view.atom_terms(inputs.graph)._asdict().items():
+                results[name].append(term[inputs.position])
+        results.pop("virial", None)
+        return {name: _largest(tensors) for name, tensors in results.items()}
 
 
 def _largest(tensors: Iterable[Tensor]) -> float:

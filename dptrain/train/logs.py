@@ -21,7 +21,7 @@ from dptrain.formats.run_state import LEARNING_CURVE
 from dptrain.train.early_stopping import AVERAGE
 from dptrain.train.run import Run
 from dptrain.train.task import BatchErrors, MeanErrors, Task
-from dptrain.train.validation import Evaluation, Evaluations, metric_names, quantity_of
+from dptrain.train.validation import Evaluation, Evaluations, metric_names, metric_unit
 
 log = logging.getLogger(__name__)
 
@@ -161,19 +161,18 @@ class ValidationColumns:
     """Formats the log of the validations on the whole set, such as `val.log`.
 
     Each task has columns for the energy, the force and the stress. If the steps are ranked by the virial,
-    that takes the place of the stress.
+    that takes the place of the stress. A task with a value has columns for that.
     """
 
     def __init__(self, tasks: Mapping[str, Task], ranking_metric: str) -> None:
-        metrics = metric_names("EFV" if ranking_metric.startswith("V") else "EFS")
+        energy_letters = "EFV" if ranking_metric.startswith("V") else "EFS"
         self._titles = {}
         for name, task in tasks.items():
             if task.validation is not None:
-                for metric in metrics:
-                    unit = quantity_of(metric).milli_unit
-                    self._titles[name, metric] = (
-                        f"{_column_title(metric.replace(':', '_'), name)}({unit.name})"
-                    )
+                for metric in metric_names(energy_letters if task.model.readout is None else "GA"):
+                    unit = metric_unit(metric).name
+                    title = _column_title(metric.replace(":", "_"), name)
+                    self._titles[name, metric] = f"{title}({unit})" if unit else f"{title:>12}"
 
     def header(self) -> list[str]:
         return ["#  step   " + "   ".join(self._titles.values())]
@@ -181,7 +180,7 @@ class ValidationColumns:
     def row(self, step: int, evaluations: Mapping[str, Evaluation]) -> str:
         cells = ""
         for (task, metric), title in self._titles.items():
-            value = quantity_of(metric).milli_unit.factor * evaluations[task].errors.get(metric, math.nan)
+            value = metric_unit(metric).factor * evaluations[task].errors.get(metric, math.nan)
             cells += f"   {value:{len(title)}.6g}"
         return f"{step:7d}{cells}"
 
@@ -251,7 +250,10 @@ class Progress:
 
 
 def _listed(errors: MeanErrors) -> str:
-    return " ".join(f"{name} {value:.2e}" for name, value in errors.items() if name != "rmse") or "no labels"
+    # An energy model has the root of its whole loss under this name, beside the errors of its terms.
+    is_whole_loss = any(name.startswith(("rmse_", "mae_")) for name in errors)
+    shown = {name: value for name, value in errors.items() if not (is_whole_loss and name == "rmse")}
+    return " ".join(f"{name} {value:.2e}" for name, value in shown.items()) or "no labels"
 
 
 class RowFile:

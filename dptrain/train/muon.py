@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.optimizer import OptimizerConfig
+from dptrain.config.retype import has_slots_per_type
 from dptrain.errors import UserError
 from dptrain.model.declarations import declared_matrices
 from dptrain.model.potential import Potential
@@ -138,7 +139,7 @@ def muon_matrices(models: Iterable[Potential], mode: str) -> set[nn.Parameter]:
     for model in models:
         own = {matrix for matrix in declared_matrices(model) if min(matrix.shape[-2:]) > 1}
         # DeePMD-kit holds the nets of each type apart, so only other stacks have three axes there.
-        has_stacks = model.descriptor.knows_types and any(matrix.dim() > 2 for matrix in own)
+        has_stacks = not has_slots_per_type(model.config) and any(matrix.dim() > 2 for matrix in own)
         if has_stacks and mode != "slice":
             raise UserError(
                 f'optimizer.muon_mode is "{mode}", and for {model.config.descriptor.type} dptrain has only '

@@ -17,7 +17,6 @@ from dptrain.config.input import Input
 from dptrain.config.optimizer import LearningRateConfig, OptimizerConfig
 from dptrain.errors import UserError
 from dptrain.model.declarations import declared_decaying
-from dptrain.model.forces import differentiate
 from dptrain.model.sharing import trained_weights
 from dptrain.train.adam import AdamGroup
 from dptrain.train.muon import MuonGroup, muon_matrices
@@ -151,7 +150,7 @@ def _used_weights(task: Task) -> set[Tensor]:
     The last layers of a descriptor may have others, for features that nothing reads. Those must not decay.
     A model does not branch on its input, so any structure tells.
     """
-    terms = differentiate(task.view, example_graph(task.view, cells=1), training=True)
+    terms = task.view.atom_terms(example_graph(task.view, cells=1), training=True)
     total = torch.stack([term.sum().double() for term in terms]).sum()
     grads = torch.autograd.grad(total, task.weights, allow_unused=True)
     return {weight for weight, grad in zip(task.weights, grads, strict=True) if grad is not None}

@@ -167,7 +167,7 @@ class Task:
                 "There is nothing to train: trainable is false for the descriptor and the fitting net."
             )
         self.layout = GradientLayout(self.weights)
-        self.loss = Loss(config.loss)
+        self.loss = Loss(config.loss, model.config.fitting_net.observable)
         self.objective = Objective(self.view, self.loss, self.layout)
         self.pads_batches = False
         self.training = data.training

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,15 +15,16 @@ from dptrain.config.input import task_suffix
 from dptrain.config.training import ValidatingConfig
 from dptrain.data.digest import digests_of
 from dptrain.data.sampling import Sampler
-from dptrain.data.system import LISTED_GROUPS, Frame, config_type_counts
+from dptrain.data.system import LISTED_GROUPS, config_type_counts
 from dptrain.errors import UserError, one_line
 from dptrain.graph.structure import Floats
-from dptrain.metrics import BY_LETTER, ErrorSums, Quantity, compare
+from dptrain.metrics import BY_LETTER, ErrorSums, FramePrediction, Quantity, Unit, by_letter, compare
 from dptrain.model.device import memory_errors_explained
-from dptrain.model.forces import AtomTerms, Prediction, collect
+from dptrain.model.forces import AtomTerms, collect
+from dptrain.model.values import AtomValues, Values
 from dptrain.train.early_stopping import AVERAGE, PLAIN
 from dptrain.train.run import Run
-from dptrain.train.task import Task
+from dptrain.train.task import LabelledBatch, Task
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +67,15 @@ def metric_names(letters: str) -> list[str]:
     return [f"{letter}:{mean}" for letter in letters for mean in ("MAE", "RMSE")]
 
 
-def quantity_of(metric: str) -> Quantity:
-    """Return what a metric such as "F:RMSE" measures."""
-    return BY_LETTER[metric.partition(":")[0]]
+def metric_unit(metric: str) -> Unit:
+    """Return the unit in which a metric such as "F:RMSE" is shown. A value has that of its labels."""
+    quantity = BY_LETTER.get(metric.partition(":")[0])
+    return Unit("") if quantity is None else quantity.milli_unit
+
+
+def _quantity_of(metric: str, task: Task) -> Quantity | None:
+    """Return what a metric measures in a task, or None if its model does not give that."""
+    return by_letter(task.model.config.fitting_net.observable).get(metric.partition(":")[0])
 
 
 def validate_whole(run: Run, is_interrupted: Callable[[], bool]) -> Evaluations | None:
@@ -86,12 +94,12 @@ def validate_whole(run: Run, is_interrupted: Callable[[], bool]) -> Evaluations 
     metric = run.config.validating.validation_metric
     values = {kind: _mean_over_tasks(metric, by_task, run.tasks) for kind, by_task in evaluations.items()}
     run.best.update(run.step, values)
-    unit = quantity_of(metric).milli_unit
+    unit = metric_unit(metric)
     for kind, ranking in run.best.rankings.items():
         gain = "the best so far" if ranking.idle == 0 else f"no gain for {ranking.idle}"
         log.info(
             f"step {run.step}, whole validation set{_kind_suffix(kind)}: "
-            f"{metric} {unit.factor * values[kind]:.4g} {unit.name} ({gain})"
+            f"{metric} {unit.shown(values[kind])} ({gain})"
         )
         for task_name, evaluation in evaluations[kind].items():
             by_group = [
@@ -105,8 +113,9 @@ def validate_whole(run: Run, is_interrupted: Callable[[], bool]) -> Evaluations 
 
 
 def _mean_over_tasks(metric: str, evaluations: Mapping[str, Evaluation], tasks: Mapping[str, Task]) -> float:
-    """Average a metric over the tasks, each weighted by its share of the steps."""
-    shares = {name: tasks[name].share for name in sorted(evaluations) if tasks[name].share}
+    """Average a metric over the tasks that have it, each weighted by its share of the steps."""
+    ranked = [name for name in sorted(evaluations) if tasks[name].share and _quantity_of(metric, tasks[name])]
+    shares = {name: tasks[name].share for name in ranked}
     total = sum(share * evaluations[name].errors.get(metric, math.nan) for name, share in shares.items())
     return total / sum(shares.values())
 
@@ -144,10 +153,9 @@ def evaluate(
                     break
                 batch = task.make_batch(draw.read())
                 terms = run.runner.predict(batch, task.loss_factors(run.config.learning_rate.start_lr)).terms
-                on_host = AtomTerms(*(term.cpu() for term in terms))
-                predictions = _by_frame(collect(on_host, batch.inputs), batch.frames)
+                predictions = _by_frame(task.view.as_terms(term.cpu() for term in terms), batch)
                 for frame, prediction in zip(batch.frames, predictions, strict=True):
-                    pairs = compare(frame, prediction)
+                    pairs = compare(frame, prediction, atomic=task.model.readout is not None)
                     sums.add(pairs, frame.structure.atype)
                     if group_sums:
                         group_sums[frame.config_type].add(pairs, frame.structure.atype)
@@ -157,25 +165,32 @@ def evaluate(
     gathered = run.ranks.all_gather_fields({"interrupted": [is_interrupted()], "sums": vectors}, failure)
     if gathered["interrupted"].any():
         return None
-    of_all, *of_groups = map(_evaluation, gathered["sums"].sum(0).view(1 + len(group_sums), -1).tolist())
+    of_all, *of_groups = (
+        _evaluation(vector, task) for vector in gathered["sums"].sum(0).view(1 + len(group_sums), -1).tolist()
+    )
     groups = {name: group for name, group in zip(group_sums, of_groups, strict=True) if group.n_frames}
     return of_all._replace(groups=groups)
 
 
-def _evaluation(vector: Sequence[float]) -> Evaluation:
+def _evaluation(vector: Sequence[float], task: Task) -> Evaluation:
     """Return the errors that a vector of `ErrorSums` stands for."""
     total = ErrorSums.from_vector(vector)
     errors = {}
-    for letter, quantity in BY_LETTER.items():
+    for letter, quantity in by_letter(task.model.config.fitting_net.observable).items():
         if quantity.name in total:
             errors[f"{letter}:MAE"] = total.mae(quantity.name)
             errors[f"{letter}:RMSE"] = total.rmse(quantity.name)
     return Evaluation(total.frames, errors, {})
 
 
-def _by_frame(prediction: Prediction, frames: Sequence[Frame]) -> Iterator[_FramePrediction]:
-    """Split the prediction of a batch into arrays for each of its frames."""
-    starts = np.cumsum([len(frame.structure.atype) for frame in frames[:-1]], dtype=np.int64)
+def _by_frame(terms: AtomTerms | AtomValues, batch: LabelledBatch) -> Iterator[FramePrediction | Values]:
+    """Split the results of a batch, on the host, into arrays for each of its frames."""
+    atypes = [frame.structure.atype for frame in batch.frames]
+    starts = np.cumsum([len(atype) for atype in atypes[:-1]], dtype=np.int64)
+    if isinstance(terms, AtomValues):
+        of_atoms = np.split(terms.value[batch.inputs.position].numpy(), starts)
+        return map(partial(Values.of_atoms, batch.task.model.config), of_atoms, atypes)
+    prediction = collect(terms, batch.inputs)
     return map(
         _FramePrediction,
         prediction.energy.numpy(),
@@ -187,12 +202,21 @@ def _by_frame(prediction: Prediction, frames: Sequence[Frame]) -> Iterator[_Fram
 
 def metric_fingerprint(config: ValidatingConfig, tasks: Mapping[str, Task]) -> str:
     """Return a digest of all that the metric depends on, or refuse a metric that the data cannot give."""
-    quantity = quantity_of(config.validation_metric)
     digest = hashlib.sha256(config.validation_metric.encode())
     digest_of_small_data = hashlib.sha256()
-    validated_tasks = sorted(tasks) if config.active else []
-    for name in validated_tasks:
+    validated = {
+        name: task for name, task in tasks.items() if config.active and task.validation and task.share
+    }
+    if validated and not any(_quantity_of(config.validation_metric, task) for task in validated.values()):
+        letters = by_letter(next(iter(validated.values())).model.config.fitting_net.observable)
+        raise UserError(
+            f'validating.validation_metric is "{config.validation_metric}", which the model does not give. '
+            f"Choose one of {', '.join(metric_names(''.join(letters)))}."
+        )
+    for name in sorted(tasks) if config.active else ():
         task = tasks[name]
+        if (quantity := _quantity_of(config.validation_metric, task)) is None:
+            continue
         systems = [] if task.validation is None or not task.share else task.validation.systems
         n_counted = sum(quantity.count_frames(system) for system in systems)
         if systems and not n_counted:
@@ -251,8 +275,8 @@ def _final_data(task: Task, kind: str) -> dict[str, Sampler]:
 
 
 def _format_final_table(rows: Sequence[_FinalRow]) -> list[str]:
-    metrics = [metric for metric in metric_names("EFV") if any(metric in row.errors for row in rows)]
-    units = {metric: quantity_of(metric).milli_unit for metric in metrics}
+    metrics = [metric for metric in metric_names("EFVGA") if any(metric in row.errors for row in rows)]
+    units = {metric: metric_unit(metric) for metric in metrics}
     table = [["Final errors", "frames", *metrics], ["", "", *(unit.name for unit in units.values())]]
     for row in rows:
         cells = [

@@ -86,7 +86,7 @@ REFUSALS = [
     ({"validating.validation_metric": "F:MSE"}, 'did you mean "F:RMSE"?'),
     ({"training.training_data.min_pair_dist": 0.5}, "does not support"),
     ({"training.training_data.batch_size": "mixed:0"}, '"mixed:N"'),
-    ({"training.training_data.label_keys": {"dipole": "mu"}}, "energy, force, virial or stress"),
+    ({"training.training_data.label_keys": {"spin": "mu"}}, "energy, force, virial, stress"),
     ({"training.training_data.label_keys": {"virial": "v", "stress": "s"}}, "one label"),
     ({"training.validation_fraction": 1}, "> 0 and < 1"),
     ({"training.validation_data": {}}, "one or more paths, or training.validation_fraction"),
@@ -113,10 +113,10 @@ REFUSALS = [
     ({"model.type_map": ["O", "O"]}, "names O more than once"),
     ({"model.pair_exclude_types": [[0, 2]]}, "type_map has no type 2"),
     ({"model.fitting_net.trainable": [True]}, "needs 4 entries"),
-    ({"model.fitting_net.type": "dipole"}, "does not support"),
+    ({"model.fitting_net.type": "population"}, "does not support"),
     ({D: []}, "must be a table"),
     ({f"{D}.type": "se_e2a"}, 'did you mean "se_e2_a"?'),
-    ({f"{D}.type": "hybrid"}, "does not support"),
+    ({f"{D}.type": "se_a_mask"}, "does not support"),
     ({f"{D}.type": "se_r", f"{D}.axis_neuron": 4}, "unknown key"),
     ({f"{D}.sel": [4]}, "needs 2 entries"),
     ({f"{D}.neuron": [8, -1]}, "(item 1 is -1)"),
@@ -144,7 +144,7 @@ def test_one_mistake_gives_one_line(edits: dict[str, Any], words: str) -> None:
 
 
 def test_all_problems_come_in_one_message() -> None:
-    edits = {f"{D}.rcut": "6", f"{D}.nueron": [4], "loss.type": "dos", "training.disp_avg": 1}
+    edits = {f"{D}.rcut": "6", f"{D}.nueron": [4], "loss.type": "dens", "training.disp_avg": 1}
     message = complaint(edits)
     assert "4 problems" in message
     assert all(path in message for path in edits)

@@ -129,7 +129,7 @@ def test_no_refusal_of_a_feature_advises_dropping_its_key():
 @pytest.mark.parametrize(
     ("edits", "words"),
     [
-        ({"model.use_srtab": "zbl.txt"}, "without this key the input would train another model"),
+        ({"model.spin": {"use_spin": [True]}}, "without this key the input would train another model"),
         ({"nvnmd": {"enable": True}}, "NVNMD"),
         ({"model.fitting_net.layer_name": ["a", None, None, None]}, "sharing layers by name"),
         ({f"{D}.type": "se_r", f"{D}.axis_neuron": 4}, "unknown key for this type; it belongs to"),

@@ -100,7 +100,14 @@ def test_no_mark_or_bound_is_lost_inside_a_union():
 
 
 # The integers of a model that cannot make it large.
-NOT_SIZES = {"seed", "data_stat_nbatch", "atom_exclude_types", "a_compress_rate", "a_compress_e_rate"}
+NOT_SIZES = {
+    "sel_type",
+    "seed",
+    "data_stat_nbatch",
+    "atom_exclude_types",
+    "a_compress_rate",
+    "a_compress_e_rate",
+}
 
 
 def test_every_size_of_a_model_has_a_bound():

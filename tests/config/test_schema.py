@@ -82,7 +82,7 @@ def test_other_spellings_pass_both(changes):
     [
         ("model.descriptor.rcutt", 5),
         ("model.descriptor.attn_layer", 2),
-        ("model.descriptor.type", "hybrid"),
+        ("model.descriptor.type", "se_a_mask"),
         ("model.descriptor.rcut", -1),
         ("model.spin", {"use_spin": [True]}),
         ("training.numb_steps", 1.5),

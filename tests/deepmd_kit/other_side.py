@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import chdir
 from importlib import import_module
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from deepmd.infer import DeepPot
 from deepmd.main import main
 from deepmd.pt.loss import EnergyStdLoss
 from deepmd.pt.train.training import Trainer
+from deepmd.pt.train.wrapper import ModelWrapper
 from deepmd.utils.argcheck import model_args
 
 
@@ -67,6 +69,29 @@ def train_from_random_weights(backend):
     Path("steps.json").write_text(json.dumps(steps))
 
 
+def train_in_folders(*folders):
+    """Train the input.json of each folder, with any loss. Keep the fresh model, the last, and each step."""
+    steps, run, forward = [], Trainer.run, ModelWrapper.forward
+
+    def recorded_run(self):
+        save_dp_model("fresh.dp", {"model": self.model.serialize(), "model_def_script": {}})
+        run(self)
+        save_dp_model("end.dp", {"model": self.model.serialize(), "model_def_script": {}})
+
+    def recorded_forward(self, coord, *arguments, **options):
+        result = forward(self, coord, *arguments, **options)
+        errors = {name: float(value) for name, value in result[2].items()}
+        steps.append({"coord": coord.flatten(1).sum(1).tolist(), "loss": result[1].item(), **errors})
+        return result
+
+    Trainer.run, ModelWrapper.forward = recorded_run, recorded_forward
+    for folder in folders:
+        with chdir(folder):
+            main(["--pt", "train", "input.json"])
+            Path("steps.json").write_text(json.dumps(steps))
+            steps.clear()
+
+
 @torch.no_grad()
 def _move_at_random(tensors):
     torch.manual_seed(0)
@@ -77,7 +102,9 @@ def _move_at_random(tensors):
 def _backend_for(script):
     """Return the module that builds and loads a model. Only the exportable backend has DPA4C."""
     return import_module(
-        "deepmd.pt_expt.model" if script["descriptor"]["type"] == "dpa4c" else "deepmd.pt.model.model"
+        "deepmd.pt_expt.model"
+        if script.get("descriptor", {}).get("type") == "dpa4c"
+        else "deepmd.pt.model.model"
     )
 
 

@@ -52,11 +52,11 @@ def save(model, path="model.ckpt.pt"):
     ("place", "value", "message"),
     [
         ("model.type", "spin_ener", "spin_ener"),
-        ("model.descriptor.type", "hybrid", "hybrid"),
+        ("model.descriptor.type", "se_a_mask", "se_a_mask"),
         ("model.descriptor.@version", 9, "version 9"),
         ("model.fitting.@version", 9, "version 9"),
         ("model.descriptor.use_econf_tebd", True, "use_econf_tebd"),
-        ("model.fitting.type", "dipole", "dipole"),
+        ("model.fitting.type", "population", "population"),
         ("model.fitting.exclude_types", [1], "exclude_types"),
         ("model.descriptor.@variables.davg", np.arange(4.0), "davg differs"),
         ("model.@variables.out_bias", np.array(np.nan), "out_bias holds NaN"),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from models import DESCRIPTORS, TYPE_MAP, random_model, random_structure
+from models import DESCRIPTORS, PER_TYPE, TYPE_MAP, random_model, random_structure
 from torch import nn
 
 from dptrain.config.retype import retyped
@@ -37,7 +37,8 @@ def atom_energies(model, structure):
 
 
 def test_the_common_tests_cover_every_class_of_descriptor():
-    tested = {DESCRIPTOR_CLASSES[section["type"]] for section in DESCRIPTORS.values()}
+    kinds = {section["type"] for section in DESCRIPTORS.values()} - {"hybrid"}
+    tested = {DESCRIPTOR_CLASSES[kind] for kind in (*kinds, "pairtab")}  # see test_pair_tables.py
     assert tested == set(DESCRIPTOR_CLASSES.values())
 
 
@@ -97,7 +98,7 @@ def test_transferred_weights_give_the_same_energies_under_another_type_map(name)
     torch.testing.assert_close(atom_energies(model, CELL), atom_energies(source, CELL), rtol=0, atol=1e-11)
 
 
-@pytest.mark.parametrize("name", [name for name in DESCRIPTORS if not name.startswith("se_e2")])
+@pytest.mark.parametrize("name", [name for name in DESCRIPTORS if name not in PER_TYPE])
 def test_a_view_of_some_types_gives_the_same_energies_from_the_same_weights(name):
     model = random_model(name)
     view = narrowed(model, [2, 0])

@@ -1,9 +1,10 @@
 """The keys and checks that descriptors have in common, and how they declare their neighbour lists."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from dptrain.config.limits import MAX_CAPACITY, AtMost
 from dptrain.config.marks import Changeable, FreeOnFinetune, InitOnly, Untraced
@@ -11,6 +12,7 @@ from dptrain.config.section import ForeignKeys, Problems, Section, Unsupported
 from dptrain.config.values import (
     Activation,
     AutoSel,
+    Capacity,
     Count,
     Cutoff,
     Expect,
@@ -35,6 +37,19 @@ SelPerType = Annotated[
     AtMost(MAX_CAPACITY),
 ]
 ChargeAndSpin = Annotated[list[float], Field(min_length=2, max_length=2), Expect("a list of two numbers")]
+
+
+def _summed(sel: Any) -> Any:
+    """Add up a `sel` that is given for each type, for a descriptor that has one list for all."""
+    with suppress(ValidationError):
+        return sum(_COUNTS.validate_python(sel))
+    return sel
+
+
+_COUNTS = TypeAdapter(list[Count], config={"strict": True})
+SelOfAll = Annotated[
+    Capacity, BeforeValidator(_summed), Expect('an integer ≥ 1, a list to be summed, "auto" or "auto:RATIO"')
+]
 
 TYPE_EMBEDDING_KEYS: ForeignKeys = {
     "use_econf_tebd": Unsupported("type embeddings from electron configurations", False),
@@ -73,6 +88,8 @@ class DescriptorBase(Section):
     """The keys that all descriptors have."""
 
     place: ClassVar[str] = "model.descriptor"
+    has_vectors: ClassVar[bool] = False
+    """Whether it gives each atom vectors that turn with the structure, as a dipole needs."""
 
     type: str  # declared here so that it is the first key of every descriptor
     precision: Annotated[Precision, FreeOnFinetune] = Field(
@@ -97,6 +114,14 @@ class DescriptorBase(Section):
     def nestings(self) -> list[Nesting]:
         """List the rules by which the capacity of one list must hold that of another."""
         return []
+
+    def parts(self) -> dict[str, Self]:
+        """Return the descriptors that this one joins, under the starts of their keys' paths."""
+        return {"": self}
+
+    def notices_far_neighbors(self) -> str | None:
+        """Say what makes a neighbour beyond the cutoff count in DeePMD-kit, if it is given a slot."""
+        return "exclude_types" if self.exclude_types else None
 
     def problems(self) -> Problems:
         lists = self.neighbor_lists()
@@ -143,6 +168,7 @@ class MomentDescriptor(EmbeddingDescriptor):
     """A descriptor that weights the embeddings by direction, and multiplies their sum by a part of itself."""
 
     aliases: ClassVar[dict[str, str]] = {"n_axis_neuron": "axis_neuron"}
+    has_vectors: ClassVar[bool] = True
 
     axis_neuron: Width = Field(
         4,

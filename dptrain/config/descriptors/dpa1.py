@@ -1,9 +1,8 @@
 """Options of the DPA1 descriptor."""
 
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import Field
 
 from dptrain.config.descriptors.base import (
     LN_EPS,
@@ -11,28 +10,16 @@ from dptrain.config.descriptors.base import (
     ListRequest,
     LnEps,
     MomentDescriptor,
+    SelOfAll,
     TebdMode,
 )
 from dptrain.config.findings import Findings, joined, shown
 from dptrain.config.limits import MAX_LAYERS, AtMost
 from dptrain.config.marks import Changeable, InitOnly
 from dptrain.config.section import ForeignKeys, Unsupported
-from dptrain.config.values import Capacity, Count, Expect, Number, Positive, Size, Width
+from dptrain.config.values import Count, Expect, Number, Positive, Size, Width
 
 _FIXED_IN_V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True}
-_COUNTS = TypeAdapter(list[Count], config={"strict": True})
-
-
-def _summed(sel: Any) -> Any:
-    """Add up a `sel` that is given for each type, since this descriptor has one list for all."""
-    with suppress(ValidationError):
-        return sum(_COUNTS.validate_python(sel))
-    return sel
-
-
-Sel = Annotated[
-    Capacity, BeforeValidator(_summed), Expect('an integer ≥ 1, a list to be summed, "auto" or "auto:RATIO"')
-]
 Degree = Annotated[Size, Field(le=4), Expect("an integer from 1 to 4")]
 
 
@@ -55,7 +42,7 @@ class DPA1Config(MomentDescriptor):
         description="Selects this descriptor. se_atten_v2 is dpa1 with tebd_input_mode fixed at strip, and "
         "smooth_type_embedding at true.",
     )
-    sel: Sel = Field("auto", description="Capacity for the neighbours of all types together.")
+    sel: SelOfAll = Field("auto", description="Capacity for the neighbours of all types together.")
     set_davg_zero: Annotated[bool, InitOnly] = Field(
         True,
         description="Do not subtract the mean from the environment matrix. For se_atten_v2 the default is "
@@ -112,6 +99,14 @@ class DPA1Config(MomentDescriptor):
 
     def neighbor_lists(self) -> dict[str, ListRequest]:
         return {"sel": ListRequest(self.rcut, self.sel, per_type=False)}
+
+    def notices_far_neighbors(self) -> str | None:
+        if self.attn_layer and not self.smooth_type_embedding:
+            return "attention without smooth_type_embedding"
+        types_fade = self.smooth_type_embedding and self.tebd_input_mode == "strip"
+        if not (self.set_davg_zero or types_fade):
+            return "set_davg_zero false"
+        return None if self.set_davg_zero else super().notices_far_neighbors()
 
     def deepmd_script(self) -> dict[str, Any]:
         script = super().deepmd_script()

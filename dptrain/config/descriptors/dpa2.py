@@ -139,6 +139,7 @@ class DPA2Config(EnvironmentDescriptor):
     """A DPA1-like first block, followed by layers that pass messages between atoms."""
 
     aliases: ClassVar[dict[str, str]] = {"repformer_add_type_ebd_to_seq": "add_tebd_to_repinit_out"}
+    has_vectors: ClassVar[bool] = True
     foreign: ClassVar[ForeignKeys] = TYPE_EMBEDDING_KEYS
 
     type: Literal["dpa2"] = Field("dpa2", description="Selects this descriptor.")
@@ -158,6 +159,9 @@ class DPA2Config(EnvironmentDescriptor):
         if repinit.use_three_body:
             lists["repinit.three_body_sel"] = ListRequest(repinit.three_body_rcut, repinit.three_body_sel)
         return lists
+
+    def notices_far_neighbors(self) -> None:
+        return None
 
     def nestings(self) -> list[Nesting]:
         lists = self.neighbor_lists()

@@ -152,6 +152,7 @@ class DPA3Config(EnvironmentDescriptor):
     foreign: ClassVar[ForeignKeys] = TYPE_EMBEDDING_KEYS | {
         "use_loc_mapping": Inert("both settings give the same model", True)
     }
+    has_vectors: ClassVar[bool] = True
 
     type: Literal["dpa3"] = Field("dpa3", description="Selects this descriptor.")
     repflow: RepflowConfig = Field(description="The message-passing layers.")
@@ -169,6 +170,9 @@ class DPA3Config(EnvironmentDescriptor):
             "repflow.e_sel": ListRequest(repflow.e_rcut, repflow.e_sel),
             "repflow.a_sel": ListRequest(repflow.a_rcut, repflow.a_sel),
         }
+
+    def notices_far_neighbors(self) -> str | None:
+        return "use_exp_switch" if self.repflow.use_exp_switch else None
 
     def nestings(self) -> list[Nesting]:
         return [Nesting("repflow.a_sel", "repflow.e_sel")]

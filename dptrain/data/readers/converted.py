@@ -25,7 +25,7 @@ from dptrain.data.readers.parsed import DFT_KEYS, LeftOut, ParsedFrame, Remark, 
 from dptrain.data.readers.xyz import read_xyz
 from dptrain.data.source import BIT, Record, Source, Subset
 from dptrain.errors import UserError
-from dptrain.targets import LABELS
+from dptrain.targets import LABELS, VALUE_LABELS, Label
 
 MAX_FAULTS = 100
 # The attribute of a copy that holds its `ParseNotes`.
@@ -60,10 +60,15 @@ class ReadOptions(NamedTuple):
         keys: The `label_keys`, or None to pass over all labels.
         keep_unreadable: Whether a damaged frame after a sound one gets a stand-in with NaN for its positions.
             Only that frame is then refused, when it is read, and not the whole file.
+        energy_labels, value_labels: Which labels are looked for; see `Needs`.
+        is_lenient: Whether a value that does not fit one of `value_labels` is passed over, and not kept.
     """
 
     keys: Mapping[str, str] | None
     keep_unreadable: bool = False
+    energy_labels: bool = True
+    value_labels: tuple[Label, ...] = ()
+    is_lenient: bool = False
 
 
 class ConvertedFile(Subset):
@@ -121,7 +126,7 @@ class ConvertedFile(Subset):
 
     def _open_cached(self) -> Packed | None:
         """Open the copy in the cache, after making it if need be; return None if it has no frames."""
-        settings = json.dumps(self._options, sort_keys=True)
+        settings = json.dumps(self._options, sort_keys=True, default=repr)
         write = partial(_convert, self._path, self._kind, self._options)
         copy = cached(self._path, settings, write)
         try:
@@ -169,7 +174,13 @@ def _convert(path: Path, kind: FileKind, options: ReadOptions, target: Path | io
     """Write the packed copy of a file. The values of its frames are checked later, when they are read."""
     # A DFT reader has already chosen the energy, and the other keys of `label_keys` are meant for XYZ files.
     has_own_keys = kind in DFT_KINDS and options.keys is not None
-    finder = LabelFinder(path, {} if has_own_keys else options.keys)
+    finder = LabelFinder(
+        path,
+        {} if has_own_keys else options.keys,
+        energy_labels=options.energy_labels,
+        value_labels=options.value_labels,
+        is_lenient=options.is_lenient,
+    )
     with create(target) as file:
         converter = _Converter(path, options, finder, PackWriter(file))
         try:
@@ -228,7 +239,7 @@ class _Converter:
             self.faults.append(error)
             return
         last, system = self._last
-        stand_in = {name: values for name, values in last.items() if name not in LABELS}
+        stand_in = {name: values for name, values in last.items() if name not in LABELS | VALUE_LABELS}
         stand_in["coord"] = np.full(last["coord"].shape, np.nan)
         self._writer.add(stand_in, system, partial(str, self._path))
 
@@ -285,7 +296,7 @@ def _steps(path: Path, kind: FileKind, keys: Mapping[str, str] | None) -> Steps:
 
 def _dft_key(label: str, value: str) -> str | None:
     """Return the first key in a value of `label_keys` that DFT output answers to."""
-    return next((key for key in listed_keys(value.lower()) if key in DFT_KEYS[label]), None)
+    return next((key for key in listed_keys(value.lower()) if key in DFT_KEYS.get(label, ())), None)
 
 
 def _read_trajectory(path: Path) -> Iterator[ParsedFrame]:

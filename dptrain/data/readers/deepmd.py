@@ -1,5 +1,6 @@
 """The reader of DeePMD-kit's systems: `deepmd/npy`, `deepmd/raw` and mixed type, on disk or in HDF5."""
 
+import logging
 import math
 from bisect import bisect_right
 from collections import defaultdict
@@ -17,7 +18,9 @@ from dptrain.data.faults import listed, refuse_all, reporting
 from dptrain.data.readers.folder import Array, Folder
 from dptrain.data.source import (
     EXAMPLES,
+    OPEN_WIDTHS,
     PARAMETERS,
+    PER_ATOM,
     Record,
     Shapes,
     Source,
@@ -29,7 +32,9 @@ from dptrain.data.source import (
 from dptrain.data.system import Needs
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats, Ints
-from dptrain.targets import LABELS
+from dptrain.targets import VALUE_LABELS
+
+log = logging.getLogger(__name__)
 
 # Reading a set as if these files were absent would train on something else than the user means.
 REFUSED = {
@@ -47,30 +52,59 @@ class FrameSet:
         files: The array of each field. The mixed-type layout also has `atype`.
     """
 
-    def __init__(self, folder: Folder, suffix: str, n_atoms: int, periodic: bool, needs: Needs) -> None:
+    def __init__(
+        self, folder: Folder, suffix: str, selected: NDArray[np.bool_], periodic: bool, needs: Needs
+    ) -> None:
+        """Open a set. `selected` tells, for each atom, whether the model gives it a value."""
         self.name = folder.name
         self.files: dict[str, Array] = {}
-        self._n_atoms = n_atoms
-        shapes = frame_shapes(n_atoms, needs.numb_fparam, needs.numb_aparam) | {"atype": (n_atoms,)}
+        self._n_atoms = len(selected)
+        self._selected = selected
+        self._needs = needs
+        # The labels whose arrays have rows only for the selected atoms, as TensorFlow's inputs have them.
+        self._compact: list[str] = []
+        shapes = {**frame_shapes(self._n_atoms, needs.widths), "atype": (self._n_atoms,)}
         faults = self._open_files(folder, suffix, _wanted_fields(needs, periodic=periodic), shapes)
         if "coord" in self.files:
             with reporting(faults.append):
-                self.n_frames = _count_frames(self.files["coord"], n_atoms)
+                self.n_frames = _count_frames(self.files["coord"], self._n_atoms)
                 if needs.everything:
-                    shapes |= self._shapes_of_parameters()
-                for name, file in self.files.items():
-                    if not _fits(file, self.n_frames, shapes[name]):
-                        faults.append(self._misfit(name, shapes[name]))
+                    shapes |= self._shapes_in_files()
+                faults += self._check_shapes(shapes)
         refuse_all(faults)
         self._widths = [math.prod(shapes[name]) for name in self.files]
 
     def read(self, rows: Sequence[int], atype: Ints) -> list[Record]:
         """Return the records of these frames. `atype` serves unless the set has types for each frame."""
-        columns = [file.rows(rows, n) for file, n in zip(self.files.values(), self._widths, strict=True)]
+        files = zip(self.files.items(), self._widths, strict=True)
+        columns = {name: file.rows(rows, width) for (name, file), width in files}
+        for name in self._compact:
+            compact = columns[name].reshape(len(rows), self._selected.sum(), -1)
+            columns[name] = np.zeros((len(rows), self._n_atoms, compact.shape[2]))
+            columns[name][:, self._selected] = compact
         records = [
-            {"atype": atype, **dict(zip(self.files, row, strict=True))} for row in zip(*columns, strict=True)
+            {"atype": atype, **dict(zip(columns, row, strict=True))}
+            for row in zip(*columns.values(), strict=True)
         ]
         return list(map(without_padding, records)) if "atype" in self.files else records
+
+    def _check_shapes(self, shapes: Shapes) -> list[UserError]:
+        """Return the faults of the arrays that do not fit `shapes`, and correct those of compact ones."""
+        faults = []
+        for name, file in list(self.files.items()):
+            if _fits(file, self.n_frames, shapes[name]):
+                continue
+            compact_shape = (int(self._selected.sum()), *shapes[name][1:])
+            may_be_compact = name in VALUE_LABELS and name in PER_ATOM and "atype" not in self.files
+            if may_be_compact and compact_shape[0] and _fits(file, self.n_frames, compact_shape):
+                self._compact.append(name)
+                shapes[name] = compact_shape
+            elif name in VALUE_LABELS and self._needs.everything:
+                log.warning(f"{self._misfit(name, shapes[name])} It is left out.")
+                del self.files[name]
+            else:
+                faults.append(self._misfit(name, shapes[name]))
+        return faults
 
     def _open_files(
         self, folder: Folder, suffix: str, wanted: Mapping[str, bool], shapes: Shapes
@@ -82,7 +116,8 @@ class FrameSet:
             if name + suffix in present:
                 faults.append(UserError(f"{self.name}/{name}{suffix}: {reason}."))
         for name, is_required in wanted.items():
-            stems = {"real_atom_types"} if name == "atype" else {name, name.replace("atom_", "atomic_")}
+            label = self._needs.known_labels.get(name)
+            stems = {"real_atom_types" if name == "atype" else name} if label is None else label.spellings
             spellings = sorted(present & {stem + suffix for stem in stems})
             if len(spellings) > 1:
                 both = " and ".join(spellings)
@@ -95,16 +130,18 @@ class FrameSet:
                 faults.append(UserError(f"{self.name}/{name}{suffix} is missing. {why}"))
         return faults
 
-    def _shapes_of_parameters(self) -> Shapes:
-        """Return the shapes that `fparam` and `aparam` have in the files."""
-        sizes = {name: math.prod(file.shape) // self.n_frames for name, file in self.files.items()}
-        return {
-            "fparam": (sizes.get("fparam", 0),),
-            "aparam": (self._n_atoms, sizes.get("aparam", 0) // self._n_atoms),
-        }
+    def _shapes_in_files(self) -> Shapes:
+        """Return the shapes that the files give to the fields of `OPEN_WIDTHS`."""
+        shapes: Shapes = {}
+        for name in self.files.keys() & OPEN_WIDTHS:
+            size = math.prod(self.files[name].shape) // self.n_frames
+            shapes[name] = (self._n_atoms, size // self._n_atoms) if name in PER_ATOM else (size,)
+        return shapes
 
     def _misfit(self, name: str, shape: tuple[int, ...]) -> UserError:
         setting = f" and numb_{name} is {shape[-1]}" if name in ("fparam", "aparam") else ""
+        if name in VALUE_LABELS and name in OPEN_WIDTHS:
+            setting = f" and the model gives {shape[-1]} values"
         return UserError(
             f"{self.files[name].path} has shape {self.files[name].shape}, but coord has {self.n_frames} "
             f"frames of {self._n_atoms} atoms{setting}, so it should be {(self.n_frames, math.prod(shape))}."
@@ -117,7 +154,7 @@ def _wanted_fields(needs: Needs, *, periodic: bool) -> dict[str, bool]:
     required += [name for name in needs.parameters if name not in needs.optional]
     wanted = [*required, *(PARAMETERS if needs.everything else needs.parameters)]
     if needs.labels:
-        wanted += LABELS
+        wanted += needs.known_labels
     return {name: name in required for name in [*wanted, "atype"]}
 
 
@@ -185,9 +222,10 @@ class DeepmdSystem(Source):
             suffix = ".raw"
         is_periodic = "nopbc" not in entries
         self._sets: list[FrameSet] = []
+        selected = np.ones(len(words), bool) if faults else self._selected_atoms(needs)
         for set_folder in set_folders:
             with reporting(faults.append):
-                self._sets.append(FrameSet(set_folder, suffix, len(words), is_periodic, needs))
+                self._sets.append(FrameSet(set_folder, suffix, selected, is_periodic, needs))
         plain = [frame_set for frame_set in self._sets if "atype" not in frame_set.files]
         if 0 < len(plain) < len(self._sets):
             faults.append(UserError(f"{plain[0].name}/real_atom_types.npy is missing; other sets have it."))
@@ -197,7 +235,7 @@ class DeepmdSystem(Source):
         counts = [frame_set.n_frames for frame_set in self._sets]
         self._starts = list(accumulate(counts[:-1], initial=0))
         self.contents = np.array(
-            [contents_of(frame_set.files) for frame_set in self._sets], np.uint16
+            [contents_of(frame_set.files) for frame_set in self._sets], np.uint32
         ).repeat(counts)
 
     def read(self, rows: Sequence[int]) -> list[Record]:
@@ -249,6 +287,14 @@ class DeepmdSystem(Source):
                 f"{self.name}/type.raw: atom {atom} has type {self._atype[atom]}, but types are whole "
                 f"numbers from 0 to {len(names) - 1}, for {listed(names)} in {source}."
             )
+
+    def _selected_atoms(self, needs: Needs) -> NDArray[np.bool_]:
+        """Return whether the model gives a value to each atom of `type.raw`."""
+        excluded = list(needs.excluded_types)
+        if self.elements and needs.type_map:
+            names = {needs.type_map[index] for index in excluded}
+            excluded = [index for index, name in enumerate(self.elements) if name in names]
+        return ~np.isin(self._atype, excluded)
 
     @cached_property
     def _real_sizes(self) -> Ints:

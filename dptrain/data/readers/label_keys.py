@@ -1,8 +1,9 @@
 """Finding the labels among the freely named values of a parsed frame, and noting what was not read."""
 
+import math
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +13,13 @@ import numpy as np
 from dptrain.config.findings import shortened
 from dptrain.data.faults import listed
 from dptrain.data.predictions import frame_is_predicted
-from dptrain.data.readers.key_choice import KEY_KINDS, Key, KeyChoice, Relation, advice
+from dptrain.data.readers.key_choice import KEY_KINDS, Key, KeyChoice, Relation, advice, listed_keys
 from dptrain.data.readers.label_weights import WEIGHT_KEY, FrameWeights
 from dptrain.data.readers.parsed import ParsedFrame
 from dptrain.data.source import DEFAULT_GROUP, PARAMETERS, PER_ATOM, WEIGHTED_LABELS, Record, as_floats
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
-from dptrain.targets import ATOM_ENERGY, ENERGY, LABELS
+from dptrain.targets import ANY_WIDTH, ATOM_ENERGY, ENERGY, LABELS, Label
 
 # The labels for which files have no other names than ours.
 _PLAIN_LABELS = tuple(name for name in LABELS if name not in KEY_KINDS)
@@ -50,6 +51,7 @@ class LabelFinder:
 
     Args:
         chosen: The user's `label_keys`, or None to take no labels.
+        energy_labels, value_labels, is_lenient: Those of `ReadOptions`.
 
     Attributes:
         unread_columns: The names of the values per atom that some frame had, and that were put to no use.
@@ -57,11 +59,22 @@ class LabelFinder:
         warnings: What the user should know of the file, once `finish` has been called.
     """
 
-    def __init__(self, path: Path, chosen: Mapping[str, str] | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        chosen: Mapping[str, str] | None,
+        *,
+        energy_labels: bool = True,
+        value_labels: Sequence[Label] = (),
+        is_lenient: bool = False,
+    ) -> None:
         self._path = path
+        self._energy_labels = energy_labels
+        self._value_labels = value_labels
+        self._is_lenient = is_lenient
         self._chosen = chosen or {}
         self._labelled = chosen is not None
-        self._choices = {label: KeyChoice(path, label, self._chosen) for label in KEY_KINDS}
+        self._choices = {label: KeyChoice(path, label, self._chosen) for label in KEY_KINDS if energy_labels}
         self.unread_columns: list[str] = []
         self.unread_keys: list[str] = []
         self.warnings: list[str] = []
@@ -85,12 +98,16 @@ class LabelFinder:
             if all(isinstance(value, int | float | np.number) for value in pair):
                 record["charge_spin"] = np.array(pair, np.float64)
         if self._labelled:
-            _check_units(parsed, place)
+            if self._energy_labels:
+                _check_units(parsed, place)
             record |= self._labels(parsed, frame, place)
         return record
 
     def is_predicted(self, parsed: ParsedFrame) -> bool:
         """Return whether the labels that this frame gets are a model's predictions."""
+        if not self._energy_labels:
+            has_chosen_key = any(label.name in self._chosen for label in self._value_labels)
+            return frame_is_predicted(parsed.info, []) and not has_chosen_key
         taken, _ = self._choices[ENERGY.name].divide(parsed.info)
         return frame_is_predicted(parsed.info, [key.name for key in taken])
 
@@ -107,12 +124,16 @@ class LabelFinder:
         weights = FrameWeights(parsed.info, place)
         record: Record = {}
         factors = dict.fromkeys(WEIGHTED_LABELS, 1.0)
-        if weights.frame > 0:
+        read: set[str] = set()
+        if weights.frame > 0 and self._energy_labels:
             record |= _under_own_name(parsed, _PLAIN_LABELS, place)
-        if ATOM_ENERGY.name in record or weights.frame == 0:
+        for label in self._value_labels:
+            if weights.frame > 0 and (key := self._value_key(label, parsed, place)):
+                record[label.name] = _numbers(_values_of(label, parsed)[key], key, place)
+                read.add(key)
+        if ATOM_ENERGY.name in record or read or weights.frame == 0:
             factors[ATOM_ENERGY.name] = weights.frame
 
-        read: set[str] = set()
         for choice in self._choices.values():
             values = parsed.arrays if choice.label in PER_ATOM else parsed.info
             taken, passed_over = choice.divide(values)
@@ -142,6 +163,37 @@ class LabelFinder:
         _note_unread(self.unread_columns, parsed.arrays, read)
         _note_unread(self.unread_keys, parsed.info, read)
         return record
+
+    def _value_key(self, label: Label, parsed: ParsedFrame, place: str) -> str | None:
+        """Return the key under which a frame has one of the value labels, if it has it."""
+        values = _values_of(label, parsed)
+        if label.name in self._chosen:
+            wanted = listed_keys(self._chosen[label.name])
+            alike = (key for name in wanted for key in (name, *values) if key.lower() == name.lower())
+            return next((key for key in alike if key in values), None)
+        usual = {f"{prefix}{name}".lower() for name in label.spellings for prefix in ("", "ref_")}
+        keys = [key for key in values if key.lower() in usual]
+        do_differ = any(not np.array_equal(values[key], values[keys[0]]) for key in keys[1:])
+        if self._is_lenient and keys and (do_differ or not _could_be(label, values[keys[0]], parsed)):
+            return None
+        if do_differ:
+            way = advice(self._chosen, [[Key(keys[0], label.name)]])
+            raise FileWideError(
+                f"{place} has {listed(keys)}, which differ. Say which is the label, as in {way}."
+            )
+        return keys[0] if keys else None
+
+
+def _values_of(label: Label, parsed: ParsedFrame) -> Mapping[str, Any]:
+    return parsed.arrays if label.per_atom else parsed.info
+
+
+def _could_be(label: Label, value: Any, parsed: ParsedFrame) -> bool:
+    """Tell whether a value has the form of a label. Files also have a dipole's length under that name."""
+    array = np.asarray(value, object)
+    n_rows = len(parsed.elements) if label.per_atom else 1
+    has_size = ANY_WIDTH in label.shape or array.size == n_rows * math.prod(label.shape)
+    return has_size and all(isinstance(item, int | float | np.number) for item in array.flat)
 
 
 def config_type_of(parsed: ParsedFrame, place: str) -> str:

@@ -32,6 +32,7 @@ from dptrain.data.source import (
 )
 from dptrain.errors import UserError
 from dptrain.graph.structure import Ints
+from dptrain.targets import LABELS, VALUE_LABELS, Label
 
 # The field that each key of a stored frame holds.
 _FIELD_OF_KEY = {
@@ -42,8 +43,8 @@ _FIELD_OF_KEY = {
     "virials": "virial",
     "atom_types": "atype",
     "atype": "atype",
-    **{name: name for name in FIELDS if name != "pbc"},
-    **{name.replace("atom_", "atomic_"): name for name in FIELDS if name.startswith("atom_")},
+    **{name: name for name in FIELDS if name != "pbc" and name not in VALUE_LABELS},
+    **{spelling: label.name for label in LABELS.values() for spelling in label.spellings},
 }
 
 # A database of up to this many frames is indexed at every start.
@@ -61,7 +62,9 @@ class Lmdb(Source):
     Its metadata does not say which frames have which labels or elements, so one pass indexes them.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, value_labels: Sequence[Label] = ()) -> None:
+        value_keys = {spelling: label.name for label in value_labels for spelling in label.spellings}
+        self._field_of_key = _FIELD_OF_KEY | value_keys
         self.name = str(path)
         self._file = path / "data.mdb" if path.is_dir() else path
         if not self._file.is_file() or (status := self._file.stat()).st_size == 0:
@@ -72,7 +75,9 @@ class Lmdb(Source):
         if self._n_frames <= FRAMES_WITHOUT_CACHE:
             index = self._index()
         else:
-            with np.load(cached(self._file, "lmdb", self._save_index)) as saved:
+            with np.load(
+                cached(self._file, ["lmdb", *sorted(value_keys.items())], self._save_index)
+            ) as saved:
                 index = dict(saved)
         self._atoms = index["atoms"]
         self.contents = index["contents"]
@@ -128,7 +133,7 @@ class Lmdb(Source):
     def _index(self) -> dict[str, Any]:
         """Read every frame, and return the arrays of the index."""
         atoms = array("i")
-        contents = array("H")
+        contents = array("I")
         examples: dict[int, list[int]] = {}
         with self._transaction() as transaction:
             for row in range(self._n_frames):
@@ -152,7 +157,7 @@ class Lmdb(Source):
         for key, value in stored.items():
             if key in REFUSED:
                 raise UserError(f"{self.name}: frame {row} has {key}: {REFUSED[key]}.")
-            if (name := _FIELD_OF_KEY.get(key)) and value is not None:
+            if (name := self._field_of_key.get(key)) and value is not None:
                 try:
                     # A flag such as find_energy = 0 marks the value as a placeholder.
                     flag = stored.get(f"find_{name}", stored.get(f"find_{key}"))

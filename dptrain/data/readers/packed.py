@@ -27,10 +27,12 @@ from dptrain.data.source import (
     BIT,
     DEFAULT_GROUP,
     FIELDS,
+    OPEN_WIDTHS,
     PER_ATOM,
     Record,
     Source,
     SystemRows,
+    Widths,
     as_floats,
     contents_of,
     examples_from,
@@ -42,11 +44,13 @@ from dptrain.data.source import (
 )
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats, Ints
+from dptrain.targets import VALUE_LABELS
 
 # The attribute of the root group by which a packed file is known.
 MARK = "dptrain_pack"
-# Format 2 adds the fields of `ABOUT_LABELS`. A file without them is still written as format 1.
-FORMAT = 2
+# The fields that each format adds. A file is written in the first format that has all of its fields.
+_ADDED_FIELDS = {2: ABOUT_LABELS, 3: tuple(VALUE_LABELS)}
+FORMAT = max(_ADDED_FIELDS)
 # The number of values that are written at once.
 _CHUNK = 2**16
 
@@ -57,6 +61,7 @@ class _Metadata(BaseModel, strict=True):
     elements: Annotated[list[str], Field(min_length=1)] | None
     declared: bool
     widths: dict[str, Annotated[int, Field(ge=0, lt=2**31)]]
+    property_name: str | None = None
 
 
 class _Span(NamedTuple):
@@ -73,7 +78,7 @@ class PackWriter:
     def __init__(self, file: Any) -> None:
         self._file = file
         self._values = file.create_dataset("values", (0,), "f8", maxshape=(None,), chunks=(_CHUNK // 8,))
-        self._columns = {"atoms": array("i"), "contents": array("H"), "system": array("i")}
+        self._columns = {"atoms": array("i"), "contents": array("I"), "system": array("i")}
         self._systems: list[tuple[str, int]] = []
         self._config_types: dict[str, int] = {}
         self._config_type_indices = array("i")
@@ -92,11 +97,11 @@ class PackWriter:
     ) -> None:
         """Append a frame to the system of this number. `place` names the frame in an error."""
         n_atoms = len(record["atype"])
-        for name in record.keys() & {"fparam", "aparam"}:
+        for name in record.keys() & OPEN_WIDTHS:
             self._widths.setdefault(name, parameter_width(record, name))
         contents = contents_of(record)
         note_examples(self._examples, len(self._columns["atoms"]), record["atype"])
-        for name, start, stop in _layout(n_atoms, contents, *_widths(self._widths)):
+        for name, start, stop in _layout(n_atoms, contents, tuple(self._widths.items())):
             if record[name].size != stop - start:
                 raise UserError(
                     f"{place()} has {record[name].size} values of {name}, where {stop - start} belong. "
@@ -111,8 +116,8 @@ class PackWriter:
         if self._n_pending >= _CHUNK:
             self._flush()
 
-    def finish(self, elements: list[str] | None, *, declared: bool) -> None:
-        """Write the index and the metadata. The arguments become the attributes of the `Source`."""
+    def finish(self, elements: list[str] | None, *, declared: bool, property_name: str | None = None) -> None:
+        """Write the index and the metadata. The arguments become the attributes of the `Packed` source."""
         self._flush()
         for name, column in self._columns.items():
             self._file[name] = np.asarray(column)
@@ -122,9 +127,12 @@ class PackWriter:
         if self._config_types.keys() - {DEFAULT_GROUP}:
             self._file["config_type"] = np.asarray(self._config_type_indices)
             self._file["config_type_names"] = _encoded(self._config_types)
-        added_in_format_2 = sum(BIT[name] for name in ABOUT_LABELS)
-        number = 2 if (np.asarray(self._columns["contents"]) & added_in_format_2).any() else 1
-        metadata = {"format": number, "elements": elements, "declared": declared, "widths": self._widths}
+        present = int(np.bitwise_or.reduce(np.asarray(self._columns["contents"])))
+        needed = [
+            number for number, names in _ADDED_FIELDS.items() if any(present & BIT[name] for name in names)
+        ]
+        metadata: dict[str, Any] = {"elements": elements, "declared": declared, "widths": self._widths}
+        metadata |= {"format": max(needed, default=1), "property_name": property_name}
         self._file.attrs[MARK] = fixed_text(json.dumps(metadata))
 
     def _flush(self) -> None:
@@ -137,7 +145,11 @@ class PackWriter:
 
 
 class Packed(Source):
-    """A packed file, under the `name` of whatever it stands for. Its index takes 18 to 22 bytes a frame."""
+    """A packed file, under the `name` of whatever it stands for. Its index takes 20 to 24 bytes a frame.
+
+    Attributes:
+        property_name: What the label `property` was called before it was packed, if the file has one.
+    """
 
     def __init__(self, name: str, file: Hdf5File | io.BytesIO) -> None:
         self.name = name
@@ -164,10 +176,11 @@ class Packed(Source):
         metadata = _Metadata.model_validate(stored)
         self.elements = metadata.elements
         self.declared = metadata.declared
-        self._widths = metadata.widths
+        self._widths = tuple(metadata.widths.items())
+        self.property_name = metadata.property_name
         self._atoms = dataset("atoms", "i")[()]
         self._system = dataset("system", "i")[()]
-        self.contents = dataset("contents", "iu")[()].astype(np.uint16)
+        self.contents = dataset("contents", "iu")[()].astype(np.uint32)
         self._names = _decoded(dataset("system_names", "S")[()])
         self._config_type = np.broadcast_to(np.int32(0), len(self._atoms))
         if root.id.links.exists(b"config_type"):
@@ -180,7 +193,7 @@ class Packed(Source):
 
         atoms = self._atoms.astype(np.int64)
         lengths = atoms.copy()
-        for name, shape in frame_shapes(1, *_widths(self._widths)).items():
+        for name, shape in frame_shapes(1, self._widths).items():
             n_rows = atoms if name in PER_ATOM else 1
             lengths += np.where(self.contents & BIT[name], n_rows * math.prod(shape), 0)
         self._ends = np.cumsum(lengths)
@@ -204,7 +217,7 @@ class Packed(Source):
             return [self._record(values, row) for row in rows]
 
     def _record(self, values: Floats, row: int) -> Record:
-        layout = _layout(self._atoms.item(row), self.contents.item(row), *_widths(self._widths))
+        layout = _layout(self._atoms.item(row), self.contents.item(row), self._widths)
         end = self._ends.item(row)
         flat = as_floats(values[end - layout[-1].stop : end])
         return {name: flat[start:stop] for name, start, stop in layout}
@@ -242,15 +255,10 @@ def _values(file: Hdf5File) -> Any:
         return root["values"]
 
 
-def _widths(widths: Mapping[str, int]) -> tuple[int, int]:
-    """Return `numb_fparam` and `numb_aparam`."""
-    return widths.get("fparam", 0), widths.get("aparam", 0)
-
-
 @lru_cache(4096)
-def _layout(n_atoms: int, contents: int, numb_fparam: int, numb_aparam: int) -> list[_Span]:
+def _layout(n_atoms: int, contents: int, widths: Widths) -> list[_Span]:
     """Return the spans of the fields of a frame, in their order."""
-    shapes = frame_shapes(n_atoms, numb_fparam, numb_aparam)
+    shapes = frame_shapes(n_atoms, widths)
     sizes = {"atype": n_atoms} | {name: math.prod(shapes[name]) for name in FIELDS if contents & BIT[name]}
     stops = accumulate(sizes.values())
     return [_Span(name, stop - size, stop) for (name, size), stop in zip(sizes.items(), stops, strict=True)]

@@ -83,7 +83,7 @@ def net_keys(net: Net, dtype: str, index: int | None) -> Tree:
     }
 
 
-def _embedding_network(net: Net, index: int | None = None) -> Tree:
+def embedding_network(net: Net, index: int | None = None) -> Tree:
     keys = net_keys(net, precision(next(net.parameters())), index)
     return tagged("EmbeddingNetwork", 2, bias=keys["layers"][0]["bias"], **keys)
 
@@ -91,9 +91,9 @@ def _embedding_network(net: Net, index: int | None = None) -> Tree:
 def embedding_collection(net: Net, n_types: int, n_type_axes: int) -> Tree:
     """Describe one embedding net (no type axis), or a stack with one for each type (1) or pair (2)."""
     if n_type_axes == 0:
-        networks = [_embedding_network(net)]
+        networks = [embedding_network(net)]
     else:
-        networks = [_embedding_network(net, index) for index in range(n_types**n_type_axes)]
+        networks = [embedding_network(net, index) for index in range(n_types**n_type_axes)]
     return collection("embedding_network", n_types, n_type_axes, networks)
 
 
@@ -104,7 +104,7 @@ def collection(kind: str, n_types: int, n_type_axes: int, networks: list[Tree]) 
 
 
 def type_embedding(module: OneHotEmbedding, type_map: list[str] | None) -> Tree:
-    network = _embedding_network(module.net)
+    network = embedding_network(module.net)
     return tagged(
         "TypeEmbedNet",
         2,

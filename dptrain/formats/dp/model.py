@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from dptrain.config.findings import shown
+from dptrain.config.linear import deepmd_script
 from dptrain.config.load import parse_stored_model
 from dptrain.config.model import BRIDGING_KEYS, ModelConfig
 from dptrain.data.faults import cause
 from dptrain.data.readers.hdf5 import H5PY_ERRORS
 from dptrain.errors import UserError
-from dptrain.formats.dp import fitting
+from dptrain.formats.dp import atomic
 from dptrain.formats.dp.container import (
     Constant,
     FormatError,
@@ -32,11 +33,14 @@ from dptrain.model.potential import Potential
 # The version of what we keep under the top-level key "dptrain".
 FORMAT = 1
 
-# The types of a file's model. DeePMD-kit does not know the last two, and so refuses what it would get wrong.
-_STANDARD = "standard"
+# The types of a model that encloses an atomic one.
+# DeePMD-kit does not know the last two, and so refuses what it would get wrong.
 _DPA4 = "SeZM"
+_DPA4_PROPERTY = "SeZMProperty"
 _WITH_ZBL = "dptrain_with_zbl"
 _WITH_CORE = "dptrain_with_repulsive_core"
+# DeePMD-kit 3.2.0 rebuilds the model of a `.pth` with this smin_alpha, whatever the input says.
+_ONLY_ALPHA = 0.1
 
 
 def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -> None:
@@ -44,8 +48,8 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
 
     With `for_tensorflow`, the bias goes into the fitting net: only there does it survive in a `.pb`.
     """
-    node = describe_atomic_model(stored.model)
-    if for_tensorflow:
+    node = atomic.describe(stored.model)
+    if for_tensorflow and "fitting" in node:
         node["fitting"]["@variables"]["bias_atom_e"] = Variable(stored.model.bias[:, None])
         node["@variables"]["out_bias"] = Variable(torch.zeros_like(stored.model.bias)[None, :, None])
     config = stored.model.config
@@ -61,7 +65,7 @@ def write_dp(path: Path, stored: StoredModel, *, for_tensorflow: bool = False) -
         "backend": "PyTorch",
         "pt_version": torch.__version__,
         "model": node,
-        "model_def_script": config.deepmd_script(),
+        "model_def_script": deepmd_script(config),
         **variables(**distance),
         "dptrain": {
             "format": FORMAT,
@@ -96,32 +100,20 @@ def deepmd_objection(model: Potential) -> str | None:
         return "it has no repulsive core. LAMMPS runs this model as a .pt2"
     if model.repulsion is not None and model.config.descriptor.type != "dpa4":
         return "it adds ZBL only to DPA4"
-    return MAPPINGS[model.config.descriptor.type].objection(model.descriptor)
+    parts = [part.descriptor for part in model.descriptor.parts() if part.descriptor.config.type in MAPPINGS]
+    if model.config.fitting_net.type == "linear" and not all(part.knows_types for part in parts):
+        return "its linear models take only descriptors with a type embedding"
+    if model.short_range is not None and not model.descriptor.knows_types:
+        return "its pair tables take only descriptors with a type embedding"
+    return next(filter(None, (MAPPINGS[part.config.type].objection(part) for part in parts)), None)
 
 
-def add_fitting_bias(model: Potential, filled: Tree) -> None:
-    """Add the fitting net's bias, from a tree that has been filled, to the model's.
-
-    Files that began in TensorFlow keep the whole bias there.
-    """
-    model.bias += filled["fitting"]["@variables"]["bias_atom_e"].tensor[:, 0]
-
-
-def describe_atomic_model(model: Potential) -> Tree:
-    """Return the file's object for a model without ZBL. Its variables are the model's own tensors."""
-    config = model.config
-    bias = model.bias[None, :, None]
-    return tagged(
-        "Model",
-        2,
-        type=_STANDARD,
-        **config.model_dump(mode="json", include={"type_map", "atom_exclude_types", "pair_exclude_types"}),
-        rcond=None,
-        preset_out_bias=None,
-        descriptor=MAPPINGS[config.descriptor.type].describe(model.descriptor, config.type_map),
-        fitting=fitting.describe(model),
-        **variables(out_bias=bias, out_std=torch.ones_like(bias)),
-    )
+def unscriptable_part(model: Potential) -> str | None:
+    """Name the part of a model of which DeePMD-kit can make no `.pth` or `.pb`, if there is one."""
+    if model.short_range is not None and model.config.smin_alpha != _ONLY_ALPHA:
+        return f"smin_alpha other than {_ONLY_ALPHA}"
+    kinds = (part.type for part in model.config.descriptor.parts().values())
+    return next((kind for kind in kinds if kind in MAPPINGS and not MAPPINGS[kind].is_scriptable), None)
 
 
 def _describe_core(core: RepulsiveCore) -> Tree:
@@ -130,7 +122,7 @@ def _describe_core(core: RepulsiveCore) -> Tree:
 
 
 def _enclosed(node: Tree, config: ModelConfig) -> Tree:
-    """Return the object that a file has for a whole model, given the one from `describe_atomic_model`."""
+    """Return the object that a file has for a whole model, given its atomic model."""
     bridging = {key: getattr(config, key) for key in BRIDGING_KEYS}
     if config.descriptor.type == "dpa4":
         pairs = config.deepmd_script()["pair_exclude_types"]
@@ -138,7 +130,8 @@ def _enclosed(node: Tree, config: ModelConfig) -> Tree:
         node["@variables"]["dens_force_rmsd"] = Constant(torch.ones((), dtype=torch.float64))
         node |= {"type": "sezm_atomic", "@version": 3, "pair_exclude_types": pairs, "active_mode": "ener"}
         bridging["bridging_method"] = config.bridging_method or "NONE"
-        return tagged("Model", 1, type=_DPA4, atomic_model=node, **bridging)
+        kind = _DPA4 if config.fitting_net.observable is None else _DPA4_PROPERTY
+        return tagged("Model", 1, type=kind, atomic_model=node, **bridging)
     if config.bridging_method is not None:
         return tagged("Model", 1, type=_WITH_ZBL, atomic_model=node, **bridging)
     return node
@@ -146,11 +139,14 @@ def _enclosed(node: Tree, config: ModelConfig) -> Tree:
 
 def _unenclosed(node: Tree) -> tuple[Tree, Tree]:
     """Undo `_enclosed`. Return the inner object, and the options that were around it."""
-    kind = node.get("type", _STANDARD)
-    if kind == _STANDARD:
+    kind = node.get("type", atomic.STANDARD)
+    if kind in (atomic.STANDARD, *atomic.LINEAR, atomic.SWITCHED):
         return node, {}
-    if kind not in (_DPA4, _WITH_ZBL):
-        raise FormatError(f'it holds a model of type {shown(kind)}; dptrain reads "standard" ones and DPA4')
+    if kind not in (_DPA4, _DPA4_PROPERTY, _WITH_ZBL):
+        raise FormatError(
+            f"it holds a model of type {shown(kind)}; "
+            'dptrain reads "standard", "linear" and "zbl" ones, and DPA4'
+        )
     inner = node["atomic_model"]
     if node["@version"] > 1 or inner["@version"] > 3:
         raise FormatError("its model has a newer version than we read")
@@ -169,7 +165,7 @@ def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
     if ours.get("format", FORMAT) > FORMAT:
         raise FormatError(f"it has format {ours['format']}, from a newer dptrain; upgrade to read it")
     # A model from DeePMD-kit has only ever seen lists that were cut at `sel`.
-    options = _read_options(node) | outer_options
+    options = atomic.read_options(node, tree.get("model_def_script") or {}) | outer_options
     options["truncate_neighbors"] = ours.get("truncate_neighbors", True)
     options["lone_atom_energies"] = ours.get("lone_atom_energies")
     options["repulsive_core"] = has_core
@@ -177,11 +173,7 @@ def _read(tree: Tree, path: Path, n_bytes: int) -> StoredModel:
     with WeightLimit(path, n_bytes):
         model = Potential(config)
 
-    template = describe_atomic_model(model)
-    if not node.get("@variables"):
-        del template["@variables"]
-    fill(template, node, "model")
-    add_fitting_bias(model, template)
+    atomic.fill_model(model, node)
     if model.core is not None:
         fill(_describe_core(model.core), outermost, "model")
 
@@ -198,23 +190,3 @@ def _read_shortest(tree: Tree) -> float | None:
     if dataset.size != 1 or not 0 <= dataset[()].item() < np.inf:
         raise FormatError("its min_nbor_dist is not a distance")
     return dataset[()].item()
-
-
-def _read_options(node: Tree) -> Tree:
-    """Return the `model` section of an input that builds this model."""
-    descriptor = node["descriptor"]
-    if descriptor["type"] not in MAPPINGS:
-        raise FormatError(f"its descriptor is {shown(descriptor['type'])}; dptrain has {', '.join(MAPPINGS)}")
-    for feature in ("use_econf_tebd", "spin"):
-        if descriptor.get(feature) or node["fitting"].get(feature):
-            raise FormatError(f"it uses {feature}, which dptrain does not have")
-    excluded = node.get("atom_exclude_types", [])
-    if not set(node["fitting"].get("exclude_types", [])) <= set(excluded):
-        raise FormatError("its fitting net has exclude_types of its own, which dptrain does not have")
-    return {
-        "type_map": node["type_map"],
-        "atom_exclude_types": excluded,
-        "pair_exclude_types": node.get("pair_exclude_types", []),
-        "descriptor": MAPPINGS[descriptor["type"]].read_options(descriptor),
-        "fitting_net": fitting.read_options(node["fitting"]),
-    }

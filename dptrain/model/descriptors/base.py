@@ -4,8 +4,10 @@ An atom's *moment*, (components, channels), is the sum over its edges of the env
 embedding. Its first component is the radial one.
 """
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from dptrain.graph.graph import BLOCK, ExtraInput, Graph, Grid, ListSpec
@@ -17,13 +19,39 @@ from dptrain.model.zbl import Bridge
 ONLY_LIST = "sel"
 
 
+class Part(NamedTuple):
+    """One of the descriptors that a hybrid joins. Any other descriptor is its own only part.
+
+    Attributes:
+        prefix: The start of the names that its lists have in the whole graph.
+        dtype: That of its weights, if the whole graph may have another.
+    """
+
+    descriptor: "Descriptor"
+    prefix: str = ""
+    dtype: torch.dtype | None = None
+
+    def view(self, graph: Graph) -> Graph:
+        """Return the graph as the part would have it alone."""
+        if not self.prefix:
+            return graph
+        neighbor_lists = {
+            name.removeprefix(self.prefix): rows._replace(vector=rows.vector.to(self.dtype))
+            for name, rows in graph.neighbor_lists.items()
+            if name.startswith(self.prefix)
+        }
+        return graph._replace(neighbor_lists=neighbor_lists)
+
+
 class Descriptor(nn.Module):
     """Maps a `Graph` to (atoms, channels). It is built in float64 and converted afterwards.
 
     Attributes:
+        config: Its section of the input.
         neighbor_lists: The lists that it reads, with the names and in the order of its config's.
         extras: The inputs that it reads beside the geometry.
         channels: Width of the output.
+        vector_channels: How many vectors `equivariant` gives each atom.
         knows_types: Whether the output tells the centre's type, so that one fitting net serves all. Such a
             descriptor has an embedding named `types`.
         shared_with_types: The modules that tasks have in common if they share only the type embedding.
@@ -33,10 +61,14 @@ class Descriptor(nn.Module):
         has_bfloat16_form: Whether training on a GPU is to set `Graph.in_bfloat16`.
         reads_present_types: Whether a batch is to have `Graph.present_types`.
         capacity_power: With a capacity for each type, the power of their sum that divides the output.
+        widening_keeps_vectors: Whether `compensate_widening` restores the vectors too, where the output needs
+            no correction.
     """
 
+    config: Any
     neighbor_lists: dict[str, ListSpec]
     channels: int
+    vector_channels = 0
     knows_types = True
     shared_with_types: tuple[str, ...] = ("types",)
     exchanges = 0
@@ -45,6 +77,7 @@ class Descriptor(nn.Module):
     has_bfloat16_form = False
     reads_present_types = False
     capacity_power = 2
+    widening_keeps_vectors = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,6 +92,16 @@ class Descriptor(nn.Module):
                 exact form itself.
         """
         raise NotImplementedError
+
+    def equivariant(
+        self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return what `forward` does, and (atoms, 3, vector_channels) vectors that turn with the atoms."""
+        raise NotImplementedError
+
+    def parts(self) -> list[Part]:
+        """Return the descriptors whose outputs make up this one's, in their order."""
+        return [Part(self)]
 
     def capacity(self, list_name: str) -> int:
         """Return the number of slots that DeePMD-kit gives an atom in one of the lists."""
@@ -124,6 +167,36 @@ class Descriptor(nn.Module):
     def capacity_ratio(self, narrow: Self, list_name: str) -> float:
         """Return how many times the slots of `narrow` this descriptor has in one of the lists."""
         return self.capacity(list_name) / narrow.capacity(list_name)
+
+
+def describe(
+    descriptor: Descriptor,
+    graph: Graph,
+    ghosts: Ghosts | None,
+    edge_sums: Sequence[Tensor | None] | None,
+    *,
+    with_vectors: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Run the parts of a descriptor, and join their outputs and, if asked, their vectors.
+
+    Args:
+        edge_sums: That argument of `Descriptor.forward` for each part.
+    """
+    parts = descriptor.parts()
+    outputs = []
+    vectors = []
+    for part, sums in zip(parts, edge_sums or [None] * len(parts), strict=True):
+        if with_vectors and part.descriptor.vector_channels:
+            output, own_vectors = part.descriptor.equivariant(part.view(graph), ghosts, sums)
+            vectors.append(own_vectors)
+        else:
+            output = part.descriptor(part.view(graph), ghosts, sums)
+        outputs.append(output)
+    return _joined(outputs), _joined(vectors) if with_vectors else None
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, -1)
 
 
 def invariants(moment: Tensor, axis_neuron: int) -> Tensor:

@@ -94,6 +94,8 @@ class DPA1(Descriptor):
         degree_gain: (lmax − 1,) the learned weights of the angular degrees from 2 on, if there are any.
     """
 
+    widening_keeps_vectors = True
+
     def __init__(self, config: DPA1Config, n_types: int) -> None:
         super().__init__()
         self.config = config
@@ -103,6 +105,7 @@ class DPA1(Descriptor):
             ONLY_LIST: ListSpec(config.rcut, capacity(config.sel), by_type=not has_attention)
         }
         self.moment_channels = config.neuron[-1] * config.axis_neuron
+        self.vector_channels = config.neuron[-1]
         self.channels = self.moment_channels + (config.tebd_dim if config.concat_output_tebd else 0)
         self.environment = Environment(
             ONLY_LIST,
@@ -127,6 +130,11 @@ class DPA1(Descriptor):
         self.degree_gain = normal(config.lmax - 1, std=0.1) if config.lmax > 1 else None
 
     def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
+        return self.equivariant(graph, ghosts, edge_sums)[0]
+
+    def equivariant(
+        self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         rows = graph.neighbor_lists[ONLY_LIST]
         type_vectors = self.types()
         moment = self._moment(graph, ghosts, type_vectors) if edge_sums is None else edge_sums
@@ -136,12 +144,12 @@ class DPA1(Descriptor):
         for layer in self.attention:
             assert isinstance(layer, Attention)
             empty = layer.of_empty_slot(empty)
-        moment = add_to_radial(moment, rows.empty * s[:, None] * empty)
+        moment = add_to_radial(moment, rows.empty * s[:, None] * empty) / self.capacity(ONLY_LIST)
 
-        out = invariants(moment / self.capacity(ONLY_LIST), self.config.axis_neuron)
-        return (
-            torch.cat([out, take(type_vectors, graph.atype)], -1) if self.config.concat_output_tebd else out
-        )
+        out = invariants(moment, self.config.axis_neuron)
+        if self.config.concat_output_tebd:
+            out = torch.cat([out, take(type_vectors, graph.atype)], -1)
+        return out, moment[:, 1:4]
 
     def sum_edges(self, graph: Graph) -> Tensor:
         return self._moment(graph, None, self.types())

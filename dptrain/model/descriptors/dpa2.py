@@ -253,6 +253,7 @@ class DPA2(Descriptor):
         repinit = config.repinit
         repformer = config.repformer
         self.channels = repformer.g1_dim + (repinit.tebd_dim if config.concat_output_tebd else 0)
+        self.vector_channels = repformer.g2_dim
         self.act = activation(repformer.activation_function)
         self.types = TypeEmbedding(n_types, repinit.tebd_dim, bias=config.use_tebd_bias)
 
@@ -311,6 +312,11 @@ class DPA2(Descriptor):
         )
 
     def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
+        return self.equivariant(graph, ghosts, edge_sums)[0]
+
+    def equivariant(
+        self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         type_vectors = self.types()
         own_type = take(type_vectors, graph.atype)
         moment = self._two_body_moment(graph, type_vectors) if edge_sums is None else edge_sums
@@ -335,7 +341,8 @@ class DPA2(Descriptor):
         neighborhood = self._neighborhood(rows, geometry.switch)
         for layer in self.layers:
             g1, g2, h = layer(g1, with_ghosts(g1, ghosts), g2, h, neighborhood)
-        return torch.cat([g1, own_type], -1) if self.config.concat_output_tebd else g1
+        out = torch.cat([g1, own_type], -1) if self.config.concat_output_tebd else g1
+        return out, (h * neighborhood.symmetric[:, None]) @ g2
 
     def sum_edges(self, graph: Graph) -> Tensor:
         return self._two_body_moment(graph, self.types())

@@ -126,18 +126,21 @@ class RepflowLayer(nn.Module):
         self.edge_merge = Merge(e_dim, 1 + n_angle_updates, config)
         self.angle_merge = Merge(a_dim, n_angle_updates, config)
 
-    def forward(self, features: RepflowFeatures, neighborhood: RepflowNeighborhood) -> RepflowFeatures:
+    def forward(
+        self, features: RepflowFeatures, neighborhood: RepflowNeighborhood, *, last_edges_are_read: bool
+    ) -> RepflowFeatures:
         if self.config.sequential_update:
             return self._update_in_sequence(features, neighborhood)
         # An angle's update reaches the edges in the next layer, and the atoms in the one after that.
+        readers_after = self.layers_after + last_edges_are_read
         edge = features.edge
-        if self.layers_after >= 1:
+        if readers_after >= 1:
             updates = [self._on_edges(self.edge_self_linear, features, neighborhood)]
             if self.config.update_angle:
                 updates.append(self._edge_from_angles(features, neighborhood))
             edge = self.edge_merge(edge, updates)
         angle = features.angle
-        if self.layers_after >= 2 and self.config.update_angle:
+        if readers_after >= 2 and self.config.update_angle:
             angle = self._new_angle(features, neighborhood)
         return features._replace(node=self._new_node(features, neighborhood), edge=edge, angle=angle)
 
@@ -260,6 +263,7 @@ class DPA3(Descriptor):
         self.config = config
         repflow = config.repflow
         self.channels = 2 * repflow.n_dim if config.concat_output_tebd else repflow.n_dim
+        self.vector_channels = repflow.e_dim
         self.act = activation(config.activation_function)
         self.neighbor_lists = {
             EDGES: ListSpec(repflow.e_rcut, capacity(repflow.e_sel)),
@@ -289,6 +293,18 @@ class DPA3(Descriptor):
         )
 
     def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
+        return self._run(graph, ghosts, with_vectors=False)[0]
+
+    def equivariant(
+        self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        out, edge, directions = self._run(graph, ghosts, with_vectors=True)
+        return out, directions @ edge
+
+    def _run(
+        self, graph: Graph, ghosts: Ghosts | None, *, with_vectors: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the output, the edges' last features (right only `with_vectors`) and `directions`."""
         edges = graph.neighbor_lists[EDGES]
         arms = graph.neighbor_lists[ARMS]
         own_type = self._embed_atoms(graph.atype, graph.charge_spin)
@@ -310,8 +326,9 @@ class DPA3(Descriptor):
         for index, layer in enumerate(self.layers):
             if index > 0:
                 features = features._replace(all_nodes=with_ghosts(features.node, ghosts))
-            features = layer(features, neighborhood)
-        return torch.cat([features.node, own_type], -1) if self.config.concat_output_tebd else features.node
+            features = layer(features, neighborhood, last_edges_are_read=with_vectors)
+        out = torch.cat([features.node, own_type], -1) if self.config.concat_output_tebd else features.node
+        return out, features.edge, neighborhood.directions
 
     def compensate_widening(self, narrow: Self) -> None:
         for layer in self.layers:

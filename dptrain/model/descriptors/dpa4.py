@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dptrain.config.descriptors.dpa4 import EPS, DPA4Config
-from dptrain.config.fitting import gated_width
+from dptrain.config.fitting.energy import gated_width
 from dptrain.graph.graph import Graph, Rows
 from dptrain.model.activations import activation
 from dptrain.model.descriptors.base import invariants

@@ -30,6 +30,7 @@ class SeE2A(Descriptor):
     """
 
     knows_types = False
+    widening_keeps_vectors = True
 
     def __init__(self, config: SeE2AConfig, n_types: int) -> None:
         super().__init__()
@@ -38,6 +39,7 @@ class SeE2A(Descriptor):
         self.n_types = n_types
         self.neighbor_lists = {ONLY_LIST: ListSpec(config.rcut, tuple(config.sel), by_type=True)}
         self.channels = config.neuron[-1] * config.axis_neuron
+        self.vector_channels = config.neuron[-1]
         self.environment = Environment(
             ONLY_LIST,
             n_types,
@@ -51,10 +53,16 @@ class SeE2A(Descriptor):
         self.tabulated_nets = stack.size
 
     def forward(self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None) -> Tensor:
+        return self.equivariant(graph, ghosts, edge_sums)[0]
+
+    def equivariant(
+        self, graph: Graph, ghosts: Ghosts | None = None, edge_sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         moment = self.sum_edges(graph) if edge_sums is None else edge_sums
         per_slot = take(self._empty_slot_terms(), graph.atype)
         moment = add_to_radial(moment, (graph.neighbor_lists[ONLY_LIST].empty[..., None] * per_slot).sum(1))
-        return invariants(moment / self.capacity(ONLY_LIST), self.config.axis_neuron)
+        moment = moment / self.capacity(ONLY_LIST)
+        return invariants(moment, self.config.axis_neuron), moment[:, 1:]
 
     def sum_edges(self, graph: Graph) -> Tensor:
         rows = graph.neighbor_lists[ONLY_LIST]

@@ -9,6 +9,7 @@ import torch
 from dptrain.config.input import SINGLE_TASK, Plan
 from dptrain.config.load import parse_model
 from dptrain.config.multi_task import of_task, problems_between
+from dptrain.config.retype import has_slots_per_type
 from dptrain.config.sel import replaced
 from dptrain.data.datasets import with_type_map
 from dptrain.errors import UserError
@@ -121,7 +122,10 @@ def _pretrained_branches(plan: Plan, start: Start) -> dict[str, PretrainedBranch
         if start.branch is not None and heads[SINGLE_TASK] not in (None, start.branch):
             log.info("model.finetune_head has no effect: --model-branch overrides it.")
         return {
-            name: pretrained.for_finetune(name, start.branch or head or None) for name, head in heads.items()
+            name: pretrained.for_finetune(name, start.branch or head or None).suited_to(
+                plan.models[name], name
+            )
+            for name, head in heads.items()
         }
     if any(heads.values()):
         log.info("finetune_head has no effect without --finetune.")
@@ -185,7 +189,7 @@ def _check_data(plan: Plan, flags: TrainFlags, start: Start, data: Mapping[str, 
         training = data[name].training
         validation = data[name].validation
         held_out = [] if validation is None else validation.systems
-        check_labels(Loss(config.loss), training, held_out, name)
+        check_labels(Loss(config.loss, config.model.fitting_net.observable), training, held_out, name)
         if may_have_new_data:
             check_virials(config, training.systems, held_out, name)
         if validation is not None and is_new_run and not flags.skip_neighbor_stat:
@@ -212,7 +216,7 @@ def _load_run(
             models[name],
             data[name],
             neighbor_stats=first.branches[name].neighbor_stats,
-            types=types if models[name].descriptor.knows_types else None,
+            types=None if has_slots_per_type(config.model) else types,
             share=shares[name],
             batches_per_step=batches_per_step,
         )
@@ -236,7 +240,7 @@ def _types_to_compute_with(
     They are the same for all tasks, so that one compiled graph serves them.
     """
     n_types = len(plan.common.model.type_map)
-    if n_types <= _FEW_TYPES or not any(model.descriptor.knows_types for model in models.values()):
+    if n_types <= _FEW_TYPES or all(has_slots_per_type(model.config) for model in models.values()):
         return None
     used = types_in_use(data.values(), n_types)
     return used if len(used) < n_types else None

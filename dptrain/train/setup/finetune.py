@@ -1,7 +1,8 @@
 """Making the models of a run from pretrained ones, for other elements and other data.
 
 `Pretrained` picks the branch from which each task starts. `tuned_config` and `with_new_slots` settle the
-task's options, `take_weights` copies the weights, and `adapt_bias` fits the bias to the new energies.
+task's options, `take_weights` copies the weights, and `adapt_bias` fits the bias to the new labels.
+`take_frozen_parts` does the like for the parts of a linear model.
 """
 
 import logging
@@ -23,6 +24,7 @@ from dptrain.formats.any_model import identify
 from dptrain.model.potential import Potential
 from dptrain.model.retype import transfer_weights
 from dptrain.model.statistics import refit_bias
+from dptrain.targets import Observable
 from dptrain.train.setup.inherit import inherited_config
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,22 @@ class PretrainedBranch(NamedTuple):
     name: str
     with_fitting: bool
     continues_branch: bool = False
+
+    def suited_to(self, wanted: ModelConfig, task: str) -> "PretrainedBranch":
+        """Leave the fitting net behind if the task predicts another quantity."""
+        stored_kind = self.model.config.fitting_net
+        if not self.with_fitting or _quantity(stored_kind.observable) == _quantity(
+            wanted.fitting_net.observable
+        ):
+            return self
+        log.info(
+            f"{task_prefix(task)}The fitting net of {self.name} gives another quantity, and is not taken."
+        )
+        return self._replace(with_fitting=False, continues_branch=False)
+
+
+def _quantity(observable: Observable | None) -> tuple[str, tuple[int, ...]] | None:
+    return None if observable is None else (observable.of_frame.key, observable.of_frame.shape)
 
 
 class Pretrained:
@@ -193,17 +211,48 @@ def take_weights(models: Mapping[str, Potential], branches: Mapping[str, Pretrai
             log.warning(f'{task_prefix(task)}Its ZBL is dropped. model.bridging_method: "ZBL" would keep it.')
         if pretrained.model.core is not None and model.core is None:
             log.warning(f"{task_prefix(task)}Its core is dropped. model.repulsive_core: true would keep it.")
+        if pretrained.model.short_range is not None and model.short_range is None:
+            log.warning(f"{task_prefix(task)}Its pair table is dropped. model.use_srtab would keep one.")
         if not pretrained.with_fitting:
-            origin = "is another task's" if model.fitting.net in filled else "starts afresh"
+            origin = "is another task's" if model.fitting_nets[0].net in filled else "starts afresh"
             log.info(f"{task_prefix(task)}The fitting net {origin}.")
 
 
 def adapt_bias(task: str, model: Potential, training: Sampler) -> None:
     """Refit a model's bias to what the model misses of the task's energies, and log how far it moves."""
     old_bias = model.bias.clone()
-    if n_frames := refit_bias(model, training.statistics_sample(model.config.data_stat_nbatch)):
+    n_frames = refit_bias(model, training.statistics_sample(model.config.data_stat_nbatch))
+    if not n_frames:
+        log.info(f"{task_prefix(task)}The bias stays, since the sample of the data has no label for it.")
+    elif model.readout is not None:
+        log.info(f"{task_prefix(task)}The bias is refitted on {n_frames} frames.")
+    else:
         moves = zip(model.config.type_map, (model.bias - old_bias).tolist(), strict=True)
         listed = ", ".join(f"{name} {move:+.6g}" for name, move in moves if move) or "nothing"
         log.info(f"{task_prefix(task)}Refitted on {n_frames} frames, the bias moves by {listed} eV.")
-    else:
-        log.info(f"{task_prefix(task)}The bias stays, since the sample of the data has no energy.")
+
+
+def take_frozen_parts(task: str, model: Potential, training: Sampler) -> None:
+    """Give the parts of a linear model that name a file its weights, and give the model their bias.
+
+    If another net is beside them, the bias is then refitted to what all parts together miss.
+    """
+    options = model.config.fitting_net
+    if options.type != "linear" or not options.model_files:
+        return
+    model.bias.zero_()
+    for index, (part, file) in enumerate(zip(model.descriptor.parts(), options.model_files, strict=True)):
+        if file is not None and (reader := model.reader_of(index)) is not None:
+            frozen = identify(Path(file)).read(None).model
+            try:
+                part.descriptor.load_state_dict(frozen.descriptor.state_dict())
+                reader.net.load_state_dict(frozen.fitting.state_dict())
+            except RuntimeError as error:
+                raise UserError(
+                    f"{file} is not the model that part {index} of the input describes."
+                ) from error
+            model.bias += options.weights[index] * frozen.bias
+    if any(
+        net is not None and file is None for net, file in zip(options.nets, options.model_files, strict=True)
+    ):
+        adapt_bias(task, model, training)

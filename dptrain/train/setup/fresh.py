@@ -141,12 +141,16 @@ def _new_models(
     if pretrained:
         _check_shared_parts(plan, configs)
     models = linked_models(configs, plan.links)
+    for model in models.values():
+        for table in model.pair_tables:
+            table.read()
     compositions = set_statistics(
         (model, data[name].training.statistics_sample(model.config.data_stat_nbatch))
         for name, model in models.items()
     )
     for name, of_task in zip(models, compositions, strict=True):
         report_undetermined(models[name].config, of_task, name)
+        finetune.take_frozen_parts(name, models[name], data[name].training)
     if pretrained:
         finetune.take_weights(models, pretrained)
     if plan.is_multi_task:

@@ -6,7 +6,6 @@ marks in `config/marks.py` say in which keys the two may differ.
 
 import logging
 from collections.abc import Mapping, Set
-from operator import attrgetter
 
 import torch
 
@@ -131,7 +130,7 @@ def model_changes(wanted: ModelConfig, stored: ModelConfig, *, inherited: bool) 
 def _with_keys_of(source: ModelConfig, model: ModelConfig, paths: list[str]) -> ModelConfig:
     """Return a copy of `model` that has the values of `source` at these dotted paths."""
     for path in paths:
-        model = replaced(model, path, attrgetter(path)(source))
+        model = replaced(model, path, source.value_at(path))
     return model
 
 
@@ -179,6 +178,8 @@ def _fits_within(sel: int | list[int] | str, stored_sel: int | list[int] | str) 
 
 def _report_lone_atoms(model: Potential) -> None:
     """Say how far the stored model is from the energies at which its lone atoms will be held."""
+    if not model.config.held_energies():
+        return
     moves = zip(model.config.type_map, (bias_to_store(model) - model.bias).tolist(), strict=True)
     if listed := ", ".join(f"{name} {move:+.6g}" for name, move in moves if abs(move) > _NOTABLE_MOVE):
         log.warning(

@@ -38,7 +38,8 @@ _MOST_UNEXPLAINED = 0.6
 
 def check_virials(config: Input, training: Sequence[System], validation: Sequence[System], task: str) -> None:
     """Refuse virials that the forces clearly contradict, if the loss has a term for them."""
-    if "v" not in config.loss.active_terms() or not any(system.count("virial") for system in training):
+    has_term = config.loss.type == "ener" and "v" in config.loss.active_terms()
+    if not has_term or not any(system.count("virial") for system in training):
         return
     examples = [example for _, example in with_edges(frames_with("force", training, FITTED))]
     if not examples:

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dptrain.formats.dp.container import Tree
-from dptrain.formats.dp.descriptors import dpa1, dpa2, dpa3, dpa4, dpa4c, se_e2
+from dptrain.config.findings import shown
+from dptrain.formats.dp.container import FormatError, Tree, tagged
+from dptrain.formats.dp.descriptors import dpa1, dpa2, dpa3, dpa4, dpa4c, se_e2, se_e3
+from dptrain.model.descriptors.base import Descriptor
 
 
 class DescriptorMapping(NamedTuple):
@@ -23,6 +25,29 @@ class DescriptorMapping(NamedTuple):
     is_scriptable: bool = True
 
 
+def read_descriptor_options(node: Tree) -> Tree:
+    """Turn a file's descriptor of any type into the input's `descriptor` section."""
+    if node["type"] not in MAPPINGS:
+        raise FormatError(f"its descriptor is {shown(node['type'])}; dptrain has {', '.join(MAPPINGS)}")
+    for feature in ("use_econf_tebd", "spin"):
+        if node.get(feature):
+            raise FormatError(f"it uses {feature}, which dptrain does not have")
+    return MAPPINGS[node["type"]].read_options(node)
+
+
+def describe_descriptor(descriptor: Descriptor, type_map: list[str]) -> Tree:
+    return MAPPINGS[descriptor.config.type].describe(descriptor, type_map)
+
+
+def _read_hybrid_options(node: Tree) -> Tree:
+    return {"type": "hybrid", "list": [read_descriptor_options(part) for part in node["list"]]}
+
+
+def _describe_hybrid(descriptor: Descriptor, type_map: list[str]) -> Tree:
+    parts = [describe_descriptor(part.descriptor, type_map) for part in descriptor.parts()]
+    return tagged("Descriptor", 1, type="hybrid", list=parts)
+
+
 _SE_E2_R = DescriptorMapping(se_e2.read_se_e2_r_options, se_e2.describe_se_e2_r, se_e2.se_e2_r_objection)
 _DPA1 = DescriptorMapping(dpa1.read_options, dpa1.describe)
 _DPA4 = DescriptorMapping(dpa4.read_options, dpa4.describe, is_scriptable=False)
@@ -32,6 +57,9 @@ MAPPINGS = {
     "se_e2_a": DescriptorMapping(se_e2.read_se_e2_a_options, se_e2.describe_se_e2_a),
     "se_e2_r": _SE_E2_R,
     "se_r": _SE_E2_R,
+    "se_e3": DescriptorMapping(se_e3.read_se_e3_options, se_e3.describe_se_e3, se_e3.se_e3_objection),
+    "se_e3_tebd": DescriptorMapping(se_e3.read_se_e3_tebd_options, se_e3.describe_se_e3_tebd),
+    "hybrid": DescriptorMapping(_read_hybrid_options, _describe_hybrid),
     "dpa1": _DPA1,
     "se_atten_v2": _DPA1,
     "dpa2": DescriptorMapping(dpa2.read_options, dpa2.describe, dpa2.objection),

@@ -1,13 +1,13 @@
-"""The `model.fitting_net` section: the net from an atom's descriptor to its energy."""
+"""The keys that all fitting nets have, and the options of those that give an energy."""
 
 import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationInfo
+from pydantic import Field
 
 from dptrain.config.limits import MAX_LAYERS, MAX_WIDTH, AtMost, MaxEntries
 from dptrain.config.marks import Changeable, FreeOnFinetune, InitOnly, Untraced
-from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported, check_type
+from dptrain.config.section import ForeignKeys, Inert, Problems, Section, Unsupported
 from dptrain.config.values import (
     Activation,
     Count,
@@ -19,6 +19,7 @@ from dptrain.config.values import (
     Size,
     WidthOrZero,
 )
+from dptrain.targets import Observable
 
 HiddenWidths = Annotated[
     list[Size], Expect("a list of integers ≥ 1"), MaxEntries(MAX_LAYERS), AtMost(MAX_WIDTH)
@@ -48,10 +49,14 @@ class FittingBase(Section):
         "layer_name": Unsupported("sharing layers by name", is_off=_names_no_layer),
         **dict.fromkeys(("coord_norm", "type_fitting_net"), Inert("only DeePMD-kit 0 read it")),
     }
-    other_types: ClassVar[tuple[str, ...]] = ("dipole", "polar", "dos", "property", "population")
+    other_types: ClassVar[tuple[str, ...]] = ("population",)
+    reads_vectors: ClassVar[bool] = False
+    """Whether it needs a descriptor that `has_vectors`."""
+    loss_type: ClassVar[str] = "ener"
 
     type: str  # declared here so that it is the first key
     neuron: GatedWidths  # each kind of net declares it again
+    precision: str  # likewise
     trainable: Annotated[Trainable, Changeable] = Field(
         True,
         description="False freezes the net's weights. A list has an entry for each hidden layer, and one for "
@@ -83,6 +88,15 @@ class FittingBase(Section):
         description="The fit of the energy bias ignores singular values below this share of the largest one.",
     )
 
+    @property
+    def observable(self) -> Observable | None:
+        """What the model gives, if that is not an energy."""
+        return None
+
+    def input_width(self, channels: int) -> int:
+        """Return the width of the net's input, given that of the descriptor."""
+        return channels + self.numb_fparam + (0 if self.use_aparam_as_mask else self.numb_aparam)
+
     def problems(self) -> Problems:
         n_layers = len(self.neuron) + 1
         if isinstance(self.trainable, list) and len(self.trainable) != n_layers:
@@ -97,16 +111,21 @@ class FittingBase(Section):
         return script
 
 
-class PlainFittingConfig(FittingBase):
-    """The fitting net of all descriptors but DPA4."""
+class PlainNetConfig(FittingBase):
+    """A net with skip connections."""
 
-    type: Literal["ener"] = Field("ener", description="The quantity that is fitted.")
     neuron: HiddenWidths = Field([120, 120, 120], description="Widths of the hidden layers.")
     activation_function: Activation = Field("tanh", description="Activation of the hidden layers.")
     resnet_dt: bool = Field(True, description="Learn a scale for each layer that has a skip connection.")
     precision: Annotated[Precision, FreeOnFinetune] = Field(
         "float64", description='Type of the weights; "default" means float64.'
     )
+
+
+class PlainFittingConfig(PlainNetConfig):
+    """The net for the energy, with all descriptors but DPA4."""
+
+    type: Literal["ener"] = Field("ener", description="The quantity that is fitted.")
 
 
 class GatedFittingConfig(FittingBase):
@@ -144,27 +163,5 @@ class GatedFittingConfig(FittingBase):
 
     def with_widths(self, channels: int) -> Self:
         """Return the options with a number for each automatic width, given the width of the descriptor."""
-        n_in = channels + self.numb_fparam
-        if not self.use_aparam_as_mask:
-            n_in += self.numb_aparam
-        if not self.case_film_embd:
-            n_in += self.dim_case_embd
+        n_in = self.input_width(channels) + (0 if self.case_film_embd else self.dim_case_embd)
         return self.model_copy(update={"neuron": [width or gated_width(n_in) for width in self.neuron]})
-
-
-FittingConfig = PlainFittingConfig | GatedFittingConfig
-
-
-def select_fitting(raw: Any, info: ValidationInfo) -> Any:
-    """Check `raw` as the net that its `type` names. A union would complain once for each member."""
-    if isinstance(raw, FittingConfig):
-        return raw
-    if not isinstance(raw, dict):
-        raise ValueError("must be a table of keys")
-    kinds = (PlainFittingConfig, GatedFittingConfig)
-    by_type = {name: kind for kind in kinds for name in kind.type_names()}
-    check_type(raw.get("type", "ener"), list(by_type), FittingBase.other_types)
-    fitting = by_type[raw.get("type", "ener")].model_validate(raw, context=info.context)
-    channels = getattr((info.data or {}).get("descriptor"), "channels", None)
-    # A `.dp` file has the widths as numbers, and an input has to compare as equal to it.
-    return fitting.with_widths(channels) if isinstance(fitting, GatedFittingConfig) and channels else fitting
