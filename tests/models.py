@@ -148,10 +148,10 @@ def switched_section(name="dpa1_plain", **keys):
     return model_section(name, **{"use_srtab": write_pair_table(), "sw_rmin": 1.5, "sw_rmax": 2.1} | keys)
 
 
-def linear_section(*names, weights="sum", table_cutoff=4.5, **keys):
+def linear_section(*names, weights="sum", table_cutoff=4.5, table_sel=70, **keys):
     """A linear model of these nets and, last, a table."""
     nets = [{part: model_section(name)[part] for part in ("descriptor", "fitting_net")} for name in names]
-    table = {"type": "pairtab", "tab_file": write_pair_table(), "rcut": table_cutoff, "sel": 70}
+    table = {"type": "pairtab", "tab_file": write_pair_table(), "rcut": table_cutoff, "sel": table_sel}
     return {"type": "linear_ener", "type_map": TYPE_MAP, "models": [*nets, table], "weights": weights, **keys}
 
 

@@ -87,7 +87,7 @@ def test_values_agree():
         section("dpa2", "polar", descriptor={"smooth": False}),
         section("se_e2_a", "polar", {"fit_diag": True, "scale": [0.5, 2.0, 3.0]}, atom_exclude_types=[1]),
         section("dpa1_plain", "polar", {"shift_diag": False, "scale": 2.0}),
-        *(section(name, "dos") for name in ("se_e2_a", "se_e2_r", "dpa3", "dpa4c_plain")),
+        *(section(name, "dos") for name in ("se_e2_a", "se_e2_r", "dpa3")),
         *(section(name, "property") for name in ("se_e3", "dpa1_attention", "dpa4_preset")),
         section("dpa2", "property", {"intensive": True, "distinguish_types": False}, atom_exclude_types=[0]),
     ]
@@ -126,7 +126,7 @@ def test_energies_agree():
         switched_section(),
         switched_section("dpa3", smin_alpha=0.3, srtab_add_bias=False, atom_exclude_types=[1]),
         linear_section("dpa1_attention", pair_exclude_types=[[0, 1]]),
-        linear_section("dpa2", "dpa1_concat", weights=[0.3, -0.8, 2.0], table_cutoff=3.0),
+        linear_section("dpa2", "dpa1_concat", weights=[0.3, -0.8, 2.0], table_cutoff=3.0, table_sel=12),
         short_table,
     ]
     paths = [save(each, f"{index}.dp") for index, each in enumerate(sections)]

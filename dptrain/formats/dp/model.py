@@ -1,6 +1,7 @@
 """Reading and writing a whole `.dp` file."""
 
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -101,8 +102,14 @@ def deepmd_objection(model: Potential) -> str | None:
     if model.repulsion is not None and model.config.descriptor.type != "dpa4":
         return "it adds ZBL only to DPA4"
     parts = [part.descriptor for part in model.descriptor.parts() if part.descriptor.config.type in MAPPINGS]
-    if model.config.fitting_net.type == "linear" and not all(part.knows_types for part in parts):
-        return "its linear models take only descriptors with a type embedding"
+    if model.config.descriptor.type == "dpa4c" and model.config.fitting_net.observable is not None:
+        return "it runs DPA4C only for energies"
+    if model.config.fitting_net.type == "linear":
+        if not all(part.knows_types for part in parts):
+            return "its linear models take only descriptors with a type embedding"
+        lists = sorted((spec.rcut, spec.main_list.capacity) for spec in model.graph_spec.parts())
+        if any(shorter > longer for (_, shorter), (_, longer) in pairwise(lists)):
+            return "in its linear models, a longer cutoff needs at least the sel of a shorter one"
     if model.short_range is not None and not model.descriptor.knows_types:
         return "its pair tables take only descriptors with a type embedding"
     return next(filter(None, (MAPPINGS[part.config.type].objection(part) for part in parts)), None)
