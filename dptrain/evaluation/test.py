@@ -50,9 +50,12 @@ def test_systems(
         picture: Where parity plots go.
         model_name: Names the model in the JSON and the picture.
     """
-    if not any(system.label_counts for system in systems):
-        raise UserError(f"There is nothing to compare with: {systems[0].name} has no labels.")
     fitting = predictor.config.fitting_net
+    if not any(system.label_counts for system in systems):
+        keys = (
+            ["labels"] if fitting.observable is None else [label.key for label in fitting.observable.labels]
+        )
+        raise UserError(f"There is nothing to compare with: {systems[0].name} has no {' or '.join(keys)}.")
     atomic = _compares_atoms(fitting.observable, systems, is_asked=atomic)
     total = ErrorSums()
     by_system = []

@@ -2,12 +2,24 @@
 
 import os
 import subprocess
+from contextlib import chdir
 from functools import cache
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import pytest
 import torch
-from models import TYPE_MAP, awkward_batches, model_section, random_model, random_structure
+from models import (
+    TYPE_MAP,
+    VALUES,
+    awkward_batches,
+    linear_section,
+    model_of,
+    model_section,
+    random_model,
+    random_structure,
+    switched_section,
+)
 from objectives import labelled, objective_of
 
 from dptrain.compile import objective as compiled_objective
@@ -40,6 +52,7 @@ class Case(NamedTuple):
     tabulated: bool = False
     loss: str = "squares"
     n_types: int = 3
+    form: str = "energy"  # or one of `VALUES` or `WITH_TABLES`
 
 
 # The keys of `objective_of` for each form of the loss.
@@ -49,6 +62,7 @@ LOSSES = {
     "mae": {"terms": ("e", "v", "pf"), "loss_func": "mae", "enable_atom_ener_coeff": True},
     "relative": {"terms": ("f",), "relative_f": 0.5},
 }
+WITH_TABLES = {"switched": switched_section, "linear": lambda name: linear_section(name, "se_e2_r")}
 CASES = [
     Case("se_e2_a", "tanh", threads=2),
     Case("se_e2_a_one_side", "silu", threads=1, tabulated=True, loss="huber"),
@@ -59,6 +73,9 @@ CASES = [
     Case("dpa4_preset", "silu", threads=2),
     Case("dpa4c_plain", "silu", threads=1, tabulated=True),
     Case("dpa4c_plain", "silu", threads=2, tabulated=True, n_types=20),
+    Case("dpa1_plain", "tanh", threads=2, tabulated=True, form="polar"),
+    Case("se_e3_tebd", "tanh", threads=1, form="property"),
+    Case("se_e3", "tanh", threads=2, tabulated=True, form="linear"),
 ]
 if os.environ.get("DPTRAIN_TEST_ALL"):  # each takes minutes to compile
     CASES += [
@@ -68,6 +85,9 @@ if os.environ.get("DPTRAIN_TEST_ALL"):  # each takes minutes to compile
         Case("dpa4c_modes", "silu", threads=2),
         Case("se_e2_r", "tanh", threads=1),
         Case("se_e2_r", "silu", threads=2, tabulated=True),
+        Case("dpa3", "silu", threads=1, form="dipole"),
+        Case("hybrid", "tanh", threads=2, tabulated=True, form="dos"),
+        Case("se_e3", "tanh", threads=1, form="switched"),
     ]
 SHARES_FIRST = pytest.mark.xdist_group("first case")  # in one process, so that it is compiled once
 
@@ -83,7 +103,18 @@ def _restore_threads():
 def _compile(case):
     held = [-3.0, None, 2.0] if case.loss == "huber" else None
     type_map = [*TYPE_MAP, *(f"X{number}" for number in range(len(TYPE_MAP), case.n_types))]
-    model = random_model(case.model, activation=case.activation, lone_atom_energies=held, type_map=type_map)
+    if case.form in WITH_TABLES:
+        with TemporaryDirectory() as folder, chdir(folder):
+            model = model_of(WITH_TABLES[case.form](case.model))
+    else:
+        fitting = VALUES[case.form][0] if case.form in VALUES else None
+        model = random_model(
+            case.model,
+            activation=case.activation,
+            fitting=fitting,
+            lone_atom_energies=held,
+            type_map=type_map,
+        )
     return CompiledObjective(objective_of(model, **LOSSES[case.loss]), tabulated=case.tabulated)
 
 
@@ -123,7 +154,7 @@ def test_one_graph_gives_the_eager_gradient_for_every_batch(case):
 
     expected = [assert_same_results(compiled, batch) for batch in batches]
     assert compiled.compilations == 1
-    assert expected[0].terms.force.abs().max() > 1e-3
+    assert all(term.abs().max() > 1e-3 for term in expected[0].terms[:2])
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,14 @@ from deepmd.pt.train.training import Trainer
 from deepmd.pt.train.wrapper import ModelWrapper
 from deepmd.utils.argcheck import model_args
 
+# DeePMD-kit's names for the value of a frame and those of its atoms.
+VALUE_KEYS = [
+    ("global_dipole", "dipole"),
+    ("global_polar", "polar"),
+    ("dos", "atom_dos"),
+    ("gap", "atom_gap"),
+]
+
 
 def train():
     """Train input.json and freeze it. Keep the fresh model, and each step's frames, loss and errors."""
@@ -113,6 +121,9 @@ def _outputs(model, inputs):
     out = model(**{name: value.clone() for name, value in inputs.items()}, do_atomic_virial=True)
     if getattr(model, "model_type", None) == "SeZM":
         del out["atom_virial"]
+    for of_frame, of_atom in VALUE_KEYS:
+        if of_frame in out:
+            return {"value": out[of_frame], "atom_value": out[of_atom]}
     return out
 
 
@@ -141,13 +152,14 @@ def evaluate_portable(structure, *paths):
 def make_reference(folder, other):
     """Fill a folder of `tests/reference` from its input.json, on the structures of an `other` case."""
     script = model_args().normalize_value(json.loads(Path(folder, "input.json").read_text())["model"])
-    model = _backend_for(script).get_model(script).eval()
-    descriptor = model.get_descriptor()
+    with chdir(folder):  # where its pair table lies
+        model = _backend_for(script).get_model(script).eval()
     _move_at_random([*model.parameters(), model.get_out_bias()])
-    for tensor, least in zip(descriptor.get_stat_mean_and_stddev(), (0.0, 0.1), strict=True):
-        if tensor.dim() == 1:  # DPA4C has one number for each output
+    for name, tensor in model.named_buffers():
+        least = {"mean": 0.0, "stddev": 0.1}.get(name.rpartition(".")[2])
+        if least is not None and tensor.dim() == 1:  # DPA4C has one number for each output
             tensor.copy_(10 * least + torch.rand_like(tensor))
-        else:
+        elif least is not None:
             tensor[..., 0] = least + 0.05 * torch.rand(len(tensor), 1)
     content = {"model": model.serialize(), "model_def_script": script}
     save_dp_model(str(Path(folder, "model.dp")), content)
@@ -155,13 +167,17 @@ def make_reference(folder, other):
     known = np.load(Path(other, "expected.npz"))
     arrays = {key: known[key] for key in known if key.endswith((".coord", ".atype", ".box"))}
     seen = {}
-    descriptor.register_forward_hook(lambda module, inputs, outputs: seen.update(descriptor=outputs[0]))
+    if hasattr(model.atomic_model, "descriptor"):  # a linear model has none
+        model.get_descriptor().register_forward_hook(
+            lambda _, __, outputs: seen.update(descriptor=outputs[0])
+        )
     for name in sorted({key.partition(".")[0] for key in arrays}):
         given = {key: arrays.get(f"{name}.{key}") for key in ("coord", "atype", "box")}
         inputs = {key: torch.tensor(value)[None] for key, value in given.items() if value is not None}
         out = _outputs(model, inputs) | seen
         shapes = {"energy": (), "atom_energy": (-1,), "force": (-1, 3), "virial": (3, 3)}
         shapes |= {"atom_virial": (-1, 3, 3), "descriptor": (len(given["atype"]), -1)}
+        shapes |= {"value": (-1,), "atom_value": (len(given["atype"]), -1)}
         arrays |= {
             f"{name}.{key}": out[key].detach().numpy().reshape(shape)
             for key, shape in shapes.items()

@@ -26,10 +26,12 @@ SMALLEST = {
 SUPPORTED = {
     *("standard", "ener", "dpa4", "dpa4_ener"),
     *("se_e2_a", "se_e2_r", "se_atten", "se_atten_v2", "dpa2", "dpa3", "dpa4c"),
+    *("se_e3", "se_e3_tebd", "hybrid", "dipole", "polar", "dos", "property", "tensor"),
     *("exp", "cosine", "wsd", "Adam", "AdamW", "HybridMuon"),
 }
 # What a type needs beside its name.
 REQUIRED = {
+    "hybrid": {"list": [{"type": "se_e2_a"}, {"type": "se_e2_r"}]},
     "dpa2": {
         "repinit": {"rcut": 6.0, "rcut_smth": 0.5, "nsel": 90},
         "repformer": {"rcut": 4.0, "rcut_smth": 3.5, "nsel": 40},
@@ -45,6 +47,14 @@ REQUIRED = {
         }
     },
 }
+# The fitting nets that give a value and their losses, which need each other.
+TENSOR_LOSS = {"type": "tensor", "pref": 1.0, "pref_atomic": 1.0}
+VALUES = [
+    ({"type": "dipole"}, TENSOR_LOSS),
+    ({"type": "polar"}, TENSOR_LOSS),
+    ({"type": "dos"}, {"type": "dos"}),
+    ({"type": "property", "property_name": "gap"}, {"type": "property"}),
+]
 # One value of each kind. A key is tried with each that is of its kind, unless it has a value of that kind.
 SAMPLES = [None, 2, 0.5, "auto", [2, 2], [0.5, 0.5], [None, None], ["a", "b"], [[0, 1]], {}]
 # For keys that those do not suit.
@@ -113,6 +123,9 @@ def probes_of_section(section, config, path, label):
     for variant in section.sub_variants.values():
         for tag, main in ({tag: tag for tag in variant.choice_dict} | variant.choice_alias).items():
             typed = edited(config, path, {"type": tag} | REQUIRED.get(main, {}))
+            for fitting, loss in VALUES:
+                if main in (fitting["type"], loss["type"]):
+                    typed = edited(edited(typed, ["model", "fitting_net"], fitting), ["loss"], loss)
             if main == "dpa4" and label == ".model":
                 typed["model"]["descriptor"] = {}
             # DPA4's parts are supported only within its own type of model.

@@ -23,7 +23,6 @@ FAILS_LATER = "the schema passes it, and `dp --pt train` then fails"
 # The keys that we refuse with some value that the schema takes.
 REFUSED = {
     "another type": LACKING,
-    "model.use_srtab": LACKING,
     "model.spin*": LACKING,
     "model.type_embedding*": LACKING,
     "model.descriptor.attn_mask": LACKING,

@@ -1,6 +1,6 @@
 """Packages in DeePMD-kit's unmodified pair style and in `dp test`, where `dp` and `lmp` are on the PATH.
 
-The contract between the two has no version, so only these tests show when it breaks. Four compiled models
+The contract between the two has no version, so only these tests show when it breaks. Five compiled models
 hold most features between them. Ranks talk over loopback.
 """
 
@@ -18,7 +18,16 @@ import numpy as np
 import pytest
 import torch
 from inputs import dptrain_command, save_model
-from models import DESCRIPTORS, TYPE_MAP, random_model, random_structure
+from models import (
+    DESCRIPTORS,
+    TYPE_MAP,
+    VALUES,
+    linear_section,
+    model_of,
+    random_model,
+    random_structure,
+    switched_section,
+)
 from systems import write_system
 
 import dptrain
@@ -69,7 +78,7 @@ boundary p p p
 atom_modify map yes sort 0 0
 processors * 1 1
 read_data start.lmp
-pair_style deepmd {pair_style}
+pair_style deepmd {model}
 pair_coeff * * C O H
 neighbor 1.0 bin
 neigh_modify every 2 delay 0 check no
@@ -83,6 +92,18 @@ timestep 0.0002
 dump last all custom 3 last.*.dump id x y z fx fy fz c_energy c_stress[*]
 dump_modify last format float %.17e sort id
 run 3
+"""
+TENSOR_SCRIPT = """
+units metal
+boundary p p p
+processors * 1 1
+read_data start.lmp
+pair_style zero 4.0
+pair_coeff * *
+compute tensor all deeptensor/atom {model}
+dump tensors all custom 1 tensors.dump id c_tensor[*]
+dump_modify tensors format float %.17e sort id
+run 0
 """
 
 
@@ -146,11 +167,11 @@ def droplet():
     return Structure(cluster.coord + 10, cluster.atype, np.diag([60.0, 25, 25]))
 
 
-def lammps(structure, pair_style, ranks):
-    """Run LAMMPS, with its types in another order than the model's."""
+def lammps(structure, model, ranks, script=SCRIPT, elements=("C", "O", "H")):
+    """Run LAMMPS. By default, its types are in another order than the model's."""
     atoms = ase.Atoms(np.take(TYPE_MAP, structure.atype), structure.coord, cell=structure.box, pbc=True)
-    ase.io.write("start.lmp", atoms, "lammps-data", specorder=["C", "O", "H"], masses=True)
-    Path("in.lammps").write_text(SCRIPT.format(pair_style=pair_style))
+    ase.io.write("start.lmp", atoms, "lammps-data", specorder=list(elements), masses=True)
+    Path("in.lammps").write_text(script.format(model=model))
     launcher = ["mpiexec", "-hosts", "127.0.0.1", "-n", str(ranks)] if ranks > 1 else []
     command = [*launcher, "lmp", "-in", "in.lammps"]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300)
@@ -217,6 +238,30 @@ def test_a_model_that_passes_messages_gives_the_results_of_predict(passing, make
 @pytest.mark.parametrize(("make", "ranks"), [*CASES, (droplet_at_the_border, 2)])
 def test_dpa4_with_zbl_and_dpa4c_with_a_core_give_the_results_of_predict(bridged, make, ranks):
     assert_as_predicted(bridged, make(), ranks)
+
+
+@pytest.mark.parametrize("form", ["switched", pytest.param("linear", marks=ALL)])
+def test_hybrids_and_pair_tables_give_the_results_of_predict(form, scratch):
+    parts = [DESCRIPTORS["se_e3"] | {"rcut": 3.0}, DESCRIPTORS["se_e2_r"]]
+    section = switched_section("hybrid", descriptor={"list": parts})
+    if form == "linear":
+        section = linear_section("dpa2", "se_e3_tebd", weights=[0.5, 2.0, -1.0])
+    package = freeze(scratch, model_of(section))
+    for make, ranks in CASES:
+        assert_as_predicted(package, make(), ranks)
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("dipole", 2), ("polar", 1)])
+def test_deeptensor_gives_the_tensors_of_predict(kind, ranks):
+    save_model("model.dp", fitting=VALUES[kind][0] | {"sel_type": [0, 2]}, descriptor={"sel": [30, 30, 30]})
+    dptrain_command("freeze", "-c", "model.dp", "-o", "model.pth")
+    structure = liquid()
+    done = lammps(structure, "model.pth", ranks, TENSOR_SCRIPT, TYPE_MAP)
+    assert done.returncode == 0, done.stdout + done.stderr
+    expected = dptrain.load("model.dp").predict(structure.coord, structure.atype, structure.box)
+    assert np.abs(expected.atom_value).max() > 1e-4
+    actual = np.loadtxt("tensors.dump", skiprows=9)[:, 1:]
+    np.testing.assert_allclose(actual, expected.atom_value.reshape(64, -1), rtol=0, atol=1e-9)
 
 
 def test_a_charge_without_a_default_has_to_be_given(passing):

@@ -39,13 +39,6 @@ pytestmark = [
 
 # No atom sees its own images, between which a cut list would choose by chance.
 CELL = random_structure(25, periodic=True, seed=5)
-# DeePMD-kit's names for the value of a frame and those of its atoms.
-OUTPUT_KEYS = {
-    "dipole": ("global_dipole", "dipole"),
-    "polar": ("global_polar", "polar"),
-    "dos": ("dos", "atom_dos"),
-    "property": ("gap", "atom_gap"),
-}
 
 
 def save(section, path):
@@ -95,10 +88,10 @@ def test_values_agree():
     for each, path, theirs in zip(sections, paths, evaluate_there("evaluate_portable", *paths), strict=True):
         ours = dptrain.load(path).predict(CELL.coord, CELL.atype, CELL.box)
         assert np.abs(ours.value).max() > 1e-6
-        for value, key in zip(
-            (ours.value, ours.atom_value), OUTPUT_KEYS[each["fitting_net"]["type"]], strict=True
-        ):
-            np.testing.assert_allclose(value.ravel(), theirs[key].ravel(), 1e-11, 1e-10, err_msg=str(each))
+        for key in ("value", "atom_value"):
+            np.testing.assert_allclose(
+                getattr(ours, key).ravel(), theirs[key].ravel(), 1e-11, 1e-10, err_msg=str(each)
+            )
 
 
 def test_energies_agree():

@@ -24,6 +24,13 @@ def assert_reproduces(model_path, case):
     assert len(structures) == 4
     for name in structures:
         inputs = {key: arrays.get(f"{name}.{key}") for key in INPUTS}
+        if f"{name}.value" in arrays:
+            output = model.predict(**inputs, descriptor=True)
+            for key in ("value", "atom_value", "descriptor"):
+                expected = arrays[f"{name}.{key}"]
+                actual = getattr(output, key).reshape(expected.shape)
+                np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-10, err_msg=f"{name}.{key}")
+            continue
         detailed = model.predict(**inputs, atom_virial=True, descriptor=True)
         plain = model.predict(**inputs)
         for output, keys in ((detailed, OUTPUTS), (plain, OUTPUTS[:4])):
@@ -47,6 +54,6 @@ def test_outputs_survive_writing_and_reading(case, tmp_path):
 def test_the_input_builds_the_same_model_as_the_file(case):
     """Our defaults are DeePMD-kit's: it wrote the file from this input."""
     section = json.loads((case / "input.json").read_text())["model"]
-    section["fitting_net"].pop("seed", None)  # No file holds it.
+    section.get("fitting_net", {}).pop("seed", None)  # No file holds it.
     from_input = parse_model(section | {"truncate_neighbors": True}, "input.json")
     assert dptrain.load(case / "model.dp").model.config == from_input

@@ -1,0 +1,174 @@
+"""Runs of models of values, with pair tables, and of linear ones, through the commands that follow them."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from inputs import (
+    assert_same_run,
+    dptrain_command,
+    enter,
+    multi_task_input,
+    save_model,
+    terminate,
+    train,
+    value_input,
+    weights,
+    whole_input,
+    with_edits,
+)
+from models import VALUES, linear_section, model_section, random_structure, switched_section
+
+import dptrain
+from dptrain.ase import Calculator
+from dptrain.errors import UserError
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+CELL = random_structure(12, periodic=True)
+KEYS = {"dipole": "dipole", "polar": "polarizability", "dos": "dos", "property": "gap"}
+
+
+def on_cell(path):
+    return dptrain.load(path).predict(CELL.coord, CELL.atype, CELL.box)
+
+
+def with_table(kind, systems):
+    """Return an input whose table has a path that holds in any folder."""
+    text = json.dumps(switched_section() if kind == "switched" else linear_section("se_e2_a", "dpa1_plain"))
+    return whole_input(systems, json.loads(text.replace("table.txt", str(Path("table.txt").absolute()))))
+
+
+def systems_of(config):
+    return config["training"]["training_data"]["systems"]
+
+
+@pytest.mark.parametrize("kind", [*VALUES, "switched", "linear"])
+def test_a_stopped_run_goes_on_exactly(kind, scratch, systems, in_step):
+    config = value_input(scratch / "values", kind) if kind in VALUES else with_table(kind, systems)
+    train(config)
+    enter("stopped")
+    in_step[6] = terminate
+    train(config, status=75)
+    (scratch / "table.txt").unlink(missing_ok=True)  # the checkpoint has the table
+    train(config)
+    assert_same_run(".", "..")
+    dptrain_command("freeze", "-o", "model.dp")
+    for frozen, trained in zip(
+        *(vars(on_cell(path)).values() for path in ("model.dp", "model.ckpt.pt")), strict=True
+    ):
+        if trained is not None:
+            np.testing.assert_allclose(frozen, trained, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("kind", VALUES)
+@pytest.mark.parametrize("output", ["labelled", "labelled.xyz"])
+def test_what_predict_writes_is_what_test_reads(kind, output, scratch):
+    config = value_input(scratch / "values", kind, atom_exclude_types=[1])
+    train(config)
+    Path("input.json").write_text(json.dumps(config))
+    dptrain_command("check", "input.json")
+    system = systems_of(config)[0]
+    dptrain_command("predict", "-m", "model.ckpt.pt", "-s", system, "-o", output, "-a")
+    for flags in ([], ["-a"]):
+        errors = []
+        for data in (output, system):
+            report = dptrain_command("test", "-m", "model.ckpt.pt", "-s", data, "--plot", *flags)
+            errors.append([float(number) for number in re.findall(r"RMSE.*: +(\S+)", report)])
+        assert errors[0] and max(errors[0]) < 1e-7 and min(errors[1]) > 1e-2
+    dptrain_command("plot")
+    assert len(list(Path().glob("*.png"))) >= 2
+
+
+def test_a_dipole_is_learned(scratch):
+    """The labels come from another model of the same form."""
+    config = value_input(scratch / "values", "dipole", "dpa1_plain")
+    teacher = save_model("teacher.dp", "dpa1_plain", fitting=VALUES["dipole"][0])
+    dptrain_command("predict", "-m", teacher, "-s", systems_of(config)[0], "-o", "labelled", "-a")
+    edits = {"training.training_data.systems": ["labelled"], "training.validation_data": ...}
+    train(with_edits(config, edits | {"training.numb_steps": 150, "learning_rate.stop_lr": 2e-3}))
+    local = np.genfromtxt("lcurve.out", names=True, comments="#", invalid_raise=False)[
+        "rmse_local_dipole_trn"
+    ]
+    assert local[-5:].mean() < local[0] / 3
+
+
+def test_an_energy_and_a_dipole_share_a_descriptor(scratch, systems):
+    dipoles = value_input(scratch / "values", "dipole")
+    config = multi_task_input({"energy": systems, "dipole": systems_of(dipoles)}, model_section("dpa1_plain"))
+    config["model"]["model_dict"]["dipole"]["fitting_net"] = dipoles["model"]["fitting_net"]
+    config["loss_dict"]["dipole"] = dipoles["loss"]
+    train(config)
+    header = Path("lcurve.out").read_text().partition("\n")[0]
+    assert "rmse_f_trn_energy" in header and "rmse_local_dipole_trn_dipole" in header
+    energy, dipole = (
+        dptrain.load("model.ckpt.pt", head=head).predict(CELL.coord, CELL.atype, CELL.box, descriptor=True)
+        for head in ("energy", "dipole")
+    )
+    assert dipole.value.shape == (3,) and energy.force.shape == (12, 3)
+    np.testing.assert_allclose(dipole.descriptor, energy.descriptor, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", VALUES)
+def test_fine_tuning_takes_the_descriptor_of_an_energy_model(kind, scratch):
+    config = with_edits(value_input(scratch / "values", kind, "dpa2"), {"model.descriptor.trainable": False})
+    assert "another quantity" in train(config, "--finetune", save_model("energy.dp", "dpa2"))
+    pretrained, tuned = (
+        {name: tensor for name, tensor in weights(path).items() if name.startswith("descriptor.")}
+        for path in ("energy.dp", "model.ckpt.pt")
+    )
+    torch.testing.assert_close(tuned, pretrained, rtol=0, atol=0)
+    assert on_cell("model.ckpt.pt").value.size > 1
+
+
+@pytest.mark.parametrize(("kind", "metric"), [("polar", "A:RMSE"), ("property", "G:MAE")])
+def test_the_best_checkpoint_is_chosen_by_a_value(kind, metric, scratch):
+    config = value_input(scratch / "values", kind)
+    validating = {"full_validation": True, "validation_freq": 4}
+    assert "Choose one of G:MAE" in train(config | {"validating": validating}, status=1)
+    output = train(config | {"validating": validating | {"validation_metric": metric}})
+    assert f"whole validation set: {metric}" in output and list(Path().glob("best*"))
+
+
+def test_frozen_models_are_joined_without_a_step(systems):
+    files = [save_model("first.dp", "dpa1_plain"), save_model("second.dp", "se_e2_a")]
+    parts = [{"type": "frozen", "model_file": file} for file in files]
+    model = {"type": "linear_ener", "models": parts, "weights": [0.25, 0.75]}
+    train(whole_input(systems, model, numb_steps=0))
+    dptrain_command("freeze", "-o", "joined.dp")
+    first, second = map(on_cell, files)
+    for file in files:
+        os.remove(file)
+    joined = on_cell("joined.dp")
+    np.testing.assert_allclose(joined.force, 0.25 * first.force + 0.75 * second.force, rtol=0, atol=1e-12)
+    assert joined.energy == pytest.approx(0.25 * first.energy + 0.75 * second.energy, rel=1e-12)
+
+
+def test_a_net_learns_beside_a_frozen_model_that_stays(systems):
+    model = linear_section("se_e2_a")
+    model["models"][1] = {"type": "frozen", "model_file": save_model("base.dp", "dpa1_plain")}
+    train(whole_input(systems, model))
+    first, last = weights("model.ckpt-4.pt"), weights()
+    moved = {name.split(".")[2] for name in last if not torch.equal(first[name], last[name])}
+    assert moved == {"0"}
+    base = dptrain.load("base.dp").model.descriptor.state_dict()
+    torch.testing.assert_close({name: last[f"descriptor.members.1.{name}"] for name in base}, base)
+
+
+def test_what_needs_an_energy_refuses_a_dipole(scratch):
+    model = save_model("dipole.dp", fitting=VALUES["dipole"][0])
+    system = systems_of(value_input(scratch / "values", "dipole"))[0]
+    for arguments in (
+        ["freeze", "-c", model, "-o", "dipole.pt2"],
+        ["model-devi", "-m", model, model, "-s", system],
+        ["change-bias", model, "-s", system],
+        ["probe", model, "-s", system],
+        ["test", "-m", model, "-s", system, "--compile"],
+    ):
+        assert "dipole.dp is a dipole model" in dptrain_command(*arguments, status=1)
+    with pytest.raises(UserError, match="is a dipole model"):
+        Calculator(model)
