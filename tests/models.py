@@ -175,7 +175,7 @@ def randomized(model):
             weight += 0.2 * draw(weight)
         model.bias += draw(model.bias)
         for table in model.pair_tables:
-            table.read()
+            table.read(model.config.type_map)
         if isinstance(model.readout, PropertyReadout):
             model.readout.spread.copy_(0.5 + draw(model.readout.spread).abs())
             if not model.config.fitting_net.distinguish_types:

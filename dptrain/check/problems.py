@@ -13,7 +13,7 @@ from dptrain.config.model import ModelConfig
 from dptrain.config.multi_task import of_task
 from dptrain.data.faults import reporting
 from dptrain.data.find import check_parameters
-from dptrain.data.pair_table import read_splines, tables_of
+from dptrain.data.pair_table import check_start, read_splines, tables_of
 from dptrain.data.sampling import Sampler
 from dptrain.data.stress import check_stresses
 from dptrain.data.system import Frame, System, exclusion, together_or_alone
@@ -60,12 +60,13 @@ class _TaskChecker:
         """Return the summary of the data, and the keys that would leave out its faulty frames."""
         options = self._config.training
         model, training, validation, _ = open_systems(self._config, self._report)
+        table_starts = {}
         if model.type_map:
             with reporting(self._report):
                 model.check_lone_atoms()
             for file, rcut in tables_of(model):
                 with reporting(self._report):
-                    read_splines(Path(file), len(model.type_map), rcut)
+                    table_starts[file] = read_splines(Path(file), model.type_map, rcut).start
         # If a system is missing, the lists in the input would seem not to fit the systems.
         all_opened = not self.n_problems
 
@@ -79,6 +80,9 @@ class _TaskChecker:
                         Loss(self._config.loss, model.fitting_net.observable), sampler, validation, self._task
                     )
             training_summary = self._read_all(training, model, "training_data")
+            for file, start in table_starts.items():
+                with reporting(self._report):
+                    check_start(file, start, model, training_summary.neighbor_stats.shortest)
             if not self.n_problems:
                 config = self._config.model_copy(update={"model": model})
                 held = with_isolated_atoms(config, training, validation, self._task)

@@ -146,7 +146,10 @@ class _Parts:
         try:
             frozen = self._read_frozen(file)
         except UserError as error:
-            self._findings.refuse(path, file, str(error).removesuffix("."))
+            way_on = (
+                "A run that has begun has these weights, and goes on with a copy of its out.json as input"
+            )
+            self._findings.refuse(path, file, f"{error} {way_on}")
             return
         if frozen.fitting_net.type not in ("ener", "dpa4_ener") or frozen.descriptor.type == "hybrid":
             self._findings.refuse(path, file, "must be an energy model with one descriptor")
@@ -155,10 +158,10 @@ class _Parts:
             if getattr(frozen, key):
                 self._findings.refuse(path, file, f"has {key}, which a part of a linear model cannot keep")
         self._take_type_map(frozen.type_map, f"{path}: its type_map")
-        if frozen.truncate_neighbors and self._keys.setdefault("truncate_neighbors", True) is False:
-            self._findings.notes.append(
-                f"{path} was trained with lists cut at sel, and now sees all neighbours"
-            )
+        if frozen.truncate_neighbors:
+            is_cut = self._keys.setdefault("truncate_neighbors", True) is not False
+            outcome = "so those of all parts are cut" if is_cut else "and now sees all neighbours"
+            self._findings.notes.append(f"{path} was trained with lists cut at sel, {outcome}")
         dump = frozen.model_dump(mode="json")
         trainable = {"trainable": not self._is_trained}
         self._append(dump["descriptor"] | trainable, dump["fitting_net"] | trainable, file)

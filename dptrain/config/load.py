@@ -14,6 +14,7 @@ from dptrain.config.model import ModelConfig, names_dpa4
 from dptrain.config.multi_task import RawPlan, RawTask, is_multi_task, problems_between, split_tasks
 from dptrain.config.read import read_file, without_comments
 from dptrain.config.section import Section
+from dptrain.config.sel import replaced
 from dptrain.config.training import TrainingConfig
 from dptrain.errors import UserError
 
@@ -58,7 +59,7 @@ def parse_plan(
             config := _parse_task(raw_task, findings, read_frozen, pretrain_script=pretrain_script)
         ) is not None:
             tasks[task] = config
-    plan = Plan(tasks, raw_plan.links, raw_plan.model_prob)
+    plan = Plan(_with_default_metric(tasks), raw_plan.links, raw_plan.model_prob)
 
     if not findings.problems:
         if plan.is_multi_task:
@@ -119,6 +120,18 @@ def _parse_task(
     findings.problems += map(raw_task.relocated, task_findings.problems)
     findings.notes += map(raw_task.relocated, task_findings.notes)
     return config
+
+
+def _with_default_metric(tasks: dict[str, Input]) -> dict[str, Input]:
+    """Where no task has an energy, rank checkpoints by the values of frames, unless the input chooses."""
+    if any(config.model.fitting_net.observable is None for config in tasks.values()):
+        return tasks
+    return {
+        task: config
+        if "validation_metric" in config.validating.model_fields_set
+        else replaced(config, "validating.validation_metric", "G:MAE")
+        for task, config in tasks.items()
+    }
 
 
 def _has_steps(raw: dict[str, Any]) -> bool:

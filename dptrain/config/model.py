@@ -264,13 +264,21 @@ class ModelConfig(Section):
         files = self.fitting_net.model_files if isinstance(self.fitting_net, LinearFittingConfig) else []
         return tuple(prefix for prefix, file in zip(self.descriptor.parts(), files, strict=False) if file)
 
+    @property
+    def is_only_joined(self) -> bool:
+        """Whether this is a linear model whose nets all come from files, and bring their bias along."""
+        return isinstance(self.fitting_net, LinearFittingConfig) and not self.fitting_net.has_fresh_net
+
     def with_terms_of(self, stored: "ModelConfig") -> Self:
         """Inherit what a stored model has beside its nets, and without which they would predict otherwise.
 
-        That is ZBL, the repulsive core, a short-range table, and the `exclude_types` of a DPA4. The input's
-        keys stay.
+        That is ZBL, the repulsive core, a short-range table, the `exclude_types` of a DPA4, and the types
+        that have no value. The input's keys stay.
         """
-        terms = () if self.fitting_net.observable else (*BRIDGING_KEYS, *SWITCH_KEYS, "repulsive_core")
+        terms = [*BRIDGING_KEYS, *SWITCH_KEYS, "repulsive_core"]
+        if self.fitting_net.observable:
+            is_same_value = self.fitting_net.type == stored.fitting_net.type
+            terms = ["atom_exclude_types"] if is_same_value and stored.atom_exclude_types else []
         keys = [key for key in terms if key not in self.model_fields_set]
         if stored.descriptor.type == "dpa4" and not self.pair_exclude_types:
             keys.append("pair_exclude_types")
@@ -366,6 +374,8 @@ class ModelConfig(Section):
 
     def problems(self) -> Problems:
         yield from self._problems_between_nets()
+        if self.preset_out_bias and self.is_only_joined:
+            yield "preset_out_bias", "would have no effect, since the frozen models bring their bias along"
         if self.use_srtab is not None:
             yield from self._switch_problems()
         if self.bridging_method is not None:

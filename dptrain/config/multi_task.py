@@ -226,6 +226,11 @@ def _fill_in_shared_parts(
 ) -> None:
     """Replace each name of a `shared_dict` entry in a task's model by that entry, and add to `links`."""
     model = raw_task.keys["model"]
+    descriptor = model.get("descriptor")
+    members = descriptor.get("list") if isinstance(descriptor, dict) else None
+    if isinstance(members, list) and any(isinstance(member, str) for member in members):
+        reason = "dptrain does not support sharing one part of a hybrid; share the whole descriptor"
+        findings.refuse(joined(raw_task.places["model"], "descriptor", "list"), members, reason)
     for part in SHAREABLE_PARTS:
         reference = model.get(part)
         if not isinstance(reference, str):

@@ -267,7 +267,7 @@ class ValidatingConfig(Section):
         "E:MAE",
         description="The error that ranks checkpoints: of the energy per atom (E), the forces (F), the "
         "virial per atom (V) or the stress (S). A model of another value has that of the whole frame (G) "
-        "and that of each atom (A).",
+        "and that of each atom (A), and the default G:MAE.",
     )
     full_val_file: Annotated[Text, FreeOnResume] = Field(
         "val.log", description="File for the results of full validations."

@@ -9,9 +9,11 @@ import numpy as np
 
 from dptrain.config.limits import MAX_TYPES
 from dptrain.data.datasets import elements_of, order_is_declared
+from dptrain.data.faults import listed
 from dptrain.data.find import open_sources
 from dptrain.data.predictions import mark_packed
 from dptrain.data.readers.converted import unread_in
+from dptrain.data.readers.deepmd import DeepmdSystem
 from dptrain.data.readers.packed import PackWriter, create
 from dptrain.data.source import BIT, Source
 from dptrain.data.system import Needs, frame_chunks
@@ -54,6 +56,9 @@ def pack(
         mark_packed(file, sources)
     if not_read := unread_in(sources).describe():
         log.info(not_read)
+    systems = [source for source in sources if isinstance(source, DeepmdSystem)]
+    if unread := sorted({name for system in systems for name in system.unread()}):
+        log.warning(f"The arrays {listed(unread)} are left out. --label-key property=NAME would pack one.")
     return n_systems, sum(len(group.rows) for source in sources for group in source.groups())
 
 

@@ -2,13 +2,14 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from dptrain.config.model import ModelConfig
-from dptrain.data.faults import cause
+from dptrain.data.faults import cause, listed
 from dptrain.errors import UserError
 from dptrain.graph.structure import Floats
 
@@ -38,11 +39,22 @@ def tables_of(model: ModelConfig) -> list[tuple[str, float]]:
     return tables if model.use_srtab is None else [*tables, (model.use_srtab, model.cutoff)]
 
 
-def read_splines(path: Path, n_types: int, rcut: float) -> Splines:
+def check_start(file: str, start: float, model: ModelConfig, shortest: float | None) -> None:
+    """Refuse a table that has no energy for the `shortest` distance in the data, in Å."""
+    may_be_excluded = model.pair_exclude_types or model.atom_exclude_types
+    if shortest is not None and shortest < start and not may_be_excluded:
+        raise UserError(
+            f"The pair table {file} starts at {start:g} Å, and the data has atoms {shortest:.3g} Å apart. "
+            "Extend the table to shorter distances."
+        )
+
+
+def read_splines(path: Path, type_map: Sequence[str], rcut: float) -> Splines:
     """Read a table, extend it to `rcut` if it ends before, and fit splines that are flat at both ends."""
     from scipy.interpolate import CubicSpline  # takes a second to import
 
-    table = _read(path, n_types)
+    n_types = len(type_map)
+    table = _read(path, type_map)
     start = table[0, 0]
     step = table[1, 0] - start
     if rcut > table[-1, 0]:
@@ -62,7 +74,7 @@ def read_splines(path: Path, n_types: int, rcut: float) -> Splines:
     return Splines(float(start), float(step), by_column.swapaxes(0, 1)[np.maximum(column, column.T)])
 
 
-def _read(path: Path, n_types: int) -> Floats:
+def _read(path: Path, type_map: Sequence[str]) -> Floats:
     """Return the rows of a table, and refuse one that is not on an even grid or has other columns."""
     try:
         with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file
@@ -72,11 +84,11 @@ def _read(path: Path, n_types: int) -> Floats:
             f"{path} cannot be read as a pair table ({cause(error)}). It should have a distance and the "
             "energies at it on each line."
         ) from error
-    n_columns = 1 + n_types * (n_types + 1) // 2
+    n_columns = 1 + len(type_map) * (len(type_map) + 1) // 2
     if len(table) < 2 or table.shape[1] != n_columns:
         raise UserError(
-            f"{path} has {len(table)} rows of {table.shape[1]} numbers. With {n_types} types, a pair table "
-            f"needs two rows or more of {n_columns}: the distance, and an energy for each pair of types."
+            f"{path} has {len(table)} rows of {table.shape[1]} numbers. For {listed(type_map)}, a pair "
+            f"table needs two rows or more of {n_columns}: the distance, and an energy for each pair."
         )
     if not np.isfinite(table).all():
         row = int(np.isfinite(table).all(1).argmin())

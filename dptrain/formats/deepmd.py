@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dptrain.errors import UserError
+from dptrain.formats.deeptensor import with_lammps_methods
 from dptrain.graph.build import build_batch
 from dptrain.graph.graph import GraphSpec
 from dptrain.graph.structure import Ints, Structure
@@ -69,6 +70,8 @@ def find_dp(suffix: str) -> str:
 def convert(source: Path, target: Path, *, name: Path) -> None:
     """Convert to or from a `.dp` file, by suffix. `name` is the user's file, for messages."""
     _run_dp(name, "convert-backend", source.absolute(), target.absolute())
+    if target.suffix == ".pth":
+        target.write_bytes(with_lammps_methods(target.read_bytes()))
 
 
 def freeze_head(checkpoint: Path, head: str, target: Path) -> None:
@@ -81,6 +84,7 @@ def freeze_head(checkpoint: Path, head: str, target: Path) -> None:
 def compress(source: Path, target: Path, options: list[str], *, name: Path) -> None:
     """Compress one `.pth` file into another, with these options of `dp compress`."""
     _run_dp(name, "--pt", "compress", "-i", source.absolute(), "-o", target.absolute(), *options)
+    target.write_bytes(with_lammps_methods(target.read_bytes()))
 
 
 def test(model: Path, system: Path, *, detail: Path) -> None:

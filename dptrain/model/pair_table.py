@@ -1,7 +1,7 @@
 """Pair energies from a table, and the switch by which such a table takes over from a net at short range."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +25,7 @@ class PairTable(nn.Module):
     A fresh table is empty. It gets its size with its values: from `read`, `assign` or a stored state.
 
     Attributes:
-        start, step: () those of `Splines`.
+        start, step: (1,) those of `Splines`. The compiler would take a scalar of float64 for a constant.
         coefficients: (types, types, pieces, 4) likewise.
     """
 
@@ -38,14 +38,14 @@ class PairTable(nn.Module):
         self.file = file
         self.n_types = n_types
         self.rcut = rcut
-        self.register_buffer("start", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("step", torch.ones((), dtype=torch.float64))
+        self.register_buffer("start", torch.zeros(1, dtype=torch.float64))
+        self.register_buffer("step", torch.ones(1, dtype=torch.float64))
         self.register_buffer("coefficients", torch.zeros(n_types, n_types, 1, 4, dtype=torch.float64))
         self.register_load_state_dict_pre_hook(_resize_to_stored)
 
-    def read(self) -> None:
+    def read(self, type_map: Sequence[str]) -> None:
         """Take the values from the file that the input names."""
-        self.assign(read_splines(Path(self.file), self.n_types, self.rcut))
+        self.assign(read_splines(Path(self.file), type_map, self.rcut))
 
     def assign(self, splines: Splines) -> None:
         self.start.fill_(splines.start)
@@ -76,7 +76,7 @@ class PairTable(nn.Module):
         return sum_rows((energy * factor).sum(1), rows, graph.atype.shape[0])
 
     def copy_types(self, source: Self, match: TypeMatch) -> None:
-        """Keep the own values, since a table is not learned."""
+        """Keep the own values, since a table is not learned. `fill_pair_tables` has chosen them."""
 
     def view_types(self, whole: Self, types: Tensor) -> None:
         self.start = whole.start
@@ -110,8 +110,15 @@ class ShortRange(nn.Module):
         tabulated = self.table(graph, ghosts)
         if not self._adds_bias:
             tabulated = tabulated - bias
-        share = polynomial_switch(self._nearest(graph), self._inner, self._outer)
-        return learned + share * (tabulated - learned)
+        return learned + self._share(graph) * (tabulated - learned)
+
+    def bias_factors(self, graph: Graph) -> Tensor:
+        """Return the factor, (atoms,), with which each atom's energy has its bias."""
+        return 1 - self._share(graph) * (not self._adds_bias)
+
+    def _share(self, graph: Graph) -> Tensor:
+        """Return the weight of the table, (atoms,)."""
+        return polynomial_switch(self._nearest(graph), self._inner, self._outer)
 
     def _nearest(self, graph: Graph) -> Tensor:
         """Return σ, (atoms,) in Å. It is exact up to `sw_rmax`, and else some distance beyond that."""

@@ -17,6 +17,7 @@ from dptrain.model.environment import Environment, at_centers
 from dptrain.model.fitting import Standardize
 from dptrain.model.layers import Calibration
 from dptrain.model.lone_atoms import bias_to_store
+from dptrain.model.pair_table import ShortRange
 from dptrain.model.potential import Potential
 from dptrain.model.value_bias import ValueBiasFit
 
@@ -48,6 +49,8 @@ class BiasFit:
         if not frames:
             return
         counts = np.array([np.bincount(frame.structure.atype, minlength=n_types) for frame in frames])
+        if self._residual and model.short_range is not None:
+            counts = _counts_of_bias(model, model.short_range, frames)
         counts = counts * model.counted.cpu().numpy()
         energies = np.array([_total_energy(frame) for frame in frames])
         if self._residual:
@@ -104,6 +107,15 @@ def refit_bias(model: Potential, batches: Iterable[Sequence[Frame]], *, residual
 
 def _total_energy(frame: Frame) -> float:
     return float(frame.labels["energy"] if "energy" in frame.labels else frame.labels["atom_ener"].sum())
+
+
+def _counts_of_bias(model: Potential, short_range: ShortRange, frames: Sequence[Frame]) -> np.ndarray:
+    """Return how often each frame's energy has the bias of each type, (frames, types)."""
+    batch = build_batch([frame.structure for frame in frames], model.graph_spec, model.device)
+    factors = short_range.bias_factors(batch.graph)[batch.position]
+    counts = factors.new_zeros(len(frames), len(model.bias))
+    counts.index_put_((batch.frame, batch.graph.atype[batch.position]), factors, accumulate=True)
+    return counts.cpu().numpy()
 
 
 @torch.no_grad()

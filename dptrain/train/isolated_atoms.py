@@ -30,7 +30,7 @@ def with_isolated_atoms(
     `validation_fraction` has held out counts too.
     """
     model = config.model
-    if model.lone_atom_energies is not None or model.fitting_net.observable is not None:
+    if model.lone_atom_energies is not None or model.fitting_net.observable or model.is_only_joined:
         return model
     held_out = validation if config.training.validation_fraction is not None else []
     found = _isolated_energies([*training, *held_out], model.cutoff)

@@ -277,7 +277,9 @@ def _final_data(task: Task, kind: str) -> dict[str, Sampler]:
 def _format_final_table(rows: Sequence[_FinalRow]) -> list[str]:
     metrics = [metric for metric in metric_names("EFVGA") if any(metric in row.errors for row in rows)]
     units = {metric: metric_unit(metric) for metric in metrics}
-    table = [["Final errors", "frames", *metrics], ["", "", *(unit.name for unit in units.values())]]
+    table = [["Final errors", "frames", *metrics]]
+    if any(unit.name for unit in units.values()):
+        table.append(["", "", *(unit.name for unit in units.values())])
     for row in rows:
         cells = [
             f"{unit.factor * row.errors[metric]:.4g}" if metric in row.errors else "-"

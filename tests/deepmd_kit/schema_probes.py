@@ -118,7 +118,7 @@ def probes_of_section(section, config, path, label):
             yield name, value, edited(config, path, {key: value}, replaced)
         for alias in argument.alias:
             yield f"{label}.{alias}", values[-1], edited(config, path, {alias: values[-1]}, replaced)
-        if argument.sub_fields or argument.sub_variants:
+        if (argument.sub_fields or argument.sub_variants) and not argument.repeat:
             yield from probes_of_section(argument, config, [*path, key], name)
     for variant in section.sub_variants.values():
         for tag, main in ({tag: tag for tag in variant.choice_dict} | variant.choice_alias).items():

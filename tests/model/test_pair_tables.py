@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from models import (
+    TYPE_MAP,
     linear_section,
     model_of,
     model_section,
@@ -69,7 +70,7 @@ def test_forces_are_the_slope_of_the_energy(make):
 
 def test_a_table_that_ends_early_is_led_to_zero():
     write_pair_table("short.txt", end=3.0)
-    splines = read_splines(Path("short.txt"), 3, 4.0)
+    splines = read_splines(Path("short.txt"), TYPE_MAP, 4.0)
     ends = splines.coefficients.sum(-1)
     np.testing.assert_allclose(ends[..., :-1], splines.coefficients[..., 1:, 3], rtol=0, atol=1e-12)
     assert splines.start + splines.step * ends.shape[-1] == pytest.approx(4.0, abs=0.03)
@@ -86,7 +87,7 @@ def test_a_table_as_an_editor_saves_it_is_the_same():
     Path("saved.txt").write_bytes(
         b"\xef\xbb\xbf# r, E\r\n" + clean.read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
     )
-    np.testing.assert_equal(*(read_splines(path, 3, 4.0) for path in (clean, Path("saved.txt"))))
+    np.testing.assert_equal(*(read_splines(path, TYPE_MAP, 4.0) for path in (clean, Path("saved.txt"))))
 
 
 @pytest.mark.parametrize(
@@ -104,4 +105,4 @@ def test_a_table_as_an_editor_saves_it_is_the_same():
 def test_a_bad_table_is_refused(text, message):
     Path("table.txt").write_text(text)
     with pytest.raises(UserError, match=f"table.txt.*{message}"):
-        read_splines(Path("table.txt"), 1, 4.0)
+        read_splines(Path("table.txt"), ["H"], 4.0)

@@ -16,7 +16,7 @@ from inputs import (
     weights,
     whole_input,
 )
-from models import DESCRIPTORS, TYPE_MAP, model_section, random_structure, randomized
+from models import DESCRIPTORS, PER_TYPE, TYPE_MAP, model_section, random_structure, randomized
 from paths import REFERENCE
 from shifted import SHIFTS, predict, shifted_data
 
@@ -48,7 +48,7 @@ def assert_starts_shifted(source, elements):
 @pytest.mark.parametrize("name", DESCRIPTORS)
 def test_it_starts_from_the_old_predictions_plus_the_new_bias(name, elements, scratch):
     """With 2 or 3 types, the type embeddings of 2 and 6 channels gain or lose a skip connection."""
-    source = stored(name, descriptor={"exclude_types": [[0, 2]]})
+    source = stored(name, descriptor={} if name == "hybrid" else {"exclude_types": [[0, 2]]})
     config = whole_input(
         shifted_data(source, elements), {"type_map": elements, "descriptor": {}}, numb_steps=0
     )
@@ -188,7 +188,7 @@ def many_types(name):
     return section | {"type_map": ["Al", TYPE_MAP[0], "B", "F", *TYPE_MAP[1:]]}
 
 
-@pytest.mark.parametrize("name", [name for name in DESCRIPTORS if not name.startswith("se_e2")])
+@pytest.mark.parametrize("name", [name for name in DESCRIPTORS if name not in PER_TYPE])
 def test_the_view_of_some_types_has_the_results_and_gradients_of_the_whole(name, systems):
     model = randomized(Potential(parse_model(many_types(name), name)))
     types = [1, 4, 5]

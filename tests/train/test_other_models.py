@@ -1,8 +1,8 @@
 """Runs of models of values, with pair tables, and of linear ones, through the commands that follow them."""
 
 import json
-import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from inputs import (
     dptrain_command,
     enter,
     multi_task_input,
+    parse_input,
     save_model,
     terminate,
     train,
@@ -21,11 +22,27 @@ from inputs import (
     whole_input,
     with_edits,
 )
-from models import VALUES, linear_section, model_section, random_structure, switched_section
+from models import (
+    TYPE_MAP,
+    VALUES,
+    linear_section,
+    model_of,
+    model_section,
+    random_structure,
+    switched_section,
+    write_pair_table,
+)
+from shifted import predict, shifted_data
+from systems import write_system
 
 import dptrain
 from dptrain.ase import Calculator
 from dptrain.errors import UserError
+from dptrain.formats.dp.model import write_dp
+from dptrain.formats.stored import StoredModel
+from dptrain.graph.neighbor_stats import NeighborStats
+from dptrain.model.statistics import refit_bias
+from dptrain.train.datasets import open_systems
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -129,8 +146,11 @@ def test_fine_tuning_takes_the_descriptor_of_an_energy_model(kind, scratch):
 def test_the_best_checkpoint_is_chosen_by_a_value(kind, metric, scratch):
     config = value_input(scratch / "values", kind)
     validating = {"full_validation": True, "validation_freq": 4}
-    assert "Choose one of G:MAE" in train(config | {"validating": validating}, status=1)
-    output = train(config | {"validating": validating | {"validation_metric": metric}})
+    assert "Choose one of G:MAE" in train(
+        config | {"validating": validating | {"validation_metric": "E:MAE"}}, status=1
+    )
+    chosen = {} if metric == "G:MAE" else {"validation_metric": metric}
+    output = train(config | {"validating": validating | chosen})
     assert f"whole validation set: {metric}" in output and list(Path().glob("best*"))
 
 
@@ -142,7 +162,7 @@ def test_frozen_models_are_joined_without_a_step(systems):
     dptrain_command("freeze", "-o", "joined.dp")
     first, second = map(on_cell, files)
     for file in files:
-        os.remove(file)
+        Path(file).unlink()
     joined = on_cell("joined.dp")
     np.testing.assert_allclose(joined.force, 0.25 * first.force + 0.75 * second.force, rtol=0, atol=1e-12)
     assert joined.energy == pytest.approx(0.25 * first.energy + 0.75 * second.energy, rel=1e-12)
@@ -157,6 +177,74 @@ def test_a_net_learns_beside_a_frozen_model_that_stays(systems):
     assert moved == {"0"}
     base = dptrain.load("base.dp").model.descriptor.state_dict()
     torch.testing.assert_close({name: last[f"descriptor.members.1.{name}"] for name in base}, base)
+
+
+def test_a_joined_model_takes_no_energies_from_isolated_atoms(systems):
+    lone = write_system("lone", atype=[0], coord=np.zeros((1, 1, 3)), type_map=TYPE_MAP, energy=[-50.0])
+    model = {"type": "linear_ener", "weights": "sum"}
+    model["models"] = [{"type": "frozen", "model_file": save_model("base.dp", "dpa1_plain")}]
+    train(whole_input([*systems, str(lone)], model, numb_steps=0))
+    assert on_cell("model.ckpt.pt").energy == pytest.approx(on_cell("base.dp").energy, rel=1e-12)
+
+
+def test_a_run_goes_on_from_out_json_once_its_frozen_part_is_gone(systems, in_step):
+    model = linear_section("se_e2_a")
+    model["models"][1] = {"type": "frozen", "model_file": save_model("base.dp", "dpa1_plain")}
+    in_step[6] = terminate
+    train(whole_input(systems, model), status=75)
+    Path("base.dp").unlink()
+    assert "a copy of its out.json" in train(whole_input(systems, model), status=1)
+    assert "at step 6 of 12" in dptrain_command("train", shutil.copy("out.json", "copy.json"))
+
+
+@pytest.mark.parametrize("kind", ["switched", "linear"])
+def test_an_inherited_table_follows_the_names_of_the_types(kind, scratch):
+    section = switched_section() if kind == "switched" else linear_section("dpa1_plain")
+    write_dp(Path("old.dp"), StoredModel(model_of(section), NeighborStats(), "a test", 0))
+    Path("table.txt").unlink()
+    elements = ["C", "O"]
+    config = whole_input(shifted_data(scratch / "old.dp", elements), {"type_map": elements}, numb_steps=0)
+    train(config, "--finetune", "old.dp", "--use-pretrain-script")
+    names = np.take(elements, CELL.atype % 2)
+    old, new = (predict(path, CELL, names) for path in ("old.dp", "model.ckpt.pt"))
+    np.testing.assert_allclose(new.force, old.force, rtol=0, atol=1e-10)
+    enter("wider")
+    config["model"]["type_map"] = [*elements, "N"]
+    assert "lacks N" in train(config, "--finetune", "../old.dp", "--use-pretrain-script", status=1)
+
+
+def test_the_stored_script_brings_the_selected_types(scratch):
+    source = save_model("old.dp", fitting=VALUES["dipole"][0] | {"sel_type": [0]})
+    config = value_input(scratch / "values", "dipole")
+    config["model"] = {"fitting_net": {"type": "dipole"}}
+    train(config, "--finetune", source, "--use-pretrain-script")
+    assert (on_cell("model.ckpt.pt").selected == (CELL.atype == 0)).all()
+
+
+def test_a_start_from_another_kind_of_model_is_refused(scratch, systems):
+    flags = save_model("energy.dp", "dpa1_plain"), "--use-pretrain-script"
+    linear = whole_input(systems, linear_section("dpa1_plain"))
+    assert '"type": "frozen"' in train(linear, "--finetune", *flags, status=1)
+    assert "--finetune would" in train(value_input(scratch / "values", "dipole"), "-i", *flags, status=1)
+
+
+def test_a_table_that_starts_too_late_is_named(systems):
+    config = whole_input(systems, switched_section(use_srtab=write_pair_table("late.txt", start=1.4)))
+    assert "late.txt starts at 1.4 Å" in train(config, status=1)
+    assert "late.txt starts at 1.4 Å" in dptrain_command("check", "input.json", status=1)
+
+
+def test_the_bias_is_fitted_at_once_where_the_table_takes_its_place(systems):
+    model = model_of(switched_section(srtab_add_bias=False))
+    frames = [
+        frame
+        for system in open_systems(parse_input(whole_input(systems), "a test")[0])[1]
+        for frame in system.all_frames()
+    ]
+    refit_bias(model, [frames])
+    fitted = model.bias.clone()
+    refit_bias(model, [frames])
+    torch.testing.assert_close(model.bias, fitted)
 
 
 def test_what_needs_an_energy_refuses_a_dipole(scratch):

@@ -1,5 +1,6 @@
 """Options of the fitting of a linear model, which adds up the energies of its parts."""
 
+from itertools import zip_longest
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo
@@ -43,7 +44,7 @@ class LinearFittingConfig(Section):
 
     type: Literal["linear"] = Field("linear", description="dptrain only. Selects this form.")
     nets: Nets = Field(description="The fitting net of each part, or null for a pair table.")
-    weights: Numbers = Field(description="The factor of each part's energy.")
+    weights: Annotated[Numbers, FreeOnFinetune] = Field(description="The factor of each part's energy.")
     model_files: Annotated[ModelFiles, InitOnly, FreeOnFinetune, Untraced] = Field(
         [], description="For each part, the file from which a new run takes its weights, or null."
     )
@@ -54,6 +55,11 @@ class LinearFittingConfig(Section):
     @property
     def present_nets(self) -> list[EnergyNetConfig]:
         return [net for net in self.nets if net is not None]
+
+    @property
+    def has_fresh_net(self) -> bool:
+        """Whether any net does not come from a model's file."""
+        return any(net is not None and file is None for net, file in zip_longest(self.nets, self.model_files))
 
     @property
     def precision(self) -> str:

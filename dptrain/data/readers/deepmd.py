@@ -50,6 +50,7 @@ class FrameSet:
 
     Attributes:
         files: The array of each field. The mixed-type layout also has `atype`.
+        unread: The names of its other `.npy` files.
     """
 
     def __init__(
@@ -100,7 +101,8 @@ class FrameSet:
                 self._compact.append(name)
                 shapes[name] = compact_shape
             elif name in VALUE_LABELS and self._needs.everything:
-                log.warning(f"{self._misfit(name, shapes[name])} It is left out.")
+                limit = " Rows for only the atoms of a sel_type cannot be packed." if may_be_compact else ""
+                log.warning(f"{self._misfit(name, shapes[name])} It is left out.{limit}")
                 del self.files[name]
             else:
                 faults.append(self._misfit(name, shapes[name]))
@@ -112,6 +114,7 @@ class FrameSet:
         """Open the arrays of the wanted fields, and return the faults."""
         faults = []
         present = folder.entries().keys()
+        self.unread = {name.removesuffix(".npy") for name in present if name.endswith(".npy")}
         for name, reason in REFUSED.items():
             if name + suffix in present:
                 faults.append(UserError(f"{self.name}/{name}{suffix}: {reason}."))
@@ -128,6 +131,7 @@ class FrameSet:
             elif is_required:
                 why = _why_required(name, shapes[name])
                 faults.append(UserError(f"{self.name}/{name}{suffix} is missing. {why}"))
+            self.unread -= {spelling.removesuffix(suffix) for spelling in spellings}
         return faults
 
     def _shapes_in_files(self) -> Shapes:
@@ -287,6 +291,10 @@ class DeepmdSystem(Source):
                 f"{self.name}/type.raw: atom {atom} has type {self._atype[atom]}, but types are whole "
                 f"numbers from 0 to {len(names) - 1}, for {listed(names)} in {source}."
             )
+
+    def unread(self) -> set[str]:
+        """Return the names of the `.npy` files that no field was read from."""
+        return {name for frame_set in self._sets for name in frame_set.unread}
 
     def _selected_atoms(self, needs: Needs) -> NDArray[np.bool_]:
         """Return whether the model gives a value to each atom of `type.raw`."""

@@ -76,6 +76,8 @@ def build_run(plan: Plan, flags: TrainFlags, start: Start | None, ranks: Ranks) 
     with ranks.sync_errors():
         if start is not None:
             pretrained = _pretrained_branches(plan, start)
+            for name, branch in pretrained.items():
+                branch.check_kind(plan.models[name], is_whole=isinstance(start, InitModel))
             plan = _completed(plan, flags, start, pretrained)
     plan = _with_models_of_main_rank(plan, ranks)
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from dptrain.config.input import SINGLE_TASK, task_prefix
@@ -46,6 +47,21 @@ class PretrainedBranch(NamedTuple):
     name: str
     with_fitting: bool
     continues_branch: bool = False
+
+    def check_kind(self, wanted: ModelConfig, *, is_whole: bool) -> None:
+        """Refuse an input for which no choice of options would do. `is_whole` stands for `--init-model`."""
+        stored_net = self.model.config.fitting_net
+        wanted_net = wanted.fitting_net
+        if wanted_net.type == "linear" and stored_net.type != "linear":
+            raise UserError(
+                f"The input describes a linear model, and {self.name} is none. To add parts to it, name it "
+                'in model.models as {"type": "frozen", "model_file": ...}, and start a new run.'
+            )
+        if is_whole and wanted_net.loss_type != stored_net.loss_type:
+            raise UserError(
+                f"The input's fitting_net is of type {wanted_net.type}, and that of {self.name} of type "
+                f"{stored_net.type}. --finetune would take its descriptor alone."
+            )
 
     def suited_to(self, wanted: ModelConfig, task: str) -> "PretrainedBranch":
         """Leave the fitting net behind if the task predicts another quantity."""
@@ -190,6 +206,32 @@ def with_new_slots(
     return config
 
 
+def fill_pair_tables(task: str, model: Potential, pretrained: PretrainedBranch | None) -> None:
+    """Read a model's pair tables from their files.
+
+    Args:
+        pretrained: The model whose options it has. A table that it has under the same name is taken from it,
+            since the columns of that file go by its own types.
+    """
+    type_map = model.config.type_map
+    stored = {} if pretrained is None else {table.file: table for table in pretrained.model.pair_tables}
+    for table in model.pair_tables:
+        if pretrained is None or table.file not in stored:
+            table.read(type_map)
+            continue
+        old_types = pretrained.model.config.type_map
+        if new_types := [name for name in type_map if name not in old_types]:
+            raise UserError(
+                f"The pair table of {pretrained.name} lacks {', '.join(new_types)}. Write one for all types, "
+                f"and name it in the input. With --use-pretrain-script, "
+                f"it needs another name than {table.file}."
+            )
+        table.view_types(stored[table.file], torch.tensor([old_types.index(name) for name in type_map]))
+        log.info(
+            f"{task_prefix(task)}The pair table comes from {pretrained.name}, and not from {table.file}."
+        )
+
+
 def take_weights(models: Mapping[str, Potential], branches: Mapping[str, PretrainedBranch]) -> None:
     """Copy each task's pretrained weights and statistics over the fresh ones of its model.
 
@@ -252,7 +294,5 @@ def take_frozen_parts(task: str, model: Potential, training: Sampler) -> None:
                     f"{file} is not the model that part {index} of the input describes."
                 ) from error
             model.bias += options.weights[index] * frozen.bias
-    if any(
-        net is not None and file is None for net, file in zip(options.nets, options.model_files, strict=True)
-    ):
+    if options.has_fresh_net:
         adapt_bias(task, model, training)

@@ -8,6 +8,7 @@ from dptrain.config.marks import FreeOnInitModel
 from dptrain.config.model import ModelConfig
 from dptrain.config.optimizer import LearningRateConfig
 from dptrain.config.sel import resolve_sel
+from dptrain.data.pair_table import check_start
 from dptrain.data.sampling import Position, order_state
 from dptrain.errors import UserError
 from dptrain.formats.checkpoint import Checkpoint
@@ -62,7 +63,10 @@ def fresh_state(
     if isinstance(start, InitModel):
         models = inherited_models(plan, configs, {name: branch.model for name, branch in pretrained.items()})
     else:
-        models = _new_models(plan, configs, pretrained, data)
+        models = _new_models(plan, flags, configs, pretrained, data)
+    for name, model in models.items():
+        for table in model.pair_tables:
+            check_start(table.file, float(table.start), model.config, neighbor_stats[name].shortest)
     first_position = Position(draws=0, steps=0, size=batches_per_step)
     tasks = {
         name: TaskState(
@@ -133,6 +137,7 @@ def _with_capacities(
 
 def _new_models(
     plan: Plan,
+    flags: TrainFlags,
     configs: Mapping[str, ModelConfig],
     pretrained: Mapping[str, PretrainedBranch],
     data: Mapping[str, TaskData],
@@ -141,16 +146,16 @@ def _new_models(
     if pretrained:
         _check_shared_parts(plan, configs)
     models = linked_models(configs, plan.links)
-    for model in models.values():
-        for table in model.pair_tables:
-            table.read()
+    for name, model in models.items():
+        finetune.fill_pair_tables(name, model, pretrained[name] if flags.pretrain_script else None)
     compositions = set_statistics(
         (model, data[name].training.statistics_sample(model.config.data_stat_nbatch))
         for name, model in models.items()
     )
     for name, of_task in zip(models, compositions, strict=True):
         report_undetermined(models[name].config, of_task, name)
-        finetune.take_frozen_parts(name, models[name], data[name].training)
+        if not (name in pretrained and pretrained[name].with_fitting):
+            finetune.take_frozen_parts(name, models[name], data[name].training)
     if pretrained:
         finetune.take_weights(models, pretrained)
     if plan.is_multi_task:
