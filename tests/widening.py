@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import NamedTuple
 
 from inputs import with_edits
-from models import model_section, random_structure, randomized
+from models import DESCRIPTORS, model_section, random_structure, randomized
 
 from dptrain.config.load import parse_model
 from dptrain.formats.stored import StoredModel
@@ -18,6 +18,7 @@ _ZERO_MEAN = {"set_davg_zero": True}
 _DPA2 = {"repinit.nsel": 9, "repformer.nsel": 5, "repinit.three_body_sel": 3}
 _NO_ATTENTION = {"repformer.update_g1_has_attn": False, "repformer.update_g2_has_attn": False}
 _DPA3 = {"repflow.e_sel": 9, "repflow.a_sel": 5}
+_PARTS = [DESCRIPTORS["se_e2_r"] | _PER_TYPE, DESCRIPTORS["se_e2_a"] | _PER_TYPE | _ZERO_MEAN]
 _SKIP_FIRST = {"neuron": [2, 4]}  # an embedding net that begins with a skip connection; 8 channels
 
 
@@ -43,6 +44,9 @@ EXACT = {
     "se_e2_a, skips": Case("se_e2_a_one_side", _PER_TYPE | _ZERO_MEAN | _SKIP_FIRST, {"neuron": [8, 16, 5]}),
     "se_e2_r": Case("se_e2_r", _PER_TYPE | {"exclude_types": [[0, 1]]}, {}),
     "se_e2_r, skips": Case("se_e2_r", _PER_TYPE, {"neuron": [6, 12]}),
+    "se_e3": Case("se_e3", {"sel": [4, 1, 7]}, {}),  # all three grow fourfold
+    "se_e3_tebd": Case("se_e3_tebd", {"sel": 9}, {}),
+    "hybrid": Case("hybrid", {"list": _PARTS}, {}),
     "dpa1, strip": Case("dpa1_plain", {"sel": 9} | _ZERO_MEAN, {}),
     "dpa1, concat": Case("dpa1_concat", {"sel": 9}, {}),
     "dpa1, rough attention": Case("dpa1_concat", {"sel": 9, "attn_layer": 2, "attn": 5}, {}),
@@ -70,6 +74,7 @@ EXACT = {
 INEXACT = {
     "se_e2_a": InexactCase("se_e2_a", _PER_TYPE, {}, "set_davg_zero"),
     "se_e2_r": InexactCase("se_e2_r", _PER_TYPE, {"neuron": [6], "resnet_dt": False}, "resnet_dt"),
+    "se_e3": InexactCase("se_e3", _PER_TYPE, {}, "capacities"),
     "dpa1, mean": InexactCase("dpa1_plain", {"sel": 9}, {}, "set_davg_zero"),
     "dpa1, attention": InexactCase("dpa1_attention", {"sel": 9} | _ZERO_MEAN, {}, "attention"),
     "dpa2, mean": InexactCase("dpa2_plain", _DPA2 | {"repinit.set_davg_zero": False}, {}, "set_davg_zero"),

@@ -47,6 +47,7 @@ def program_path(model: Potential, options: dict[str, Any], **form: object) -> P
     facts = {
         "model": model.config.dump_without(Untraced),
         "tensors": [(tensor.shape, tensor.requires_grad) for tensor in tensors],
+        "selects_atoms": bool(model.graph_spec.idle_types),
         "form": form,
         "options": options,
     }

@@ -6,12 +6,11 @@ A `.pth` is an archive with the TorchScript source of its classes, so the method
 """
 
 import io
-import re
 import zipfile
 
 # The number of components, and the name under which the atomic model gives the tensors, by the kind of model.
 _KINDS = {"dipole": (3, "dipole"), "polar": (9, "polarizability")}
-_CLASS_FILE = re.compile(r"[^/]+/code/__torch__/deepmd/pt/model/model/(dipole|polar)_model\.py")
+_CLASS_FILE = "code/__torch__/deepmd/pt/model/model/{kind}_model.py"
 
 # Only the C++ side calls `forward_lower`. LAMMPS has no use for the derivatives, which would take most of the
 # time, so they are NaN.
@@ -44,13 +43,14 @@ _METHODS = """\
 
 def with_lammps_methods(content: bytes) -> bytes:
     """Return a `.pth` with the methods that LAMMPS needs. Any other kind of model is returned as it is."""
+    # An archive has the names of its files as plain text.
+    kind = next((kind for kind in _KINDS if _CLASS_FILE.format(kind=kind).encode() in content), None)
+    if kind is None:
+        return content
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        found = next(filter(None, map(_CLASS_FILE.fullmatch, archive.namelist())), None)
-        if found is None:
-            return content
         files = {name: archive.read(name) for name in archive.namelist()}
 
-    class_file, kind = found[0], found[1]
+    class_file = next(name for name in files if name.endswith(_CLASS_FILE.format(kind=kind)))
     width, output = _KINDS[kind]
     owner = f"__torch__.deepmd.pt.model.model.{kind}_model.{kind.title()}Model"
     source = files[class_file].decode()

@@ -65,8 +65,18 @@ def build_batch(
         graph.neighbor_lists[name] = rows._replace(neighbor=pick(place, rows.neighbor))
     if spec.lists_types:
         graph = graph._replace(present_types=_present_types(graph.group_sizes, padded))
+    if spec.idle_types:
+        graph = graph._replace(selected=selected_atoms(graph.atype, spec, padded=padded))
     batch = Batch(graph, position, torch.from_numpy(frame), len(sizes), shortest)
     return batch if device == _CPU else batch.to(device)
+
+
+def selected_atoms(atype: Tensor, spec: GraphSpec, *, padded: bool = False) -> Tensor:
+    """Return `Graph.selected`, given the types of a graph's atoms."""
+    is_idle = torch.isin(atype, atype.new_tensor(spec.idle_types))
+    count = len(atype) - int(is_idle.sum())
+    size = round_up(count) if padded else max(count, MIN_SIZE)
+    return is_idle.argsort(stable=True)[:size].sort().values
 
 
 def _present_types(atoms_per_type: Tensor, padded: bool) -> Tensor:

@@ -152,6 +152,8 @@ class Graph(NamedTuple):
         fparam, aparam, charge_spin: (atoms, width), where the model reads them.
         present_types: The types that the atoms have, in order, where the model reads that and there are no
             ghosts. The last may be repeated.
+        selected: The places, in order, of the atoms that have a value, where some types have none. A few
+            other atoms may be among them. Without it, a model computes the value of every atom.
         grid: If present, a model that can tabulate its embedding does so, on this grid.
         in_bfloat16: If true, a model that has a form of mixed precision takes it.
         without_core: If true, a model that has a repulsive core gives the energies of its nets alone.
@@ -165,6 +167,7 @@ class Graph(NamedTuple):
     aparam: Tensor | None = None
     charge_spin: Tensor | None = None
     present_types: Tensor | None = None
+    selected: Tensor | None = None
     grid: Grid | None = None
     in_bfloat16: bool = False
     without_core: bool = False
@@ -215,6 +218,16 @@ class Graph(NamedTuple):
             for (name, rows), vector in zip(self.neighbor_lists.items(), vectors, strict=True)
         }
         return self._replace(neighbor_lists=neighbor_lists)
+
+    def of_selected(self) -> "Graph":
+        """Return what a fitting net reads of the `selected` atoms. It has no lists."""
+        assert self.selected is not None
+        per_atom = {name: getattr(self, name) for name in ("atype", "first_type", "fparam", "aparam")}
+        own = {
+            name: rows.index_select(0, self.selected) for name, rows in per_atom.items() if rows is not None
+        }
+        types = torch.arange(self.group_sizes.shape[0], device=self.atype.device)
+        return Graph({}, group_sizes=(own["atype"][:, None] == types).sum(0), **own)
 
     def with_table(self, points: int, reach: float) -> "Graph":
         """Return the graph with a grid, so that a model evaluates it through a table of that size."""
@@ -317,6 +330,7 @@ class GraphSpec:
         extras: Those of `fparam`, `aparam` and `charge_spin` that the model reads.
         dtype: That of the edge vectors.
         lists_types: Whether a batch has `Graph.present_types`.
+        idle_types: The types whose atoms a model of a value gives none. A batch then has `Graph.selected`.
     """
 
     n_types: int
@@ -327,6 +341,7 @@ class GraphSpec:
     extras: dict[str, ExtraInput]
     dtype: torch.dtype
     lists_types: bool = False
+    idle_types: tuple[int, ...] = ()
 
     @property
     def main_list(self) -> ListSpec:

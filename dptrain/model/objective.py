@@ -14,6 +14,7 @@ from dptrain.graph.build import build_batch
 from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.graph import Batch, Graph
 from dptrain.graph.padding import round_up
+from dptrain.graph.structure import Structure
 from dptrain.model.forces import AtomTerms, EnergyFunction
 from dptrain.model.gradients import GradientLayout
 from dptrain.model.labels import Labels, collate_labels
@@ -106,6 +107,8 @@ class Objective:
         """
         structures = [frame.structure for frame in frames]
         n_atoms = sum(len(structure.atype) for structure in structures)
+        if found is not None and self.model.graph_spec.idle_types and not self.model.descriptor.exchanges:
+            found = list(map(self._of_counted_centers, structures, found))
         edges = None if found is None else [*found, *self._lone_edges]
         with_lone_atoms = [*structures, *self._lone_atoms.structures]
         whole = build_batch(with_lone_atoms, self.model.graph_spec, found=edges, padded=padded)
@@ -120,6 +123,10 @@ class Objective:
             position=whole.position[:n_atoms], frame=whole.frame[:n_atoms], n_frames=len(frames)
         )
         return batch, LabelledGraph(batch.graph, labels, held)
+
+    def _of_counted_centers(self, structure: Structure, edges: Edges) -> Edges:
+        """Leave out the edges of atoms without a value. Without messages, no other atom depends on them."""
+        return edges.select(self._counted_types[structure.atype][edges.center])
 
     def compute(
         self, model: EnergyFunction, inputs: LabelledGraph, factors: Tensor, *, training: bool = True

@@ -23,7 +23,7 @@ from dptrain.model.fitting import Fitting, LinearFitting, make_fitting
 from dptrain.model.forces import AtomTerms, EnergyFunction, differentiate
 from dptrain.model.layers import take
 from dptrain.model.pair_table import PairTable, ShortRange
-from dptrain.model.values import READOUTS, AtomValues
+from dptrain.model.values import READOUTS, AtomValues, Readout
 from dptrain.model.zbl import ZBL, Bridge
 
 
@@ -89,6 +89,7 @@ class Potential(DeclaringModule):
             extras=self.descriptor.extras | self.fitting.extras,
             dtype=dtype,
             lists_types=self.descriptor.reads_present_types,
+            idle_types=() if self.readout is None else tuple(config.atom_exclude_types),
         )
 
     @property
@@ -136,14 +137,11 @@ class Potential(DeclaringModule):
         seen = self.as_seen(graph, ghosts)
         with_vectors = self.config.fitting_net.reads_vectors
         descriptor, vectors = describe(self.descriptor, seen, ghosts, edge_sums, with_vectors=with_vectors)
-        out = self.fitting(descriptor, graph)
-        bias = take(self.bias, graph.atype)
-        counted = take(self.counted, graph.atype)
         if self.readout is not None:
-            value = self.readout(out, vectors, bias, graph.atype)
-            return value * counted.view(-1, *(1 for _ in self.readout.shape)), descriptor
+            return self._values(self.readout, descriptor, vectors, graph), descriptor
 
-        energy = out.double()
+        energy = self.fitting(descriptor, graph).double()
+        bias = take(self.bias, graph.atype)
         if self.core is not None and not graph.without_core:
             energy = self.core(energy, graph, seen, ghosts)
         if self.short_range is not None:
@@ -151,7 +149,16 @@ class Potential(DeclaringModule):
         energy = energy + bias
         if self.repulsion is not None:
             energy = energy + self.repulsion(graph, ghosts)
-        return energy * counted, descriptor
+        return energy * take(self.counted, graph.atype), descriptor
+
+    def _values(self, readout: Readout, descriptor: Tensor, vectors: Tensor | None, graph: Graph) -> Tensor:
+        """Return the value of each atom. The fitting net passes over the atoms that are not `selected`."""
+        if graph.selected is not None:
+            own_vectors = None if vectors is None else take(vectors, graph.selected)
+            own = self._values(readout, take(descriptor, graph.selected), own_vectors, graph.of_selected())
+            return own.new_zeros(graph.atype.shape[0], *readout.shape).index_add(0, graph.selected, own)
+        value = readout(self.fitting(descriptor, graph), vectors, take(self.bias, graph.atype), graph.atype)
+        return value * take(self.counted, graph.atype).view(-1, *(1 for _ in readout.shape))
 
     def atom_terms(
         self, graph: Graph, *, training: bool = False, stand_in: EnergyFunction | None = None

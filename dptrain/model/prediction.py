@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dptrain.graph.build import selected_atoms
 from dptrain.graph.edges import MIN_DISTANCE
 from dptrain.graph.ghosts import EngineInputs
 from dptrain.graph.graph import Graph, Grid
@@ -238,6 +239,8 @@ class ValueFunction(PredictionFunction):
         graph, ghosts = self._connect_ghosts(inputs, atoms, packed, exchange)
         # If gradients are on, the pass saves what a gradient would need. Its memory is measured by that.
         graph = graph.with_vectors([vector.requires_grad_() for vector in graph.vectors()])
+        if self.model.graph_spec.idle_types:
+            graph = graph._replace(selected=selected_atoms(graph.atype, self.model.graph_spec))
         value, descriptor = self.model(graph, ghosts)
         own = take(value.detach(), packed.position).movedim(0, -1) * _validity(inputs, atoms, shortest)
         return ValueOutputs(own.movedim(-1, 0), descriptor.detach(), packed.position)

@@ -25,6 +25,7 @@ from dptrain.model.environment import Environment
 
 # Ordinary bonds have `s` up to about this. Of 0.5 to 100, it gave trained water models the least error.
 _KNEE = 8.0
+# Of 0.25 to 16, this gave the series of a fresh se_e3 for water the smallest tail.
 _KNEE_OF_ANGLES = 2.0
 
 

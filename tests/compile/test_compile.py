@@ -73,7 +73,7 @@ CASES = [
     Case("dpa4_preset", "silu", threads=2),
     Case("dpa4c_plain", "silu", threads=1, tabulated=True),
     Case("dpa4c_plain", "silu", threads=2, tabulated=True, n_types=20),
-    Case("dpa1_plain", "tanh", threads=2, tabulated=True, form="polar"),
+    Case("se_e2_a", "tanh", threads=2, tabulated=True, form="polar"),
     Case("se_e3_tebd", "tanh", threads=1, form="property"),
     Case("se_e3", "tanh", threads=2, tabulated=True, form="linear"),
 ]
@@ -108,6 +108,8 @@ def _compile(case):
             model = model_of(WITH_TABLES[case.form](case.model))
     else:
         fitting = VALUES[case.form][0] if case.form in VALUES else None
+        if case.form == "polar":
+            fitting = fitting | {"sel_type": [0, 2]}
         model = random_model(
             case.model,
             activation=case.activation,

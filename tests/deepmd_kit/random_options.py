@@ -48,6 +48,21 @@ def _se_e2_r(rng):
     return {key: value for key, value in section.items() if key != "axis_neuron"}
 
 
+def _se_e3(rng):
+    section = _se_e2_a(rng) | {"type": "se_e3"}
+    return {key: value for key, value in section.items() if key not in ("axis_neuron", "type_one_side")}
+
+
+def _se_e3_tebd(rng):
+    return _se_e3(rng) | {
+        "type": "se_e3_tebd",
+        "sel": rng.choice([18, 50]),
+        "tebd_dim": rng.choice([1, 2, 3]),
+        "tebd_input_mode": rng.choice(["concat", "strip"]),
+        **_flags(rng, "concat_output_tebd smooth use_tebd_bias"),
+    }
+
+
 def _dpa1(rng):
     section = {
         "type": rng.choice(["se_atten", "se_atten", "se_atten_v2"]),
@@ -168,6 +183,8 @@ def _dpa4c(rng):
 DRAW = {
     "se_e2_a": _se_e2_a,
     "se_e2_r": _se_e2_r,
+    "se_e3": _se_e3,
+    "se_e3_tebd": _se_e3_tebd,
     "dpa1": _dpa1,
     "dpa2": _dpa2,
     "dpa3": _dpa3,

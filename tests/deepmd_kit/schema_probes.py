@@ -60,6 +60,8 @@ SAMPLES = [None, 2, 0.5, "auto", [2, 2], [0.5, 0.5], [None, None], ["a", "b"], [
 # For keys that those do not suit.
 OWN_SAMPLES = {
     "trainable": [[True, False, True, True]],
+    "sel_type": [None, 1, [0]],
+    "scale": [[0.5, 2.0]],
     "huber_delta": [[0.1, 0.2, 0.3]],
     "sys_probs": [[0.5, 0.5]],
     "warmup_ratio": [0.5],

@@ -195,7 +195,9 @@ def test_a_radial_model_without_slots_for_a_type_is_kept_from_deepmd(monkeypatch
 @pytest.mark.parametrize("kind", DRAW)
 def test_random_combinations_of_options_agree(kind):
     rng = random.Random(0)
-    sections = [random_section(kind, rng) for _ in range(30 if kind == "dpa4" else 60)]
+    sections = [
+        random_section(kind, rng) for _ in range(30 if kind in ("dpa4", "se_e3", "se_e3_tebd") else 60)
+    ]
     models = [randomized(Potential(parse_model(section, kind))) for section in sections]
     paths = [Path(f"{index}.dp") for index in range(len(models))]
     for path, model in zip(paths, models, strict=True):

@@ -43,6 +43,7 @@ REFUSED = {
     "model.fitting_net.layer_name": LACKING,
     "loss.*_pref_h": LACKING,
     "training.change_bias_after_training": LACKING,
+    "model.use_srtab": FAILS_LATER,
     "model.descriptor.repflow.use_dynamic_sel": FAILS_LATER,
     "model.descriptor.default_chg_spin": FAILS_LATER,
     "model.fitting_net.trainable": FAILS_LATER,
@@ -99,6 +100,9 @@ def differences(theirs, ours, path):
         own = ours.get(key)
         if isinstance(value, dict) and isinstance(own, dict):
             yield from differences(value, own, f"{path}{key}.")
+        elif key == "list":  # the parts of a hybrid have the keys of descriptors
+            for their_part, own_part in zip(value, own, strict=True):
+                yield from differences(their_part, own_part, path)
         elif own != (pytest.approx(value, rel=1e-12, abs=0) if isinstance(value, float) else value):
             yield path + key, value, own
 
@@ -154,7 +158,8 @@ def is_without_effect(path, value, probe, notes):
     if path == "model.fitting_net.layer_name":
         return not any(value)
     # The schema's default for se_e2_r is one that `dp --pt` ignores.
-    return (
-        path == "model.descriptor.type_one_side"
-        and probe["meaning"]["model"]["descriptor"]["type"] == "se_e2_r"
-    )
+    if path == "model.descriptor.type_one_side":
+        return probe["meaning"]["model"]["descriptor"]["type"] in ("se_e2_r", "hybrid")
+    # A sel_type has become a part of atom_exclude_types.
+    selects = probe["name"].endswith(("sel_type", "dipole_type", "pol_type"))
+    return selects and path in ("model.fitting_net.sel_type", "model.atom_exclude_types")

@@ -47,6 +47,28 @@ OLD = {
         "opt_type": "Adam",
     },
 }
+RUN = {
+    "learning_rate": {"start_lr": 0.01},
+    "training": {"training_data": {"systems": ["a"]}, "numb_steps": 9},
+}
+HYBRID = {"type": "hybrid", "list": [{"type": "se_e2_a", "sel": [4, 8]}, {"type": "dpa1", "sel": 20}]}
+NETS = {"descriptor": {"type": "se_e3_tebd", "sel": 20}, "fitting_net": {}}
+TABLE = {"type": "pairtab", "tab_file": "table.txt", "rcut": 8.0, "sel": 90}
+OTHER_MODELS = [
+    RUN | {"model": {"type_map": ["O", "H"]} | model} | loss
+    for model, loss in [
+        (
+            {"descriptor": HYBRID, "fitting_net": {"type": "polar", "sel_type": [0], "scale": [1.0, 2.0]}},
+            {"loss": {"type": "tensor", "pref": 1.0, "pref_atomic": 1.0}},
+        ),
+        (
+            NETS | {"fitting_net": {"type": "property", "property_name": "gap"}},
+            {"loss": {"type": "property", "metric": ["mae"]}},
+        ),
+        (NETS | {"use_srtab": "table.txt", "sw_rmin": 0.8, "sw_rmax": 1.0}, {}),
+        ({"type": "linear_ener", "weights": [1.0, 0.5], "models": [NETS, TABLE]}, {}),
+    ]
+]
 YAML_WORDS = [
     "&a ",
     "*a",
@@ -65,7 +87,7 @@ YAML_WORDS += ["1:30", "0100", ".inf", "2024-13-45", "=", '"\\ud800"', '"\\U9999
 
 
 def sample(rng):
-    return copy.deepcopy(rng.choice([*SAMPLES, TASKS, OLD]))
+    return copy.deepcopy(rng.choice([*SAMPLES, TASKS, OLD, *OTHER_MODELS]))
 
 
 def plan_or_none(path):

@@ -18,7 +18,16 @@ from dptrain.graph.structure import Structure
 from fuzz import mutations
 
 TESTS = Path(__file__).resolve().parents[1]
-CASES = ["se_e2_a_exclude", "dpa1_v2_attention", "dpa2_medium", "dpa3_defaults"]
+CASES = [
+    "se_e2_a_exclude",
+    "dpa1_v2_attention",
+    "dpa2_medium",
+    "dpa3_defaults",
+    "polar",
+    "hybrid",
+    "srtab",
+    "linear",
+]
 THEIRS = [TESTS / "reference" / name / "model.dp" for name in CASES]
 CHECKPOINT = TESTS / "stored/format-3/se_e2_a_one_side/model.ckpt.pt"
 SECTIONS = {"descriptor": "descriptor", "fitting": "fitting_net"}

@@ -1,5 +1,6 @@
 """Training on a GPU: against the CPU, compiled against eager, replayed against plain, and resumed."""
 
+import json
 import os
 from itertools import pairwise
 from pathlib import Path
@@ -9,7 +10,7 @@ import mockgpu
 import pytest
 import torch
 from inputs import enter, terminate, train, weights, whole_input, write_labelled
-from models import model_section, random_structure
+from models import VALUES, linear_section, model_section, random_structure, switched_section
 from torch.testing import assert_close
 
 from dptrain.compile.objective import CompiledObjective
@@ -19,13 +20,35 @@ from dptrain.model.objective import Objective
 from dptrain.train.replay import Replay
 from dptrain.train.setup import compilation
 
+# The descriptors of the models that have a value or a pair table.
+OTHERS = {"polar": "dpa1_plain", "property": "se_e3_tebd", "switched": "hybrid", "linear": "dpa1_plain"}
+
 pytestmark = pytest.mark.parametrize(
     "name",
-    ["se_e2_a", "se_e2_r", "dpa1_plain", "dpa1_attention", "dpa2", "dpa3", "dpa4_preset", "dpa4c_plain"],
+    [
+        "se_e2_a",
+        "se_e2_r",
+        "dpa1_plain",
+        "dpa1_attention",
+        "dpa2",
+        "dpa3",
+        "dpa4_preset",
+        "dpa4c_plain",
+        *OTHERS,
+    ],
 )
 
-TABULATED = ("se_e2_a", "dpa1_plain", "dpa4c_plain")
+TABULATED = ("se_e2_a", "dpa1_plain", "dpa4c_plain", "polar", "linear")
 N_STEPS = 8
+
+
+def section_of(name):
+    if name not in OTHERS:
+        return model_section(name)
+    if name in VALUES:
+        return model_section(OTHERS[name], fitting=VALUES[name][0], atom_exclude_types=[1])
+    section = (switched_section if name == "switched" else linear_section)(OTHERS[name])
+    return json.loads(json.dumps(section).replace("table.txt", str(Path("table.txt").absolute())))
 
 
 @pytest.fixture
@@ -33,9 +56,16 @@ def config(scratch, name, monkeypatch):
     """An input of which no step but the first and the last logs or saves."""
     if name in TABULATED:  # on so few edges, a table would not pay
         monkeypatch.setattr(compilation, "most_points", lambda model, edges: max(SIZES))
-    systems = [write_labelled(scratch / "data", 8, 6, periodic=True)]
+    labels = {"polar": ("polarizability", "atom_polarizability"), "property": ("gap",)}
+    systems = [
+        write_labelled(
+            scratch / "data", 8, 6, periodic=True, labels=labels.get(name, ("energy", "force", "virial"))
+        )
+    ]
     steps = {"numb_steps": N_STEPS, "disp_freq": 100, "save_freq": 100}
-    config = whole_input(systems, model_section(name), enable_compile=True, **steps)
+    config = whole_input(systems, section_of(name), enable_compile=True, **steps)
+    if name in VALUES:
+        config["loss"] = VALUES[name][1]
     del config["training"]["validation_data"]
     config["training"]["enable_tf32"] = False  # DPA4 has it by default, and Muon magnifies its rounding
     return config

@@ -51,7 +51,8 @@ def with_close_contact(distance):
 def test_the_gradient_converges_to_the_exact_one(name):
     model = random_model(name)
     batch = build_batch([*awkward_batches()[1], with_close_contact(0.5)], model.graph_spec)
-    coarse, fine = (error(model, batch, batch.graph.with_table(points, 0.45)) for points in (16, 160))
+    finest = 640 if name in ("se_e3", "hybrid") else 160  # angles span the square of the range of edges
+    coarse, fine = (error(model, batch, batch.graph.with_table(points, 0.45)) for points in (16, finest))
     assert coarse > 1e-8
     assert fine < 1e-10
 
