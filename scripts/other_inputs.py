@@ -45,9 +45,7 @@ def value_inputs() -> dict[str, tuple[dict, dict]]:
     dos = descriptor("se_e2_a", [90], 6.0, rcut_smth=1.8, axis_neuron=8, **one_side)
     dpa1 = descriptor("dpa1", 120, 6.0, axis_neuron=16, attn_layer=0, **one_side)
     bands = {"type": "property", "property_name": "band_prop", "task_dim": 3, "intensive": True}
-    dos_loss = {
-        f"{end}_pref_{term}": float(term == "ados") for end in ("start", "limit") for term in ("dos", "ados")
-    }
+    dos_loss = {f"{end}_pref_{term}": 1.0 for end in ("start", "limit") for term in ("dos", "ados")}
     return {
         "dipole": (oxygen | nets(dipole, 100, type="dipole"), TENSOR_LOSS),
         "polar": (oxygen | nets(polar, 100, type="polar", fit_diag=False), TENSOR_LOSS),

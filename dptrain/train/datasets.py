@@ -30,6 +30,7 @@ from dptrain.graph.edges import Edges, find_edges
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.graph.structure import Ints, Structure
 from dptrain.model.loss import Loss
+from dptrain.targets import VALUE_LABELS
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +181,11 @@ def check_labels(loss: Loss, sampler: Sampler, validation: Sequence[System], tas
     for term, labels in unlabelled.items():
         log.warning(of_task(task, f"loss.{term.key} has no effect: no training frame has {labels}."))
     needed = {label for term in loss.terms if term not in unlabelled for label in term.labels}
-    for label in sorted(needed, key=BIT.__getitem__):
+    # It is usual for a system to have only one of the two labels of a value.
+    is_one_enough = needed <= VALUE_LABELS.keys() and all(
+        system.n_frames in map(system.count, needed) for system in [*drawn, *validation]
+    )
+    for label in () if is_one_enough else sorted(needed, key=BIT.__getitem__):
         _name_unlabelled(label, keys[label], drawn, f"training systems{whose}")
         _name_unlabelled(label, keys[label], validation, f"validation systems{whose}")
     for term in loss.terms:

@@ -164,7 +164,7 @@ def _dpa4(rng):
         "radial_so2_mode": rng.choice(["none", "degree", "degree_channel", "degree_channel"]),
         "focus_dim": rng.choice([0, 2]),
         "ffn_neurons": rng.choice([0, 3]),
-        "grid_branch": [0, 0, rng.choice([0, 1])],
+        "grid_branch": [rng.choice([0, 1]) for _ in range(3)],
         "sandwich_norm": [rng.random() < 0.5 for _ in range(4)],
         "so3_readout": rng.choice(["none", "glu", "mlp"]),
         "activation_function": rng.choice(ACTIVATIONS),

@@ -126,7 +126,7 @@ class DPA4Config(RadialBasisDescriptor):
     grid_branch: Branches = Field(
         [0, 0, 0],
         description="With 1 as the last entry, the feed-forward nets mix their channels around the product. "
-        "More branches are refused, and so are any for message_node_so3, which is the second entry.",
+        "The second entry does the same for message_node_so3. More branches are refused.",
     )
     sandwich_norm: FourFlags = Field(
         [False, True, True, False],
@@ -165,5 +165,5 @@ class DPA4Config(RadialBasisDescriptor):
                 "dptrain does not support a full mixture for each channel; give 1 or more",
             )
         _, of_messages, of_nets = self.grid_branch
-        if of_nets > 1 or (of_messages and self.message_node_so3):
-            yield "grid_branch", "dptrain does not support these branches; it has [0, 0, 0] and [0, 0, 1]"
+        if of_nets > 1 or (of_messages > 1 and self.message_node_so3):
+            yield "grid_branch", "dptrain does not support more than one branch"

@@ -235,16 +235,25 @@ class ScalarFeedForward(nn.Module):
 
 
 class MessageProduct(DeclaringModule):
-    """The product of an atom's summed messages with its own features, for each focus by itself."""
+    """The product of an atom's summed messages with its own features, for each focus by itself.
 
-    matrices = ("expand", "contract", "gate", "scale")
+    Attributes:
+        left, right, out: Mix the channels of the fields and of their product, if `mixing` is "branch".
+    """
 
-    def __init__(self, lmax: int, n_focus: int, channels: int, n_orders: int) -> None:
+    matrices = ("expand", "contract", "gate", "scale", "left", "right", "out")
+
+    def __init__(self, lmax: int, n_focus: int, channels: int, n_orders: int, mixing: str | None) -> None:
         super().__init__()
+        self.mixing = mixing
         self.expand = uniform(lmax + 1, channels, n_orders * channels)
         self.contract = uniform(lmax + 1, n_orders * channels, channels)
         self.gate = normal(2 * channels, n_focus * channels, std=GATE_STD)
         self.scale = filled(1e-3, n_focus, channels)
+        if mixing is not None:
+            self.left = uniform(channels, channels)
+            self.right = uniform(channels, channels)
+            self.out = uniform(channels, channels)
 
     def forward(self, messages: Tensor, own: Tensor, degrees: Degrees, grid: ProductGrid) -> Tensor:
         """Multiply two sets of features that have the channels of all foci."""
@@ -256,7 +265,11 @@ class MessageProduct(DeclaringModule):
         contract = self.contract.unflatten(1, (-1, channels))
         pair = torch.cat([left[0], right[0]], 1).unflatten(0, (-1, n_focus))
         gate = torch.sigmoid(for_each_focus(pair, self.gate)).flatten(0, 1)
-        product = grid(degrees.to_field(left, expand), degrees.to_field(right, expand)) * gate
+        to_left, to_right = (
+            (expand, expand) if self.mixing is None else (expand @ self.left, expand @ self.right)
+        )
+        product = grid(degrees.to_field(left, to_left), degrees.to_field(right, to_right))
+        product = (product if self.mixing is None else product @ self.out) * gate
         of_scalars = (silu(left[0]) * right[0]) @ contract[0, 0]
         result = degrees.from_field(product, contract) + degrees.is_scalar * of_scalars
         return result.reshape(messages.shape) * self.scale.flatten()

@@ -212,7 +212,10 @@ class Convolution(DeclaringModule):
         self.focus_logit = normal(channels, n_focus, std=GATE_STD) if n_focus > 1 else None
         self.focus_norm = filled(1.0, n_focus, channels) if n_focus > 1 and config.edge_norm else None
         n_orders = 2 * config.kmax + 1
-        self.product = MessageProduct(lmax, n_focus, channels, n_orders) if config.message_node_so3 else None
+        self.product = None
+        if config.message_node_so3:
+            mixing = "branch" if config.grid_branch[1] else None
+            self.product = MessageProduct(lmax, n_focus, channels, n_orders, mixing)
 
         restoring = ((2 * torch.arange(lmax + 1, dtype=torch.float64) + 1) / 3).clamp(min=1).sqrt()
         self.register_buffer("restoring", restoring[:, None, None], persistent=False)

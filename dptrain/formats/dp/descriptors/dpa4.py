@@ -15,7 +15,12 @@ from dptrain.config.descriptors.dpa4 import EPS, DPA4Config
 from dptrain.formats.dp.container import Constant, FormatError, Tree, Variable, tagged, variables
 from dptrain.formats.dp.descriptors.dpa4c import refuse_native_spin, vectors
 from dptrain.model.descriptors.dpa4 import DPA4, Block, EnvironmentSeed
-from dptrain.model.descriptors.dpa4_atoms import EquivariantNorm, FeedForward, ScalarFeedForward
+from dptrain.model.descriptors.dpa4_atoms import (
+    EquivariantNorm,
+    FeedForward,
+    MessageProduct,
+    ScalarFeedForward,
+)
 from dptrain.model.descriptors.dpa4_messages import Convolution, MixingLayer
 from dptrain.model.harmonics import degree_of_each
 from dptrain.model.layers import Linear
@@ -165,11 +170,20 @@ def _feed_forward(net: nn.Module) -> Arrays:
     assert isinstance(net, FeedForward)
     arrays = _by_degree("so3_linear_1", net.first) | _by_degree("so3_linear_2", net.last)
     arrays["act.scalar_gate.weight"] = net.gate
-    if net.mixing is not None:
-        maps = {"left_proj.weight": net.left, "right_proj.weight": net.right, "out_proj.weight": net.out}
-        arrays |= _under("act.grid_op", maps)
+    return arrays | _under("act.grid_op", _mixing(net))
+
+
+def _mixing(net: FeedForward | MessageProduct) -> Arrays:
+    """Describe the maps of the channels around a product, if there are any."""
+    if net.mixing is None:
+        return {}
+    arrays: Arrays = {
+        "left_proj.weight": net.left,
+        "right_proj.weight": net.right,
+        "out_proj.weight": net.out,
+    }
     if net.mixing == "branch":  # with one branch to choose from, the router has no effect
-        arrays["act.grid_op.router.weight"] = _constant(np.zeros((len(net.gate), 1)))
+        arrays["router.weight"] = _constant(np.zeros((len(net.gate), 1)))
     return arrays
 
 
@@ -200,6 +214,7 @@ def _convolution(module: Convolution) -> Arrays:
             "frame_contract.weight": module.product.contract,
             "scalar_gate.weight": module.product.gate,
             "residual_scale": module.product.scale,
+            **_under("grid_op", _mixing(module.product)),
         }
         arrays |= _under("message_node_grid_product", of_product)
 
