@@ -91,6 +91,9 @@ def main() -> None:
         learning_rate = {"start_lr": 1e-3, "stop_lr": 1e-5, "decay_steps": 50}
         config = {"model": model, "learning_rate": learning_rate, "loss": loss, "training": training}
         (options.folder / f"{name}.json").write_text(json.dumps(config, indent=2))
+        if name == "property":  # one of its molecules is very little work
+            training["training_data"]["batch_size"] = 16
+            (options.folder / "property_16.json").write_text(json.dumps(config, indent=2))
 
 
 if __name__ == "__main__":
