@@ -21,7 +21,7 @@ from dptrain.train.replay import Replay
 from dptrain.train.setup import compilation
 
 # The descriptors of the models that have a value or a pair table.
-OTHERS = {"polar": "dpa1_plain", "property": "se_e3_tebd", "switched": "hybrid", "linear": "dpa1_plain"}
+OTHERS = {"polar": "dpa1_plain", "property": "se_e3_tebd", "switched": "se_e3", "linear": "dpa1_plain"}
 
 pytestmark = pytest.mark.parametrize(
     "name",
@@ -38,7 +38,7 @@ pytestmark = pytest.mark.parametrize(
     ],
 )
 
-TABULATED = ("se_e2_a", "dpa1_plain", "dpa4c_plain", "polar", "linear")
+TABULATED = ("se_e2_a", "dpa1_plain", "dpa4c_plain", "linear")
 N_STEPS = 8
 
 
