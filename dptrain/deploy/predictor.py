@@ -186,6 +186,19 @@ class Predictor(AnyPredictor[Output]):
 class ValuePredictor(AnyPredictor[Values]):
     """A model of a dipole, a polarisability, a density of states or a property that is ready to evaluate."""
 
+    def _evaluate_chunk(
+        self,
+        structures: Sequence[Structure],
+        found: Sequence[NeighborList],
+        *,
+        atom_virial: bool,
+        descriptor: bool,
+    ) -> list[Values]:
+        if self.model.ignores_idle_edges and not descriptor:
+            counted = self.model.counted.cpu().numpy()
+            found = [each.of_centers(counted[own.atype]) for own, each in zip(structures, found, strict=True)]
+        return super()._evaluate_chunk(structures, found, atom_virial=atom_virial, descriptor=descriptor)
+
     @torch.no_grad()
     def _run(
         self, evaluation: Evaluation, structures: Sequence[Structure], *, atom_virial: bool, descriptor: bool

@@ -48,6 +48,12 @@ class NeighborList(NamedTuple):
         """The number of neighbours of the atom that has most."""
         return int(self.length.max())
 
+    def of_centers(self, is_kept: NDArray[np.bool_]) -> "NeighborList":
+        """Return the list in which the own atoms that are not kept have no neighbours."""
+        count = self.length * is_kept
+        neighbor = self.neighbor[_ranges(self.first, count)]
+        return self._replace(first=np.cumsum(count) - count, length=count, neighbor=neighbor)
+
     def domain(self, atoms: Ints) -> "NeighborList":
         """Return the list in which only `atoms` are own, and their other neighbours are ghosts."""
         count = self.length[atoms]

@@ -107,7 +107,7 @@ class Objective:
         """
         structures = [frame.structure for frame in frames]
         n_atoms = sum(len(structure.atype) for structure in structures)
-        if found is not None and self.model.graph_spec.idle_types and not self.model.descriptor.exchanges:
+        if found is not None and self.model.ignores_idle_edges:
             found = list(map(self._of_counted_centers, structures, found))
         edges = None if found is None else [*found, *self._lone_edges]
         with_lone_atoms = [*structures, *self._lone_atoms.structures]
@@ -125,7 +125,7 @@ class Objective:
         return batch, LabelledGraph(batch.graph, labels, held)
 
     def _of_counted_centers(self, structure: Structure, edges: Edges) -> Edges:
-        """Leave out the edges of atoms without a value. Without messages, no other atom depends on them."""
+        """Leave out the edges of the atoms that have no value."""
         return edges.select(self._counted_types[structure.atype][edges.center])
 
     def compute(

@@ -107,6 +107,11 @@ class Potential(DeclaringModule):
         )
 
     @property
+    def ignores_idle_edges(self) -> bool:
+        """Whether some types have no value, and no messages carry what their atoms see to the others."""
+        return bool(self.graph_spec.idle_types) and not self.descriptor.exchanges
+
+    @property
     def fitting_nets(self) -> list[Fitting]:
         """The fitting net, or all those of a linear model."""
         return [module for module in self.fitting.modules() if isinstance(module, Fitting)]

@@ -64,15 +64,18 @@ def test_batched_equals_separate(model):
 @pytest.mark.parametrize("name", ["se_e2_a", "dpa3"])
 def test_a_frame_in_domains_gets_the_values_of_the_whole(name, monkeypatch):
     cell = random_structure(300, periodic=True)
-    model = value_model("polar", name)
+    model = value_model("polar", name, {"sel_type": [0, 1]})
     whole = run(model, cell)
     monkeypatch.setattr(memory.MemoryPlan, "domain_atoms", lambda *_: 40)
     assert_close(run(model, cell).atom_value, whole.atom_value)
 
 
-def test_sel_type_leaves_the_other_atoms_without_a_tensor_but_in_sight():
-    everyone = run(value_model("dipole"), CELL)
-    some = run(value_model("dipole", fitting={"sel_type": [0, 2]}), CELL)
+@pytest.mark.parametrize("name", WITH_VECTORS)
+def test_sel_type_leaves_the_other_atoms_without_a_tensor_but_in_sight(name):
+    everyone = run(value_model("dipole", name), CELL)
+    model = value_model("dipole", name, {"sel_type": [0, 2]})
+    some = run(model, CELL)
+    assert not model.predict(CELL.coord, np.ones(7, int), CELL.box).value.any()
     assert (some.selected == (CELL.atype != 1)).all() and not some.selected.all()
     assert_close(some.atom_value, everyone.atom_value * some.selected[:, None])
     assert_close(some.value, some.atom_value.sum(0))
