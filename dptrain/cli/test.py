@@ -49,7 +49,12 @@ _CURVE_FILE = "lcurve.out"
 @click.option(
     "-d", "--detail-file", type=PATH, help="Write labels and predictions to files with this prefix."
 )
-@click.option("-a", "--atomic", is_flag=True, help="Compare the energies or values of atoms too.")
+@click.option(
+    "-a",
+    "--atomic",
+    is_flag=True,
+    help="Compare atomic energies or values too; for a tensor, in place of the frames'.",
+)
 @click.option(
     "--worst", type=click.IntRange(0), default=5, show_default=True, help="Frames to name for each quantity."
 )

@@ -146,9 +146,7 @@ class _Parts:
         try:
             frozen = self._read_frozen(file)
         except UserError as error:
-            way_on = (
-                "A run that has begun has these weights, and goes on with a copy of its out.json as input"
-            )
+            way_on = "If the run has begun already, it can go on with a copy of its out.json as the input"
             self._findings.refuse(path, file, f"{error} {way_on}")
             return
         if frozen.fitting_net.type not in ("ener", "dpa4_ener") or frozen.descriptor.type == "hybrid":

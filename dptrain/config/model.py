@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
+from dptrain.config.combinations import problems_between_nets, switch_problems
 from dptrain.config.descriptors import DescriptorConfig, select_descriptor
 from dptrain.config.descriptors.dpa4 import DPA4Config
-from dptrain.config.descriptors.hybrid import HybridConfig
 from dptrain.config.elements import non_elements
 from dptrain.config.findings import Findings
 from dptrain.config.fitting import FittingConfig, select_fitting
@@ -41,9 +41,6 @@ from dptrain.errors import UserError
 
 BRIDGING_KEYS = ("bridging_method", "bridging_r_inner", "bridging_r_outer")
 SWITCH_KEYS = ("use_srtab", "smin_alpha", "sw_rmin", "sw_rmax", "srtab_add_bias")
-_ENERGY_KEYS = ("bridging_method", "repulsive_core", "use_srtab", "preset_out_bias", "lone_atom_energies")
-# Beyond this ratio of sw_rmax to smin_alpha, the soft minimum's derivatives would overflow.
-_SHARPEST_MINIMUM = 150
 
 
 def names_dpa4(model: Any) -> bool:
@@ -373,11 +370,11 @@ class ModelConfig(Section):
                     yield f"model.{key} has no effect: it acts only with use_srtab"
 
     def problems(self) -> Problems:
-        yield from self._problems_between_nets()
+        yield from problems_between_nets(self)
         if self.preset_out_bias and self.is_only_joined:
             yield "preset_out_bias", "would have no effect, since the frozen models bring their bias along"
         if self.use_srtab is not None:
-            yield from self._switch_problems()
+            yield from switch_problems(self)
         if self.bridging_method is not None:
             if self.bridging_r_inner >= self.bridging_r_outer:
                 yield "bridging_r_inner", f"must be less than bridging_r_outer ({self.bridging_r_outer})"
@@ -404,56 +401,6 @@ class ModelConfig(Section):
         for key, length in self._lists_by_type().items():
             if length != n_types:
                 yield key, f"needs {n_types} entries, one for each name in type_map"
-
-    def _problems_between_nets(self) -> Problems:
-        """Yield the reasons why the descriptor, the fitting and the added terms do not go together."""
-        descriptor = self.descriptor
-        fitting = self.fitting_net
-        pairs: dict[str, tuple[Any, Any]] = {"fitting_net": (descriptor, fitting)}
-        if isinstance(fitting, LinearFittingConfig):
-            if not isinstance(descriptor, HybridConfig) or len(descriptor.list) != len(fitting.nets):
-                yield "fitting_net.type", "needs a hybrid descriptor with a part for each net"
-                return
-            paths = [f"fitting_net.nets.{index}" for index in range(len(fitting.nets))]
-            pairs = dict(zip(paths, zip(descriptor.list, fitting.nets, strict=True), strict=True))
-        elif isinstance(descriptor, HybridConfig):
-            yield from ((f"descriptor.{key}", reason) for key, reason in descriptor.problems_under_one_net())
-        for path, (part, net) in pairs.items():
-            if net is None or part.type == "pairtab":
-                if net is not None or part.type != "pairtab":
-                    yield "fitting_net.type", "needs null for the net of each pair table, and of nothing else"
-            elif net.type != "property" and (part.type == "dpa4") != (net.type == "dpa4_ener"):
-                yield (
-                    f"{path}.type",
-                    f"dptrain does not support this net with the descriptor {part.type}. For DPA4, "
-                    'set model.type to "dpa4" and leave out the types of its parts',
-                )
-            elif net.reads_vectors and not part.has_vectors:
-                yield (
-                    f"{path}.type",
-                    f"needs the vectors that se_e2_a, DPA1, DPA2 and DPA3 give each atom, "
-                    f"and {part.type} has none",
-                )
-            elif 0 in net.neuron and part.type != "dpa4":
-                yield f"{path}.neuron", "must be a list of integers ≥ 1"
-        for key in _ENERGY_KEYS:
-            if fitting.observable is not None and getattr(self, key):
-                yield key, f'is for energy models, and fitting_net.type is "{fitting.type}"'
-
-    def _switch_problems(self) -> Problems:
-        """Yield what is wrong with the switch to the table of `use_srtab`."""
-        if self.sw_rmin is None or self.sw_rmax is None:
-            yield "use_srtab", "needs sw_rmin and sw_rmax"
-        elif not self.sw_rmin < self.sw_rmax < self.cutoff:
-            yield "sw_rmax", f"must lie between sw_rmin ({self.sw_rmin}) and the cutoff ({self.cutoff})"
-        elif self.sw_rmax > _SHARPEST_MINIMUM * self.smin_alpha:
-            yield "smin_alpha", f"must be at least sw_rmax / {_SHARPEST_MINIMUM}"
-        if self.bridging_method or self.repulsive_core:
-            yield "use_srtab", "cannot be combined with bridging_method or repulsive_core, which do its work"
-        if self.fitting_net.type == "linear" or self.descriptor.type == "dpa4":
-            yield "use_srtab", "dptrain does not support this table in a linear model or with DPA4"
-        if any(part.exclude_types for part in self.descriptor.parts().values()):
-            yield "use_srtab", "dptrain does not support it with the descriptor's exclude_types"
 
     def _selected_types(self) -> list[int]:
         selected = self.fitting_net.sel_type if isinstance(self.fitting_net, TensorFittingConfig) else None

@@ -25,6 +25,8 @@ from dptrain.targets import ENERGY, FORCE, VIRIAL
 
 log = logging.getLogger(__name__)
 
+_ONLY_ENERGIES = "For dipoles and other values, write the input by hand, as docs/values.md shows."
+
 # The labels for which an input gets a term in its loss.
 _LABELS = (ENERGY.name, FORCE.name, VIRIAL.name)
 # The work of the sample that gives the density, in the units of `subsample.py`.
@@ -131,7 +133,7 @@ def _report_labels(paths: Sequence[str], counts: Mapping[str, int], n_frames: in
     not_read = unread.describe()
     if not any(counts.values()):
         way = not_read or "If it has them under other keys, name those with --label-key."
-        raise UserError(f"{data} has no {' or '.join(counts)} to learn from.\n{way}")
+        raise UserError(f"{data} has no {' or '.join(counts)} to learn from.\n{way}\n{_ONLY_ENERGIES}")
     if counts.get("forces") == 0 and unread.may_hold_forces:
         raise UserError(
             f"{data} has no forces under the usual names, and a model without them is far worse.\n"

@@ -58,7 +58,7 @@ def pack(
         log.info(not_read)
     systems = [source for source in sources if isinstance(source, DeepmdSystem)]
     if unread := sorted({name for system in systems for name in system.unread()}):
-        log.warning(f"The arrays {listed(unread)} are left out. --label-key property=NAME would pack one.")
+        log.warning(f"Arrays that are left out: {listed(unread)}. --label-key property=NAME would pack one.")
     return n_systems, sum(len(group.rows) for source in sources for group in source.groups())
 
 

@@ -131,7 +131,7 @@ class AnyPredictor(Generic[Result]):
                     found = [neighbors[index] for index in indices]
                 outputs = self._evaluate_chunk(chunk, found, atom_virial=atom_virial, descriptor=descriptor)
             for structure, output in zip(chunk, outputs, strict=True):
-                _refuse_not_finite(structure, output)
+                _refuse_not_finite(structure, output, self.model)
                 yield output
 
     @torch.inference_mode(False)  # forces are gradients, whatever mode the caller is in
@@ -299,11 +299,11 @@ def _split_by_structure(per_atom: _PerAtom, sizes: Sequence[int], atom_virial: b
         )
 
 
-def _refuse_not_finite(structure: Structure, output: Output | Values) -> None:
+def _refuse_not_finite(structure: Structure, output: Output | Values, model: Potential) -> None:
     if not all(array is None or np.isfinite(array).all() for array in vars(output).values()):
         raise UserError(
             f"{structure.origin}: the model has no finite result here. Look for atoms that almost "
-            "touch, or for far more neighbours than the model's sel."
+            f"touch, or for far more neighbours than the model's sel.{model.limits_of_tables()}"
         )
 
 

@@ -54,6 +54,8 @@ def with_lammps_methods(content: bytes) -> bytes:
     width, output = _KINDS[kind]
     owner = f"__torch__.deepmd.pt.model.model.{kind}_model.{kind.title()}Model"
     source = files[class_file].decode()
+    if "replaced_forward_lower" in source:
+        return content
     for method in ("forward_lower", "get_task_dim"):
         source = source.replace(f"  def {method}(", f"  def replaced_{method}(")
     files[class_file] = (

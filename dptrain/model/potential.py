@@ -120,6 +120,13 @@ class Potential(DeclaringModule):
     def pair_tables(self) -> list[PairTable]:
         return [module for module in self.modules() if isinstance(module, PairTable)]
 
+    def limits_of_tables(self) -> str:
+        """Return a sentence for each pair table, with a space before it, for a result that is not finite."""
+        return "".join(
+            f" The pair table {table.file} has no energy below {float(table.start):g} Å."
+            for table in self.pair_tables
+        )
+
     def reader_of(self, part: int) -> Reader | None:
         """Return what reads one of the descriptor's parts, or None if that part is an energy already."""
         if isinstance(self.fitting, LinearFitting):

@@ -7,6 +7,7 @@ from torch import nn
 from dptrain.config.input import SINGLE_TASK, Link
 from dptrain.config.model import ModelConfig
 from dptrain.model.descriptors.base import Descriptor
+from dptrain.model.fitting import LinearFitting
 from dptrain.model.potential import Potential
 
 # What tasks share of a fitting net. The case embedding is left out, since it tells them apart.
@@ -34,9 +35,9 @@ def linked_models(configs: Mapping[str, ModelConfig], links: Sequence[Link]) -> 
 def _shared_paths(model: Potential, link: Link, task: str) -> list[str]:
     """Name the modules of a task's model that a link shares."""
     if link.part != "descriptor":
-        present = dict(model.named_modules())
-        if "fitting.nets" in present:
+        if isinstance(model.fitting, LinearFitting):
             return ["fitting"]
+        present = dict(model.named_modules())
         return [path for path in _FITTING_PATHS if path in present]
     paths = []
     for path, module in model.descriptor.named_modules(prefix="descriptor"):

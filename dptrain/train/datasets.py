@@ -212,11 +212,17 @@ def _name_unlabelled(name: str, label: str, systems: Sequence[System], kind: str
 
 
 def check_coverage(model: ModelConfig, stats: NeighborStats, *, inherited: bool) -> None:
-    """Warn where the model and its training data do not fit each other.
+    """Warn where the model and its training data do not fit each other. Refuse data without any value.
 
     Args:
         inherited: Whether the model has weights from before, and so a `sel` that cannot change.
     """
+    if model.fitting_net.observable and stats.types and set(stats.types) <= set(model.atom_exclude_types):
+        present = ", ".join(model.type_map[index] for index in stats.types)
+        raise UserError(
+            f"There is nothing to learn from: the training data has only {present}, and sel_type or "
+            "atom_exclude_types gives those no value. Their numbers count through model.type_map from 0."
+        )
     if not inherited:
         absent = [name for index, name in enumerate(model.type_map) if index not in stats.types]
         if stats.types and absent:

@@ -278,7 +278,8 @@ def _describe_not_finite(step: int, task: Task, checks: Sequence[_FrameCheck]) -
     return (
         f"In step {step}, the loss or its gradient is not finite on {listed}. "
         "It has not reached the weights.\n"
-        "Look for atoms that almost touch or for wrong labels there. To go on without these frames, set\n"
+        f"Look for atoms that almost touch or for wrong labels there.{task.model.limits_of_tables()} "
+        "To go on without these frames, set\n"
         f"  {exclusion(excluded)}\n"
         f"in {section} and run the same command. If the frames are sound, "
         "lower learning_rate.start_lr or set training.gradient_max_norm, and continue with --restart."

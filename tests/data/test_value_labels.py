@@ -97,7 +97,7 @@ def test_a_label_of_another_width_is_refused():
 
 def test_pack_names_the_arrays_that_it_leaves_out():
     output = dptrain_command("pack", write_npy("npy", labels_of("property")), "-o", "gap.hdf5")
-    assert "The arrays atom_gap, gap are left out" in output
+    assert "left out: atom_gap, gap." in output
 
 
 def test_a_packed_property_is_not_taken_for_another():

@@ -234,6 +234,19 @@ def test_a_table_that_starts_too_late_is_named(systems):
     assert "late.txt starts at 1.4 Å" in dptrain_command("check", "input.json", status=1)
 
 
+def test_a_pair_below_the_table_is_explained_where_no_count_has_seen_it(systems):
+    config = whole_input(systems, switched_section(use_srtab=write_pair_table("late.txt", start=1.9)))
+    assert "late.txt has no energy below 1.9 Å" in train(config, "--skip-neighbor-stat", status=1)
+
+
+def test_a_selection_that_the_data_lacks_is_refused(scratch):
+    config = value_input(
+        scratch / "values", "dipole", "dpa1_plain", {"sel_type": [0]}, type_map=["He", *TYPE_MAP]
+    )
+    assert "the training data has only O, H, C" in train(config, status=1)
+    assert "the training data has only O, H, C" in dptrain_command("check", "input.json", status=1)
+
+
 def test_the_bias_is_fitted_at_once_where_the_table_takes_its_place(systems):
     model = model_of(switched_section(srtab_add_bias=False))
     frames = [

@@ -114,7 +114,7 @@ class FrameSet:
         """Open the arrays of the wanted fields, and return the faults."""
         faults = []
         present = folder.entries().keys()
-        self.unread = {name.removesuffix(".npy") for name in present if name.endswith(".npy")}
+        self.unread = {name.removesuffix(".npy") for name in present if name.endswith(".npy")} - {"box"}
         for name, reason in REFUSED.items():
             if name + suffix in present:
                 faults.append(UserError(f"{self.name}/{name}{suffix}: {reason}."))
