@@ -122,7 +122,7 @@ class _Parts:
         for key, value in entry.items():
             if key not in _DEFAULTS:
                 self._findings.refuse(f"{path}.{key}", value, "unknown key")
-            elif value != _DEFAULTS[key]:
+            elif not _is_default(key, value):
                 self._findings.refuse(f"{path}.{key}", value, "acts on the whole model; move it to model")
 
     def _add_net(self, entry: dict[str, Any], path: str, *, is_dpa4: bool) -> None:
@@ -183,16 +183,20 @@ def _bridged(keys: dict[str, Any], entries: list[Any], weights: Any, findings: F
         return Rewritten(keys, {})
     path = f"model.models.{learned[0]}"
     inner_path = f"model.models.{1 - learned[0]}"
-    net = {key: value for key, value in entries[learned[0]].items() if value != _DEFAULTS.get(key, ...)}
+    net = {key: value for key, value in entries[learned[0]].items() if not _is_default(key, value)}
     places = {f"model.{key}": f"{path}.{key}" for key in net}
     keys = keys | net | {"bridging_method": "ZBL"}
     for key, value in entries[1 - learned[0]].items():
         if key in BRIDGE_KEYS:
             keys[BRIDGE_KEYS[key]] = value
             places[f"model.{BRIDGE_KEYS[key]}"] = f"{inner_path}.{key}"
-        elif key != "type" and value != _DEFAULTS.get(key, ...):
+        elif key != "type" and not _is_default(key, value):
             findings.refuse(f"{inner_path}.{key}", value, "unknown key")
     return Rewritten(keys, places)
+
+
+def _is_default(key: str, value: Any) -> bool:
+    return bool(value == _DEFAULTS.get(key, ...) or (key, value) == ("bridging_method", "None"))
 
 
 def _is_table(value: Any) -> bool:
