@@ -56,10 +56,16 @@ def config(scratch, name, monkeypatch):
     """An input of which no step but the first and the last logs or saves."""
     if name in TABULATED:  # on so few edges, a table would not pay
         monkeypatch.setattr(compilation, "most_points", lambda model, edges: max(SIZES))
+    # The edges of few atoms vary enough to give two shapes, and these steps are too few to capture both.
+    n_frames = 2 if name == "polar" else 6
     labels = {"polar": ("polarizability", "atom_polarizability"), "property": ("gap",)}
     systems = [
         write_labelled(
-            scratch / "data", 8, 6, periodic=True, labels=labels.get(name, ("energy", "force", "virial"))
+            scratch / "data",
+            8,
+            n_frames,
+            periodic=True,
+            labels=labels.get(name, ("energy", "force", "virial")),
         )
     ]
     steps = {"numb_steps": N_STEPS, "disp_freq": 100, "save_freq": 100}
