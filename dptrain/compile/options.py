@@ -64,6 +64,8 @@ def use_lasting_cache() -> Path:
     Call this before importing Dynamo, which fills the variable in with its own default. Kernels are built
     for one CPU and thread count, and cluster nodes of several kinds share a home folder.
     """
+    # SymPy reads this when Dynamo imports it. With its usual 1,000 entries, it derives each index many times.
+    os.environ.setdefault("SYMPY_CACHE_SIZE", "200000")
     if placed := os.environ.get(_CACHE_VARIABLE):
         try:
             Path(placed).mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,7 @@ from torch.utils import _pytree as pytree
 from dptrain.compile.errors import CompileError
 from dptrain.compile.internals.building import working_in
 from dptrain.compile.internals.gathers import scalar_gathers, stored_tables
+from dptrain.compile.internals.overhead import with_less_overhead
 from dptrain.compile.internals.repeats import merged_repeats
 from dptrain.compile.internals.symbolic import (
     Decompositions,
@@ -144,6 +145,7 @@ def bind_constants(graph: fx.GraphModule, constants: Mapping[str, Tensor]) -> No
     graph.recompile()
 
 
+@with_less_overhead
 def compile_ahead(
     graph: fx.GraphModule,
     inputs: Sequence[Tensor],

@@ -1,10 +1,11 @@
 """Making Inductor build its C++ in a scratch folder, and handing it libraries that were built before."""
 
 import hashlib
+import os
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from ctypes import CDLL
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,8 @@ from unittest import mock
 import torch
 import torch._dynamo
 import torch._inductor.config
-from torch._inductor.codecache import CppCodeCache
+from torch._inductor import codecache
+from torch._inductor.codecache import CppCodeCache, CppPythonBindingsCodeCache
 from torch._inductor.cpp_builder import BuildOptionsBase, CppBuilder, CppTorchOptions, get_cpp_compiler
 from torch._inductor.cpu_vec_isa import VecISA
 from torch._inductor.exc import InvalidCxxCompiler
@@ -22,6 +24,10 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, temporary_cache_d
 
 from dptrain.compile.internals.triton_folder import are_for_triton, triton_folder
 from dptrain.compile.scratch import plain_aliases, scratch_folder
+
+# Nobody reads the warnings or the debugging information, which take a tenth of the time.
+_FLAGS = ("-w", "-g0")
+_PROBE = "void twice(float* x) { for (int i = 0; i < 1024; ++i) x[i] *= 2; }"
 
 
 def build_library(source: str, flags: Sequence[str]) -> Callable[[], bytes]:
@@ -74,7 +80,7 @@ def working_in(scratch: str) -> Iterator[None]:
         )
 
     with (
-        _remembering_probes(cache_folder() / "probes"),
+        mock.patch.object(VecISA, "check_build", _compiler_knows),
         temporary_cache_dir(scratch),
         # torch itself may be installed under a home with a space, and 2.11 to 2.13 do not quote -L.
         aliased("get_libraries_dirs"),
@@ -83,27 +89,15 @@ def working_in(scratch: str) -> Iterator[None]:
         yield
 
 
-def _remembering_probes(folder: Path) -> AbstractContextManager[Any]:
-    """Note with an empty file each vector instruction set that the compiler has proved to know.
+def _compiler_knows(instructions: VecISA, code: str) -> bool:
+    """Tell whether the compiler can build a loop with a set of vector instructions that the CPU has.
 
-    Inductor finds that out by building a program for each set, which takes seconds in every scratch folder.
+    For each set, Inductor would build `code` with torch's headers and load it in a new Python. That takes
+    seconds.
     """
-    original = VecISA.check_build
-
-    def check_build(instructions: VecISA, code: str) -> bool:
-        facts = (code, instructions.build_arch_flags(), describe_cpp_compiler(), torch.__version__)
-        mark = folder / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-        with suppress(OSError):
-            if mark.exists():
-                return True
-        if not original(instructions, code):
-            return False
-        with suppress(OSError):
-            folder.mkdir(exist_ok=True)
-            mark.touch()
-        return True
-
-    return mock.patch.object(VecISA, "check_build", check_build)
+    flags = instructions.build_arch_flags().split()
+    command = [get_cpp_compiler(), *flags, "-O3", "-c", "-o", os.devnull, "-xc++", "-"]
+    return subprocess.run(command, input=_PROBE, text=True, capture_output=True).returncode == 0
 
 
 @contextmanager
@@ -130,8 +124,39 @@ def collecting_libraries(device: torch.device) -> Iterator[dict[str, bytes]]:
         scratch_folder() as scratch,
         working_in(scratch),
         mock.patch.object(CppCodeCache, "load_async", classmethod(load_async)),
+        _building_meanwhile(),
     ):
         yield libraries
+
+
+@contextmanager
+def _building_meanwhile() -> Iterator[None]:
+    """Let Inductor go on with the next graph while the C++ of one is built. All is loaded at the end."""
+    loaders: list[Callable[[], Any]] = []
+    link = codecache._worker_compile_cpp
+
+    def build(lock_path: str, builders: Sequence[CppBuilder]) -> None:
+        """Compile the sources of a library side by side. The last builder joins the results."""
+        unbuilt = [builder for builder in builders[:-1] if not Path(builder.get_target_file_path()).exists()]
+        for compiling in [compilers.submit(builder.build) for builder in reversed(unbuilt)]:
+            compiling.result()
+        link(lock_path, builders)
+
+    def load_pybinding(cls: Any, *arguments: Any, **named: Any) -> Callable[..., Any]:
+        named["extra_flags"] = (*named.get("extra_flags", ()), *_FLAGS)
+        load = cls.load_pybinding_async(*arguments, **named, submit_fn=waiters.submit)
+        loaders.append(load)
+        return lambda *inputs: load()(*inputs)
+
+    with (
+        ThreadPoolExecutor(torch.get_num_threads()) as compilers,
+        ThreadPoolExecutor() as waiters,
+        mock.patch.object(codecache, "_worker_compile_cpp", build),
+        mock.patch.object(CppPythonBindingsCodeCache, "load_pybinding", classmethod(load_pybinding)),
+    ):
+        yield
+        for load in loaders:
+            load()
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.standalone_compile import AOTCompiledArtifact, standalone_compile
 
 from dptrain.compile.internals.building import collecting_libraries, supplying_libraries
+from dptrain.compile.internals.overhead import with_less_overhead
 from dptrain.compile.internals.repeats import merged_repeats
 from dptrain.compile.internals.symbolic import (
     Decompositions,
@@ -45,6 +46,7 @@ class Program(Guarded):
         self._libraries = libraries
 
     @classmethod
+    @with_less_overhead
     def compile(
         cls,
         graph: fx.GraphModule,

@@ -20,6 +20,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._sympy.printers import PythonPrinter
 
+from dptrain.compile.internals.overhead import with_less_overhead
+
 # Inductor's advice for a GPU. It is the input's `enable_tf32` that decides.
 warnings.filterwarnings("ignore", "TensorFloat32 tensor cores", UserWarning)
 
@@ -46,6 +48,7 @@ def varying_sizes(inputs: Sequence[Any], varying: Varying) -> list[Any]:
     return [tensor.shape[axis] for tensor, axes in zip(inputs, varying, strict=True) for axis in axes]
 
 
+@with_less_overhead
 def trace_symbolically(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
