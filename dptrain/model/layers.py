@@ -104,15 +104,20 @@ class Layer(Linear):
             return (y.unflatten(-1, (2, -1)) + x.unsqueeze(-2)).flatten(-2)
         return y + x if self.skip_copies else y
 
-    def on_columns(self, x: Tensor) -> Tensor:
-        """Map (in, rows, items) to (out, rows, items). With few channels, only this order vectorises."""
+    def own_term_on_columns(self, x: Tensor) -> Tensor:
+        """Map (rows, in, items) to (rows, out, items), without the skip connection.
+
+        With few channels, only this order vectorises.
+        """
         assert self.b is not None
-        # Only the product is flat. In a flat loop, Inductor would divide to find the row of every item.
-        product = (self.w.T @ x.flatten(1)).unflatten(1, x.shape[1:])
-        y = self.act(product + self.b[:, None, None])
-        if self.idt is not None:
-            y = y * self.idt[:, None, None]
-        return (y.unflatten(0, (self.skip_copies, -1)) + x).flatten(0, 1) if self.skip_copies else y
+        y = self.act(torch.bmm(self.w.T.expand(x.shape[0], -1, -1), x) + self.b[:, None])
+        return y if self.idt is None else y * self.idt[:, None]
+
+    def with_skip(self, y: Tensor, x: Tensor) -> Tensor:
+        """Add the skip connection from `x` to the layer's own term `y`. Their channels are on axis 1."""
+        if not self.skip_copies:
+            return y
+        return (y.unflatten(1, (self.skip_copies, -1)) + x[:, None]).flatten(1, 2)
 
     def on_channels(self, x: Sequence[Tensor]) -> list[Tensor]:
         """Map one tensor for each input channel to one for each output channel.

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.printers import PythonPrinter
 
 from dptrain.compile.internals.overhead import with_less_overhead
@@ -56,7 +57,7 @@ def trace_symbolically(
     decompositions: Decompositions,
 ) -> fx.GraphModule:
     """Record `function`; the axes `varying[k]` of input k are symbolic, and all others fixed."""
-    with separate_sizes():
+    with separate_sizes(), cancelled_powers():
         mode, fakes = fake_inputs([tensor.detach() for tensor in inputs], varying)
         traced = make_fx(function, decompositions, tracing_mode="symbolic")(*fakes)
 
@@ -94,6 +95,20 @@ def guard_source(mode: FakeTensorMode, names: str) -> str:
 def separate_sizes() -> AbstractContextManager[None]:
     """Do not take two axes for one because the example gives them the same size."""
     return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+
+
+def cancelled_powers() -> AbstractContextManager[Any]:
+    """Simplify s² // s, which arises where a flat axis of pairs is split again.
+
+    torch 2.11 to 2.14 leave it as it is, and every loop over such a tensor then gathers its numbers singly.
+    """
+    original = sympy_functions.simple_floordiv_gcd
+
+    def common_factor(base: Any, divisor: Any) -> Any:
+        exponent = base.as_powers_dict().get(divisor, 0) if divisor.is_Symbol else 0
+        return divisor if exponent > 1 else original(base, divisor)
+
+    return mock.patch.object(sympy_functions, "simple_floordiv_gcd", common_factor)
 
 
 @contextmanager

@@ -117,23 +117,29 @@ class TypedEmbedding(nn.Module):
             weight = x[..., None]
             embedded = self(x, outer(switch), type_vectors, neighbor_type[:, :, None], neighbor_type[:, None])
             return (weight * embedded).sum((1, 2))
-        # From here on the channels are the first axis, for the reason that `Layer.on_columns` gives.
+        # From here on the channels come before the edges; see `Layer.own_term_on_columns`.
         from_first, from_second = (
-            take(type_vectors @ w, neighbor_type).permute(2, 0, 1).contiguous() for w in layer.w[1:].chunk(2)
+            take(type_vectors @ w, neighbor_type).mT.contiguous() for w in layer.w[1:].chunk(2)
         )
-        from_first = (from_first + layer.b[:, None, None])[..., None]
+        from_first = (from_first + layer.b[:, None])[..., None]
         from_second = from_second[:, :, None]
         # In training, a net that is written out would need a sum over the pairs for each weight's gradient.
         if not self.training and sum(later.w.numel() for later in later_layers) <= _FEW_WEIGHTS:
-            parts = zip(layer.w[0], from_first, from_second, strict=True)
+            parts = zip(layer.w[0], from_first.unbind(1), from_second.unbind(1), strict=True)
             channels = [layer.act(x * w + first + second) for w, first, second in parts]
             for later_layer in later_layers:
                 channels = later_layer.on_channels(channels)
             return torch.stack([(channel * x).sum((1, 2)) for channel in channels], 1)
-        y = layer.act(x * layer.w[0, :, None, None, None] + (from_first + from_second)).flatten(2)
+        y = layer.act(x[:, None] * layer.w[0, :, None, None] + (from_first + from_second)).flatten(2)
+        weight = x.flatten(1)[:, None]
+        total = (y * weight).sum(2)
         for later_layer in later_layers:
-            y = later_layer.on_columns(y)
-        return (y * x.flatten(1)).sum(2).T
+            # The skip connection is linear, so its share of the sum is known already.
+            own_term = later_layer.own_term_on_columns(y)
+            total = later_layer.with_skip((own_term * weight).sum(2), total)
+            if later_layer is not later_layers[-1]:
+                y = later_layer.with_skip(own_term, y)
+        return total
 
     def of_empty_slot(self, s: Tensor, type_vectors: Tensor, graph: Graph) -> Tensor:
         """Return the embedding of one empty slot of each atom, (atoms, channels).
