@@ -92,12 +92,21 @@ def read_training_input(path: Path, job: Job, *, pretrain_script: bool = False) 
         log.info(f"{note}.")
 
     from dptrain.compile.options import use_lasting_cache
-    from dptrain.model.device import limit_threads
 
-    limit_threads(job.cores())
+    prepare_host(job)
     cache = use_lasting_cache()
     log.debug(f"The compile cache is {cache}.")
     return plan
+
+
+def prepare_host(job: Job) -> None:
+    """Import torch, and set up its threads and its memory for a process that is dptrain's alone."""
+    from dptrain.model.device import keep_freed_memory, limit_threads
+    from dptrain.threads import sleep_when_crowded
+
+    limit_threads(job.cores())
+    sleep_when_crowded()
+    keep_freed_memory()
 
 
 def _add_handler(handler: logging.Handler) -> None:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from dptrain.cli.common import PATH
+from dptrain.cli.common import PATH, prepare_host
 from dptrain.errors import UserError
+from dptrain.job import Job
 
 if TYPE_CHECKING:
     from dptrain.config.data import DataConfig
@@ -166,6 +167,7 @@ def open_model(path: Path, head: str | None, compiled: bool) -> OpenedModel:
     from dptrain.deploy.predictor import open_predictor
     from dptrain.formats.any_model import locate_model
 
+    prepare_host(Job())
     path = locate_model(path, model_suffix())
     predictor = open_predictor(path, head=head, compiled=compiled)
     return OpenedModel(predictor, Needs.of(predictor.config), path)

@@ -14,7 +14,7 @@ import torch
 from dptrain.compile.objective import check_options
 from dptrain.config.input import Plan
 from dptrain.job import Job
-from dptrain.model.device import keep_freed_memory, memory_errors_explained
+from dptrain.model.device import memory_errors_explained
 from dptrain.model.potential import Potential
 from dptrain.stop import MAX_TIME
 from dptrain.train.agreement import Requests, StepInput
@@ -39,7 +39,6 @@ class _StepTime(NamedTuple):
 
 def bench(plan: Plan, job: Job, seconds: float) -> list[str]:
     """Train a fresh model for about `seconds`, write no files, and return the lines of a report."""
-    keep_freed_memory()
     check_options(plan.common.training.compile_options)
     begun = time.perf_counter()
     with process_group(job) as ranks, memory_errors_explained():

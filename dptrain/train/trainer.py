@@ -20,7 +20,7 @@ from dptrain.files import replacing, set_aside
 from dptrain.formats.any_model import POINTER
 from dptrain.formats.checkpoint import Checkpoint
 from dptrain.job import Job
-from dptrain.model.device import is_out_of_memory, keep_freed_memory, memory_advice, memory_errors_explained
+from dptrain.model.device import is_out_of_memory, memory_advice, memory_errors_explained
 from dptrain.stop import Stop
 from dptrain.train.agreement import Requests, StepInput
 from dptrain.train.checkpoints import CheckpointManager
@@ -44,7 +44,6 @@ _FIRST_SAVE_MINUTES = 1.0
 def train(plan: Plan, flags: TrainFlags, job: Job, stop: Stop) -> None:
     """Begin the input's run in the current folder, or go on with it. Every rank calls this."""
     options = plan.common.training
-    keep_freed_memory()
     check_options(options.compile_options)
     if options.tensorboard:
         summary_writer_class()  # so that a missing package is refused at once
