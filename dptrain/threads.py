@@ -21,9 +21,12 @@ import torch
 
 # The cores count as crowded if a thread has waited for one during this share of the watched seconds.
 _CROWDED_SHARE = 0.15
-_WATCHED_SECONDS = 0.25
-# Waking from sleep counts as waiting too. So the threads spin again after this long, to be watched anew.
-_SLEEPING_SECONDS = 20.0
+_WATCHED_SECONDS = 0.1
+# Waking from sleep counts as waiting too. So the threads spin again after a while, to be watched anew.
+# That while grows by the factor for as long as the crowding lasts.
+_FIRST_SECONDS = 0.5
+_GROWTH = 1.3
+_LONGEST_SECONDS = 20.0
 
 
 @cache
@@ -35,11 +38,13 @@ def sleep_when_crowded() -> None:
 
 def _watch() -> None:
     while True:
-        if waiting_share(_WATCHED_SECONDS) > _CROWDED_SHARE:
+        seconds = _FIRST_SECONDS
+        while waiting_share(_WATCHED_SECONDS) > _CROWDED_SHARE:
             # A team lasts as long as the thread that has started it.
-            keeper = threading.Thread(target=keep_spare_team, args=(_SLEEPING_SECONDS,), daemon=True)
+            keeper = threading.Thread(target=keep_spare_team, args=(seconds,), daemon=True)
             keeper.start()
             keeper.join()
+            seconds = min(_GROWTH * seconds, _LONGEST_SECONDS)
 
 
 def waiting_share(seconds: float) -> float:

@@ -73,7 +73,9 @@ MODEL = click.option(
 )
 SYSTEM = click.option("-s", "--system", help="A folder, file or glob of data (default: this folder).")
 DATAFILE = click.option("-f", "--datafile", type=PATH, help="A file that lists one system on each line.")
-COMPILE = click.option("--compile", "compiled", is_flag=True, help="Compile first; worth it on large sets.")
+COMPILE = click.option(
+    "--compile", "compiled", is_flag=True, help="Compile first. A CPU does so anyway for very many frames."
+)
 HEAD = click.option("--head", "--model-branch", help="The branch of a multi-task checkpoint.")
 LABEL_KEYS = click.option(
     "--label-key",
@@ -161,7 +163,7 @@ class OpenedModel(NamedTuple):
         return require_energy(self.predictor, self.path, click.get_current_context().info_name or "this")
 
 
-def open_model(path: Path, head: str | None, compiled: bool) -> OpenedModel:
+def open_model(path: Path, head: str | None, compiled: bool = False) -> OpenedModel:
     """Open the model that `--model` names, which may lack its suffix or be a run's folder."""
     from dptrain.data.system import Needs
     from dptrain.deploy.predictor import open_predictor

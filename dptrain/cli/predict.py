@@ -66,9 +66,11 @@ def predict(
 
     from dptrain.data.find import find_systems
     from dptrain.deploy.predict import label_systems
+    from dptrain.deploy.workload import count_atoms, prepare_for
 
-    predictor, needs, model = open_model(model, head, compiled)
+    predictor, needs, model = open_model(model, head)
     systems = find_systems(paths, replace(needs, labels=False), None, label_keys)
+    prepare_for(predictor, model, count_atoms(systems), compiled=compiled)
     label_systems(predictor, str(model), systems, output, as_xyz=as_xyz, atomic=atomic, descriptor=descriptor)
     n_frames = sum(system.n_frames for system in systems)
     log.info(f"Wrote {n_frames} frames, model-labelled by {model}, to {output}.")
@@ -100,9 +102,11 @@ def eval_desc(
 
     from dptrain.data.find import find_systems
     from dptrain.deploy.predict import write_descriptors
+    from dptrain.deploy.workload import count_atoms, prepare_for
 
-    predictor, needs, _ = open_model(model, head, compiled=False)
+    predictor, needs, model = open_model(model, head)
     systems = find_systems(paths, replace(needs, labels=False), None, label_keys)
+    prepare_for(predictor, model, count_atoms(systems), compiled=False)
     write_descriptors(predictor, systems, output, _PRECISIONS[dtype])
 
 
@@ -167,8 +171,9 @@ def model_devi(
 
     from dptrain.data.find import check_fit, open_sources, systems_for
     from dptrain.deploy.deviation import DeviationMeasure, common_needs, write_deviations
+    from dptrain.deploy.workload import count_atoms, prepare_for
 
-    opened = [open_model(path, head, compiled) for path in paths]
+    opened = [open_model(path, head) for path in paths]
     predictors = [model.of_energy() for model in opened]
     files = [model.path for model in opened]
     if output.exists() and any(map(output.samefile, files)):
@@ -182,5 +187,7 @@ def model_devi(
     check_fit(systems)
     if any(Path(system.source.name).resolve() == output.resolve() for system in systems):
         raise UserError(f"-o is {output}, which is the data. Name another file.")
+    for predictor, file in zip(predictors, files, strict=True):
+        prepare_for(predictor, file, count_atoms(systems), compiled=compiled, n_models=len(files))
     measure = DeviationMeasure(from_labels=real_error, force_level=relative, virial_level=relative_v)
     write_deviations(predictors, systems, output, measure, frequency=frequency, atomic=atomic)

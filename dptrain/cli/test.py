@@ -107,12 +107,15 @@ def test(
 
     import numpy as np
 
+    from dptrain.deploy.workload import count_atoms, prepare_for
     from dptrain.evaluation.test import test_systems
 
-    predictor, needs, model = open_model(model, head, compiled)
+    predictor, needs, model = open_model(model, head)
+    systems = open_systems(needs)
+    prepare_for(predictor, model, count_atoms(systems, numb_test), compiled=compiled)
     test_systems(
         predictor,
-        open_systems(needs),
+        systems,
         limit=numb_test,
         shuffle=np.random.default_rng(rand_seed) if shuffle_test else None,
         detail=detail_file,

@@ -21,7 +21,6 @@ from dptrain.compile.internals.ahead import LoadedProgram, compile_ahead
 from dptrain.compile.native import standalone
 from dptrain.compile.options import decompositions, with_defaults
 from dptrain.compile.package_trace import (
-    TableSize,
     Trace,
     constants_of,
     trace_prediction,
@@ -32,6 +31,7 @@ from dptrain.compile.package_trace import (
 from dptrain.formats import pt2
 from dptrain.formats.stored import THIS_PROGRAM, StoredModel
 from dptrain.graph.ghosts import EngineInputs
+from dptrain.graph.graph import TableSize
 from dptrain.model.potential import Potential
 from dptrain.model.prediction import EngineOutputs
 

@@ -17,16 +17,9 @@ from dptrain.compile.internals.ahead import bind_constants, refuse_guards, same_
 from dptrain.compile.internals.symbolic import Varying
 from dptrain.compile.trace import model_state, trace_function
 from dptrain.graph.ghosts import EngineInputs, engine_inputs
-from dptrain.graph.graph import BLOCK, SIZES, Grid, make_grid
+from dptrain.graph.graph import BLOCK, SIZES, Grid, TableSize, make_grid
 from dptrain.model.potential import Potential
 from dptrain.model.prediction import PredictionFunction
-
-
-class TableSize(NamedTuple):
-    """The size of an embedding table: its number of points, and the shortest distance it covers, in Å."""
-
-    points: int
-    reach: float
 
 
 class Trace(NamedTuple):

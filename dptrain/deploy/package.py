@@ -24,12 +24,12 @@ from dptrain.compile.aot import (
 from dptrain.compile.errors import CompileError, failures_explained
 from dptrain.compile.native import standalone
 from dptrain.compile.package_check import check_briefly, check_program, check_program_for_ranks
-from dptrain.compile.package_trace import TableSize
 from dptrain.deploy.table_size import NoTableError, choose_table
 from dptrain.errors import UserError
 from dptrain.files import drop_partial, replacing
 from dptrain.formats import pt2
 from dptrain.formats.stored import StoredModel
+from dptrain.graph.graph import TableSize
 from dptrain.model.device import choose_device
 from dptrain.model.potential import Potential
 
@@ -170,13 +170,13 @@ def open_package(path: Path, stored: StoredModel, device: str | None) -> Package
         return None
 
 
-def compile_model(stored: StoredModel, source: Path, device: str | None) -> Package:
-    """Return the program of the model's exact form, and leave no file outside the cache.
+def compile_model(model: Potential, source: Path, table: TableSize | None = None) -> Package:
+    """Return the program of a model, and leave no file outside the cache.
 
     A compiler is needed only if the cache lacks the program. `source` names the model in messages.
     """
     try:
-        return _compiled(stored.model.to(choose_device(device)).requires_grad_(False), table=None)
+        return _compiled(model, table)
     except CompileError as failure:
         raise UserError(f"{source} cannot be compiled: {failure}.") from failure
 

@@ -23,12 +23,13 @@ from dptrain.deploy.memory import MemoryPlan
 from dptrain.errors import UserError
 from dptrain.formats.any_model import ModelFormat, identify
 from dptrain.graph.ghosts import engine_inputs
+from dptrain.graph.graph import TableSize, make_grid
 from dptrain.graph.neighbor_list import NeighborList, find_neighbors
 from dptrain.graph.padding import split_by_padding
 from dptrain.graph.structure import Floats, Structure
 from dptrain.model.device import choose_device, memory_errors_explained
 from dptrain.model.potential import Potential
-from dptrain.model.prediction import ValueOutputs, eager_function
+from dptrain.model.prediction import PredictionFunction, ValueOutputs, eager_function
 from dptrain.model.values import Values
 
 if TYPE_CHECKING:
@@ -67,12 +68,16 @@ class AnyPredictor(Generic[Result]):
         type_map: The names that `atype` indexes.
         rcut: The cutoff of its neighbour list, in Å.
         package: The compiled code that gives every output, or None if the model runs eagerly.
+        shortest: The shortest distance in its training data, in Å, if that is known.
         memory: Decides how much is evaluated at once.
     """
 
-    def __init__(self, model: Potential, package: "Package | None" = None) -> None:
+    def __init__(
+        self, model: Potential, package: "Package | None" = None, *, shortest: float | None = None
+    ) -> None:
         self.model = model
         self.package = package
+        self.shortest = shortest
         self.config = model.config
         self.type_map = list(model.config.type_map)
         self.rcut = model.graph_spec.rcut
@@ -173,6 +178,10 @@ class AnyPredictor(Generic[Result]):
 
 class Predictor(AnyPredictor[Output]):
     """A model of the energy that is ready to evaluate."""
+
+    def tabulate(self, table: TableSize) -> None:
+        """Use this table in eager mode from now on, for every batch that is within its reach."""
+        self._eager = PredictionFunction(self.model, make_grid(*table, self.model.device))
 
     def _run(
         self, evaluation: Evaluation, structures: Sequence[Structure], *, atom_virial: bool, descriptor: bool
@@ -317,20 +326,28 @@ def open_predictor(
     """
     file = identify(Path(path))
     stored = file.read(head)
-    if stored.model.readout is not None:
-        if compiled:
-            kind = stored.model.config.fitting_net.type
-            raise UserError(f"{file.path} is a {kind} model, and only energy models run compiled.")
-        return ValuePredictor(stored.model.to(choose_device(device)).requires_grad_(False))
-    if file.format is not ModelFormat.PACKAGE and not compiled:
-        return Predictor(stored.model.to(choose_device(device)).requires_grad_(False))
-
-    use_lasting_cache()  # before anything imports Inductor, which would choose a folder of its own
-    from dptrain.deploy.package import compile_model, open_package  # Inductor takes seconds to import
-
     if file.format is ModelFormat.PACKAGE:
+        use_lasting_cache()  # before anything imports Inductor, which would choose a folder of its own
+        from dptrain.deploy.package import open_package  # Inductor takes seconds to import
+
         return Predictor(stored.model, open_package(file.path, stored, device))
-    return Predictor(stored.model, compile_model(stored, file.path, device))
+
+    model = stored.model.to(choose_device(device)).requires_grad_(False)
+    if not compiled:
+        kind = Predictor if model.readout is None else ValuePredictor
+        return kind(model, shortest=stored.neighbor_stats.shortest)
+    refuse_compiling_values(model, file.path)
+    use_lasting_cache()
+    from dptrain.deploy.package import compile_model
+
+    return Predictor(model, compile_model(model, file.path))
+
+
+def refuse_compiling_values(model: Potential, source: Path) -> None:
+    """Raise `UserError` unless the model is one of the energy."""
+    if model.readout is not None:
+        kind = model.config.fitting_net.type
+        raise UserError(f"{source} is a {kind} model, and only energy models run compiled.")
 
 
 def to_structures(

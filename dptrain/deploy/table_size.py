@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from dptrain.compile.example import example_structure
-from dptrain.compile.package_trace import TableSize
 from dptrain.errors import UserError
 from dptrain.graph.build import build_batch
-from dptrain.graph.graph import REACH, SIZES, Graph, make_grid
+from dptrain.graph.graph import REACH, SIZES, Graph, TableSize, make_grid
 from dptrain.model.forces import differentiate
 from dptrain.model.potential import Potential
 

@@ -59,6 +59,13 @@ class Grid(NamedTuple):
     reach: Tensor
 
 
+class TableSize(NamedTuple):
+    """The size of an embedding table: its number of points, and the shortest distance it covers, in Å."""
+
+    points: int
+    reach: float
+
+
 @lru_cache(maxsize=4)
 def make_grid(points: int, reach: float, device: torch.device) -> Grid:
     """Return the grid of a table. The number of `points` is a multiple of 8, from 16."""

@@ -63,13 +63,6 @@ class EngineOutputs(NamedTuple):
     position: Tensor
 
 
-def eager_cond(
-    predicate: Tensor, if_true: Branch, if_false: Branch, operands: tuple[Tensor, ...]
-) -> tuple[Tensor, ...]:
-    """Choose the branch in Python. This is the `Cond` of a function that is not traced."""
-    return if_true(*operands) if predicate else if_false(*operands)
-
-
 class _Atoms(NamedTuple):
     """The atoms of all frames on one axis, in the engine's order.
 
@@ -101,10 +94,10 @@ class PredictionFunction(nn.Module):
 
     Args:
         grid: That of a table, which serves whenever all pairs are within its reach.
-        cond: Chooses between the table and the exact form.
+        cond: Chooses between the table and the exact form in a trace. Without it, Python chooses.
     """
 
-    def __init__(self, model: Potential, grid: Grid | None = None, *, cond: Cond = eager_cond) -> None:
+    def __init__(self, model: Potential, grid: Grid | None = None, *, cond: Cond | None = None) -> None:
         super().__init__()
         self.model = model
         self._cond = cond
@@ -127,7 +120,7 @@ class PredictionFunction(nn.Module):
         graph, ghosts = self._connect_ghosts(inputs, atoms, packed, exchange)
         with torch.enable_grad():
             graph = graph.with_vectors([vector.detach().requires_grad_() for vector in graph.vectors()])
-            graph = graph._replace(grid=self._grid())
+            graph = graph._replace(grid=self._grid(shortest))
             tables = self._tables(graph, ghosts, shortest)
             edge_sums = [None if table is None else table.sums().requires_grad_() for table in tables]
             energy, descriptor = self.model(graph, ghosts, edge_sums)
@@ -155,7 +148,7 @@ class PredictionFunction(nn.Module):
         has_choice = [
             part.descriptor.tabulated_nets and not part.descriptor.table_has_no_reach for part in parts
         ]
-        if graph.grid is None or not any(has_choice):
+        if graph.grid is None or self._cond is None or not any(has_choice):
             return [None] * len(parts)
         is_in_reach = (shortest >= graph.grid.reach).all()
         seen = self.model.as_seen(graph, ghosts)
@@ -213,8 +206,14 @@ class PredictionFunction(nn.Module):
             charge_spin = take(_clamped_charge(inputs.charge_spin), _with_spare_rows(atoms.parameter_row))
         return packed.graph, Ghosts(_with_spare_rows(atoms.atype), charge_spin, extend)
 
-    def _grid(self) -> Grid | None:
-        return Grid._make(getattr(self, f"grid_{name}") for name in Grid._fields) if self._has_table else None
+    def _grid(self, shortest: Tensor) -> Grid | None:
+        """Return the grid of the table, unless there is none or Python finds a pair beyond its reach."""
+        if not self._has_table:
+            return None
+        grid = Grid._make(getattr(self, f"grid_{name}") for name in Grid._fields)
+        if self._cond is None and not self.model.descriptor.table_has_no_reach and not shortest >= grid.reach:
+            return None
+        return grid
 
 
 class ValueOutputs(NamedTuple):

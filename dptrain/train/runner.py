@@ -15,6 +15,7 @@ from dptrain.compile.errors import CompileError
 from dptrain.compile.objective import CompiledObjective
 from dptrain.config.training import TrainingConfig
 from dptrain.errors import UserError
+from dptrain.graph.graph import Grid
 from dptrain.model.objective import Evaluator, LabelledGraph, Objective, Outputs
 from dptrain.train.task import LabelledBatch
 
@@ -53,15 +54,19 @@ class ModelRunner:
         with self._evaluator(objective, inputs) as evaluator:
             return self._with_memory(lambda: evaluator.differentiate(inputs, factors))
 
-    def predict(self, batch: LabelledBatch, factors: Tensor) -> Outputs:
+    def predict(self, batch: LabelledBatch, factors: Tensor, grid: Grid | None = None) -> Outputs:
         """Return the outputs of a batch without gradients. `factors` are those of `Task.loss_factors`.
 
-        It measures the model that is frozen: with its repulsive core, and without the table or bfloat16.
+        It measures the model that is frozen: with its repulsive core, and without bfloat16.
+
+        Args:
+            grid: That of a table which is as good as the exact form on this batch.
         """
         inputs = batch.on_device()
         factors = factors.to(batch.task.model.device, non_blocking=True)
         if batch.task.objective.differs_in_training(inputs):
             return self._with_memory(lambda: batch.task.objective.evaluate(inputs, factors))
+        inputs = inputs._replace(graph=inputs.graph._replace(grid=grid))
         with self._evaluator(batch.task.objective, inputs) as evaluator:
             return self._with_memory(lambda: evaluator.evaluate(inputs, factors))
 

@@ -117,6 +117,12 @@ class Tabulation:
         """Return the graph in the form that is trained on: with the table, if one is in use."""
         return graph.with_table(self.points, self.reach) if self.is_in_use else graph
 
+    def reference_grid(self, batch: Batch, device: torch.device) -> Grid | None:
+        """Return the grid that stands for the exact form, if a table is in use and covers the batch."""
+        return (
+            make_grid(2 * self.points, self.reach, device) if self.is_in_use and self.covers(batch) else None
+        )
+
     def covers(self, batch: Batch) -> bool:
         """Tell whether the table reaches down to the batch's shortest distance."""
         return batch.shortest >= self.reach

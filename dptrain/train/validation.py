@@ -132,7 +132,7 @@ def evaluate(
     is_interrupted: Callable[[], bool],
     most_atoms: float = math.inf,
 ) -> Evaluation | None:
-    """Measure a task's exact model on all the data, or on up to `most_atoms` in frames spread evenly over it.
+    """Measure a task's model on all the data, or on up to `most_atoms` in frames spread evenly over it.
 
     Every rank calls it, and gets the same result. That is None if any rank was interrupted.
 
@@ -152,7 +152,9 @@ def evaluate(
                 if is_interrupted():
                     break
                 batch = task.make_batch(draw.read())
-                terms = run.runner.predict(batch, task.loss_factors(run.config.learning_rate.start_lr)).terms
+                factors = task.loss_factors(run.config.learning_rate.start_lr)
+                grid = run.table.reference_grid(batch.inputs, task.model.device)
+                terms = run.runner.predict(batch, factors, grid).terms
                 predictions = _by_frame(task.view.as_terms(term.cpu() for term in terms), batch)
                 for frame, prediction in zip(batch.frames, predictions, strict=True):
                     pairs = compare(frame, prediction, atomic=task.model.readout is not None)

@@ -23,7 +23,6 @@ from dptrain.compile.errors import CompileError
 from dptrain.compile.internals import building
 from dptrain.compile.internals.ahead import LoadedProgram, refuse_guards
 from dptrain.compile.native import standalone
-from dptrain.compile.package_trace import TableSize
 from dptrain.compile.trace import trace_function
 from dptrain.deploy.predictor import Predictor
 from dptrain.deploy.table_size import choose_table
@@ -33,6 +32,7 @@ from dptrain.formats.dp.model import write_dp
 from dptrain.formats.pt2 import read_manifest
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.build import build_batch
+from dptrain.graph.graph import TableSize
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.forces import differentiate
 

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from unittest import mock
 
 import sympy
-from torch._inductor.codegen.cpp import stride_at_vec_range
+from torch._inductor.codegen.cpp import stride_at_vec_range  # type: ignore[attr-defined]
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -34,7 +34,7 @@ def with_less_overhead(compiler: Callable[Arguments, Result]) -> Callable[Argume
         with _rare_collections(), _strides_by_expansion():
             return compiler(*arguments, **named)
 
-    run.__code__ = run.__code__.replace(co_stacksize=_FRAME_WORDS)
+    run.__code__ = run.__code__.replace(co_stacksize=_FRAME_WORDS)  # type: ignore[attr-defined]
     return run
 
 

@@ -64,7 +64,12 @@ class Program(Guarded):
             for index in range(sum(map(len, varying))):
                 graph.graph.placeholder(f"size{index}")
         graph.recompile()
-        with separate_sizes(), cancelled_powers(), sums_without_guards(), torch._inductor.config.patch(options):
+        with (
+            separate_sizes(),
+            cancelled_powers(),
+            sums_without_guards(),
+            torch._inductor.config.patch(options),
+        ):
             mode, fakes = fake_inputs(inputs, varying)
             sizes = varying_sizes(fakes, varying)
             names = ", ".join(map(str, sizes))

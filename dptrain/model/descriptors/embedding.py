@@ -83,26 +83,28 @@ class TypedEmbedding(nn.Module):
         """
         rows = graph.neighbor_lists[environment.list_name]
         assert rows.neighbor_type is not None and rows.group_sizes is not None
-        n_components = basis.shape[1]
+        n_atoms = graph.atype.shape[0]
         pair = rows.neighbor_type[:, None], at_centers(rows, graph.atype)[:, None]
         table = None if graph.grid is None else Table(environment, graph.grid)
         if self.strip is not None:
             # The type factor is the same along a row, so it can wait until the row has been summed.
-            if self.smooth:
-                basis = torch.cat([basis, basis * geometry.switch[:, None]], 1)
+            factor = self._type_factor(self.strip, type_vectors, *pair)
+            faded = basis * geometry.switch[:, None] if self.smooth else basis
             if table is None:
-                sums = basis @ self.net(geometry.s[..., None])
-            else:
-                sums = table.project(basis, geometry.s) @ self.series(table, type_vectors).squeeze(0)
-            plain = sums[:, :n_components]
-            faded = sums[:, -n_components:]  # the same, unless the embedding is smooth
-            per_row = plain + faded * self._type_factor(self.strip, type_vectors, *pair)
-        elif table is None:
+                sums = torch.cat([basis, faded], 1) @ self.net(geometry.s[..., None])
+                plain, typed = sums.chunk(2, 1)
+                return sum_rows(plain + typed * factor, rows, n_atoms)
+            # With many types an atom has many rows. The part without a type is multiplied once for them all.
+            series = self.series(table, type_vectors).squeeze(0)
+            plain = table.project(basis, geometry.s)
+            typed = table.project(faded, geometry.s) if self.smooth else plain
+            return sum_rows(plain, rows, n_atoms) @ series + sum_rows(typed @ series * factor, rows, n_atoms)
+        if table is None:
             per_row = basis @ self(geometry.s, geometry.switch, type_vectors, *pair)
         else:
             projected = table.project(basis, geometry.s)
             per_row = grouped_matmul(projected, self.series(table, type_vectors), rows.group_sizes, False)
-        return sum_rows(per_row, rows, graph.atype.shape[0])
+        return sum_rows(per_row, rows, n_atoms)
 
     def sum_over_pairs(
         self, x: Tensor, switch: Tensor, type_vectors: Tensor, neighbor_type: Tensor
