@@ -55,7 +55,7 @@ class CompiledModule:
         device = example[0].device
         options = with_defaults(options, device)
         with failures_explained(), torch.no_grad():
-            traced = trace_symbolically(run, inputs, varying, {torch.ops.aten.baddbmm.default: _baddbmm})
+            traced = trace_symbolically(run, inputs, varying, {})
             facts = {
                 "trace": traced.code,
                 "inputs": [_form(tensor, axes) for tensor, axes in zip(inputs, varying, strict=True)],
@@ -80,11 +80,6 @@ class CompiledModule:
     def call_with_state(self, state: Mapping[str, Tensor], *arguments: Tensor) -> Sequence[Tensor]:
         """Run on other tensors in place of those of `module_state`, which come in the same order."""
         return self._program([*state.values(), *arguments])
-
-
-def _baddbmm(summand: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    """Write the operator as a product and a sum that fuses. On CUDA it would first copy `summand`."""
-    return beta * summand + alpha * a.bmm(b)
 
 
 def _form(tensor: Tensor, varying_axes: Sequence[int]) -> tuple[str, list[int | None]]:

@@ -5,7 +5,7 @@ step, and iterates in bfloat16, which many CPUs only emulate.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 import torch
@@ -21,6 +21,8 @@ from dptrain.train.weight_groups import WeightGroup
 # An iteration maps each singular value x to a x + b x³ + c x⁵. A round is one or more iterations that are
 # done on the Gram matrix, which is the small one, and then applied at once.
 Round = Sequence[tuple[float, ...]]
+# Multiplies two stacks of matrices.
+Product = Callable[[Tensor, Tensor], Tensor]
 
 _NEWTON_SCHULZ: Sequence[Round] = [[(3.4445, -4.7750, 2.0315)]] * 8 + [[(2.0, -1.5, 0.5)]] * 2
 # The "Polar Express" polynomials, with a margin of 5% for rounding.
@@ -47,7 +49,7 @@ _LEAST_STEP = 0.1
 _WORK_OF_A_LAUNCH = 10**8
 
 
-def orthogonalised(matrices: Tensor, *, gram: bool) -> Tensor:
+def orthogonalised(matrices: Tensor, *, gram: bool, product: Product = torch.bmm) -> Tensor:
     """Bring the singular values of each of (matrices, m, n) to about 1.
 
     The result is float32, since a direction needs no more. With `gram`, matrices that are not square take
@@ -60,15 +62,15 @@ def orthogonalised(matrices: Tensor, *, gram: bool) -> Tensor:
     identity = torch.eye(min(m, n), dtype=x.dtype, device=x.device)
     rounds = _GRAM if gram and m != n else _NEWTON_SCHULZ
     for polynomials in rounds:
-        square = x.mT.bmm(x) if is_tall else x.bmm(x.mT)
+        square = product(x.mT, x) if is_tall else product(x, x.mT)
         total = None
         for index, (a, b, c) in enumerate(polynomials, 1):
-            factor = torch.baddbmm(square, square, square, beta=b, alpha=c).add_(identity, alpha=a)
-            total = factor if total is None else factor.bmm(total)
+            factor = product(square, square).mul_(c).add_(square, alpha=b).add_(identity, alpha=a)
+            total = factor if total is None else product(factor, total)
             if index < len(polynomials):
-                square = factor.bmm(square).bmm(factor)
+                square = product(product(factor, square), factor)
         assert total is not None
-        x = x.bmm(total.mT) if is_tall else total.bmm(x)
+        x = product(x, total.mT) if is_tall else product(total, x)
     return x
 
 
@@ -155,6 +157,7 @@ class MuonGroup(WeightGroup):
     Attributes:
         momentum: (matrices, m, n) the moving average of the gradient.
         trust: (matrices, 1, 1) Magma's trust in each matrix.
+        product: What a CPU multiplies with.
     """
 
     momentum: Tensor
@@ -164,6 +167,7 @@ class MuonGroup(WeightGroup):
         super().__init__(members, [member.numel() for member in members.values()])
         m, n = next(iter(members.values())).shape[-2:]
         self._config = config
+        self.product: Product = torch.bmm
         self._scale = (
             math.sqrt(max(1, m / n)) if config.lr_adjust > 0 else config.lr_adjust_coeff * max(m, n) ** 0.5
         )
@@ -182,7 +186,7 @@ class MuonGroup(WeightGroup):
 
     def step_on_cpu(self, grads: Sequence[Tensor], lr: Tensor) -> None:
         direction = self._advance(torch.cat(list(grads)), 1.0)
-        self._move(orthogonalised(direction, gram=self._config.enable_gram), lr)
+        self._move(orthogonalised(direction, gram=self._config.enable_gram, product=self.product), lr)
 
     def _advance(self, gradient: Tensor, running: Tensor | float) -> Tensor:
         """Update the momentum and the trust, and return the direction of Nesterov's step."""

@@ -60,6 +60,7 @@ class Optimizer:
         self.ema = EMA(list(groups) if config.training.enable_ema else [])
         shared = SharedInputs([task.layout for task in tasks.values()])
         self._device = shared.device
+        self._muon_groups = [group for group in groups if isinstance(group, MuonGroup)]
         self._updates = {}
         for name, task in tasks.items():
             own = [group for group, users in groups.items() if name in users]
@@ -84,6 +85,11 @@ class Optimizer:
         replay = Replay(self._device, "the update") if replays else None
         for update in self._updates.values():
             update.compile(options, replay)
+
+    def use_native_products(self) -> None:
+        """Have Muon multiply as a model that is compiled for a CPU does. That has loaded the operator."""
+        for group in self._muon_groups:
+            group.product = lambda a, b: torch.ops.dptrain_native.matmul(a, b, None, None)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the moments of each weight, by the weight's name."""
