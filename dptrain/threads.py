@@ -31,17 +31,23 @@ _LONGEST_SECONDS = 20.0
 
 @cache
 def sleep_when_crowded() -> None:
-    """Start the watcher, unless there is only one thread."""
-    if torch.get_num_threads() > 1:
-        threading.Thread(target=_watch, name="crowding", daemon=True).start()
+    """Start the watcher, if there are several threads and at least one for every two CPUs.
+
+    With fewer, the sleeping team would have to be far larger than the working one, and a job may not be
+    allowed that many threads.
+    """
+    threads = torch.get_num_threads()
+    cpus = len(os.sched_getaffinity(0))
+    if threads > 1 and threads <= cpus <= 2 * threads:
+        threading.Thread(target=_watch, args=(cpus - threads + 1,), name="crowding", daemon=True).start()
 
 
-def _watch() -> None:
+def _watch(n_spare: int) -> None:
     while True:
         seconds = _FIRST_SECONDS
         while waiting_share(_WATCHED_SECONDS) > _CROWDED_SHARE:
             # A team lasts as long as the thread that has started it.
-            keeper = threading.Thread(target=keep_spare_team, args=(seconds,), daemon=True)
+            keeper = threading.Thread(target=keep_spare_threads, args=(n_spare, seconds), daemon=True)
             keeper.start()
             keeper.join()
             seconds = min(_GROWTH * seconds, _LONGEST_SECONDS)
@@ -63,8 +69,8 @@ def _seconds_waited() -> dict[Path, float]:
     return waited
 
 
-def keep_spare_team(seconds: float) -> None:
-    """Start a team that is larger than the number of CPUs, give it nothing to do, and wait."""
+def keep_spare_threads(count: int, seconds: float) -> None:
+    """Lead a team with `count` further threads of OpenMP's, give it nothing to do, and wait."""
     library = ctypes.CDLL(torch._C.__file__)  # its symbols lead to the OpenMP library that torch uses
-    library.GOMP_parallel(library.getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
+    library.GOMP_parallel(library.getpid, None, 1 + count, 0)
     time.sleep(seconds)

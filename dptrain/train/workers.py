@@ -69,7 +69,7 @@ class Worker:
         self._memory = _file_in_memory()
         self._pipe, workers_end = Pipe()
         with warnings.catch_warnings():
-            # The other threads belong to CUDA and to `stop`, and hold no lock that a worker takes.
+            # The other threads belong to CUDA, `stop` and `threads`, and hold no lock that a worker takes.
             warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
             process = os.fork()
         if not process:

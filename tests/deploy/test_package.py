@@ -24,6 +24,7 @@ from dptrain.compile.internals import building
 from dptrain.compile.internals.ahead import LoadedProgram, refuse_guards
 from dptrain.compile.native import standalone
 from dptrain.compile.trace import trace_function
+from dptrain.deploy import workload
 from dptrain.deploy.predictor import Predictor
 from dptrain.deploy.table_size import choose_table
 from dptrain.errors import UserError
@@ -426,10 +427,31 @@ def test_a_float32_package_for_an_older_cpu_has_no_avx_512():
     assert "%ymm" in code and "%zmm" not in code
 
 
+def test_very_many_frames_run_compiled_and_tabulated_or_else_eagerly(package, monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(workload, "_ATOMS_FOR_TABLE", 10)
+    monkeypatch.setattr(workload, "_ATOMS_FOR_COMPILING", 100)
+    monkeypatch.setattr(building, "has_cpp_compiler", lambda: False)
+    exact = on_cell(dptrain.load("model.dp"))
+
+    def prepared(n_atoms, **options):
+        model = dptrain.load("model.dp")
+        workload.prepare_for(model, Path("model.dp"), n_atoms, **{"compiled": False} | options)
+        assert_same(on_cell(model), exact)
+        return model.package
+
+    assert prepared(99) is None
+    assert prepared(100).table is not None
+    assert prepared(25, n_models=4).table is not None
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("empty")))
+    assert prepared(100) is None
+    with pytest.raises(UserError, match="cannot be compiled: no C"):
+        prepared(100, compiled=True)
+
+
 def test_nothing_imports_dynamo_before_the_cache_is_placed():
     """Dynamo's import would put the cache in /tmp, where `freeze` and `compile=True` would not share it."""
     code = (
-        "import sys, dptrain.deploy.bias, dptrain.deploy.predictor; sys.exit('torch._dynamo' in sys.modules)"
+        "import sys, dptrain.deploy.bias, dptrain.deploy.workload; sys.exit('torch._dynamo' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

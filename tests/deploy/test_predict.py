@@ -14,6 +14,7 @@ from systems import write_system
 import dptrain
 from dptrain.data.find import find_systems
 from dptrain.data.system import Needs
+from dptrain.deploy import workload
 from dptrain.deploy.writers import file_names
 
 
@@ -33,6 +34,22 @@ def expected(model, atoms, **keys):
     if atoms.pbc.any():  # a long vector stands in for one that does not repeat
         box = atoms.cell[:] * np.where(atoms.pbc, 1, 10)[:, None]
     return model.predict(atoms.positions, atype, box, descriptor=True, atom_virial=True, **keys)
+
+
+@pytest.mark.parametrize("name", ["se_e2_a", "dpa1_plain", "dpa2", "dpa4c_plain", "dpa3"])
+def test_many_frames_get_a_table_and_a_closer_pair_the_exact_form(scratch, monkeypatch, name):
+    monkeypatch.setattr(workload, "_ATOMS_FOR_TABLE", 4)
+    model = dptrain.load(save_model(name=name))
+    usual = atoms_of("OHHC", 0)
+    close = usual.copy()
+    close.positions[1] = close.positions[0] + [0.2, 0, 0]
+    for number, atoms in enumerate([usual, close]):
+        ase.io.write("given.xyz", atoms)
+        log = dptrain_command("predict", "-s", "given.xyz", "-o", f"out{number}")
+        assert ("The table has" in log) == (name != "dpa3")
+        force = expected(model, ase.io.read("given.xyz")).force
+        error = np.abs(np.load(f"out{number}/set.000/force.npy").reshape(-1, 3) - force).max()
+        assert error < 1e-8 * max(np.abs(force).max(), 1)
 
 
 def test_xyz_keeps_the_order_of_frames_and_has_every_output(model):

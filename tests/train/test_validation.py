@@ -17,6 +17,7 @@ from inputs import (
     whole_input,
     write_labelled,
 )
+from models import model_section
 from processes import assert_ends, folder_with, ranks
 
 from dptrain.config.training import ValidatingConfig
@@ -62,6 +63,30 @@ def test_the_errors_are_those_of_the_test_command(systems):
         assert rows[-1, 1:] / 1000 == pytest.approx(expected, rel=1e-5)
         frames, *shown = re.search(rf"validation{title}  +(.*)", table)[1].split()
         assert frames == "11" and list(map(float, shown[:4])) == pytest.approx(rows[-1, 1:5], rel=1e-3)
+
+
+def test_a_tabulated_run_is_measured_on_a_finer_table_where_that_covers_the_batch(scratch, monkeypatch):
+    cells = write_labelled("cells", 60, 2, periodic=True)
+    closer = write_labelled("closer", 60, 2, periodic=True)
+    coord = np.load("closer/set.000/coord.npy")
+    coord[:, 3:6] = coord[:, :3] + [0.2, 0, 0]
+    np.save("closer/set.000/coord.npy", coord)
+    config = validated([cells], {"numb_steps": 2, "disp_training": False, "enable_tabulation": True})
+    config["model"] = model_section("se_e2_a_one_side")
+    config["training"]["validation_data"]["systems"] = [cells, closer]
+    has_grid = set()
+    predict = ModelRunner.predict
+
+    def recording(runner, batch, factors, grid=None):
+        has_grid.add((batch.inputs.shortest > 0.3, grid is not None))
+        return predict(runner, batch, factors, grid)
+
+    monkeypatch.setattr(ModelRunner, "predict", recording)
+    train(config)
+    assert has_grid == {(True, True), (False, False)}
+    report = dptrain_command("test", "-m", "model.ckpt", "--valid-data", "input.json")
+    expected = float(re.findall(r"Force  RMSE *: (\S+)", report)[-1])
+    assert np.loadtxt("val.log")[4] / 1000 == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_last_table_of_large_data_takes_a_sample_and_says_so(systems, monkeypatch):
