@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from dptrain.errors import UserError
 
+# This is read before torch is imported. Under `OMP_PROC_BIND`, that binds the main thread to one CPU.
+OWN_CPUS = os.sched_getaffinity(0)
 # The cores of a job on this node, as Slurm, PBS and Grid Engine state them.
 _CORES_OF_JOB = ("SLURM_CPUS_ON_NODE", "NCPUS", "NSLOTS")
 # The CPU time that a container allows, as a quota and a period.
@@ -107,7 +109,7 @@ class Job:
 
     def cores(self) -> int:
         """Return this process's share of the cores that the job may use."""
-        own = len(os.sched_getaffinity(0))
+        own = len(OWN_CPUS)
         node = os.cpu_count() or 1
         # Each of these bounds the cores of all the job's processes on this node together.
         shared = [node, *(_number(name, node) for name in _CORES_OF_JOB)]

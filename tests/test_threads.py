@@ -52,5 +52,12 @@ def test_beside_a_spare_thread_the_others_sleep_between_loops():
     assert number_from(SLEEPS) > 50
 
 
+def test_a_job_keeps_its_cores_when_openmp_binds_the_main_thread(monkeypatch):
+    code = "from dptrain.job import Job; import torch; print(Job().cores())"
+    unbound = number_from(code)
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    assert number_from(code) == unbound
+
+
 def test_three_threads_on_one_core_wait_for_most_of_the_time():
     assert number_from(WAITS) > 0.4

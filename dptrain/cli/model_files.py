@@ -6,9 +6,10 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from dptrain.cli.common import PATH, logged
+from dptrain.cli.common import PATH, logged, prepare_host
 from dptrain.cli.options import DATAFILE, HEAD, LABEL_KEYS, SYSTEM, check_file, data_paths, model_suffix
 from dptrain.errors import UserError
+from dptrain.job import Job
 
 
 @click.command()
@@ -43,6 +44,7 @@ def freeze(
     """Write a checkpoint's model as a file for testing and molecular dynamics."""
     from dptrain.deploy.freeze import freeze
 
+    prepare_host(Job())
     if output is None or output.is_dir():
         output = Path(output or ".", "frozen_model")
     if not output.suffix:
@@ -59,6 +61,7 @@ def convert(source: Path, target: Path, head: str | None) -> None:
     """Convert any model file to .dp, to a .pt2 package, or to DeePMD-kit's .pth or .pb."""
     from dptrain.deploy.freeze import freeze
 
+    prepare_host(Job())
     freeze(source, target, head)
 
 
@@ -128,6 +131,7 @@ def _compress_as_package(source: Path, output: Path, head: str | None) -> None:
     from dptrain.deploy.freeze import freeze
     from dptrain.formats.any_model import locate_model
 
+    prepare_host(Job())
     freeze(locate_model(source, ".pt2"), output, head, tabulate=True)
 
 

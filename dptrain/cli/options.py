@@ -73,9 +73,7 @@ MODEL = click.option(
 )
 SYSTEM = click.option("-s", "--system", help="A folder, file or glob of data (default: this folder).")
 DATAFILE = click.option("-f", "--datafile", type=PATH, help="A file that lists one system on each line.")
-COMPILE = click.option(
-    "--compile", "compiled", is_flag=True, help="Compile first. A CPU does so anyway for very many frames."
-)
+COMPILE = click.option("--compile", "compiled", is_flag=True, help="Compile the model first.")
 HEAD = click.option("--head", "--model-branch", help="The branch of a multi-task checkpoint.")
 LABEL_KEYS = click.option(
     "--label-key",

@@ -24,7 +24,7 @@ from dptrain.model.prediction import eager_function
 log = logging.getLogger(__name__)
 
 # On a CPU, batches of more slots than these are no faster. They are about 200 atoms of water.
-_CPU_BATCH_SLOTS = 20_000
+CPU_BATCH_SLOTS = 20_000
 # The atoms that are searched before any of them is evaluated, which also bounds a batch.
 _CPU_CHUNK_ATOMS = 2_000
 _GPU_CHUNK_ATOMS = 20_000
@@ -58,13 +58,13 @@ class MemoryPlan:
     def batch_slots(self, structure: Structure, neighbors: NeighborList) -> int:
         """Return the most slots of a batch of several structures, of which this one is the densest."""
         if not self._is_on_gpu:
-            return _CPU_BATCH_SLOTS
+            return CPU_BATCH_SLOTS
         return int(_USUAL_SHARE * self._free_bytes / self._bytes_per_slot(structure, neighbors))
 
     def domain_atoms(self, structure: Structure, neighbors: NeighborList) -> int | None:
         """Return the most atoms of a domain, or None if the structure is evaluated whole."""
         width = max(neighbors.width, 1)
-        if neighbors.n_own * width <= _CPU_BATCH_SLOTS:
+        if neighbors.n_own * width <= CPU_BATCH_SLOTS:
             return None
         atom_bytes = width * self._bytes_per_slot(structure, neighbors)
         domain_bytes = _USUAL_SHARE * self._free_bytes

@@ -41,12 +41,13 @@ _SHORT_BOND = 0.75  # to H, in Å; it stands in for a shortest distance that is 
 _N_PROBED_PAIRS = 200
 
 
-def choose_table(model: Potential, shortest: float | None, source: Path) -> TableSize:
+def choose_table(model: Potential, shortest: float | None, source: Path, limit: int = SIZES[-1]) -> TableSize:
     """Return the smallest table whose errors are within the tolerances of the model's precision.
 
     Args:
         shortest: The shortest distance in training, in Å, if it is known.
         source: Names the model in messages.
+        limit: The most points that are tried.
 
     Raises:
         NoTableError: If no table can stand in for the model's nets.
@@ -61,7 +62,7 @@ def choose_table(model: Potential, shortest: float | None, source: Path) -> Tabl
     probes = _table_probes(model, reach)
     exact = differentiate(model, probes, training=False)
     largest_force = max(float(exact.force.abs().max()), 1e-10)
-    for points in SIZES:
+    for points in (size for size in SIZES if size <= limit):
         table = TableSize(points, reach)
         error = _largest_net_error(model, table)
         if not error <= tolerance.net:  # written so that NaN fails
@@ -80,7 +81,7 @@ def choose_table(model: Potential, shortest: float | None, source: Path) -> Tabl
             log.info(line)
             return table
     raise NoTableError(
-        f"The embedding in {source} is not smooth enough for a table: {SIZES[-1]} points leave a relative "
+        f"The embedding in {source} is not smooth enough for a table: {points} points leave a relative "
         f"error of {error:.0e}."
     )
 

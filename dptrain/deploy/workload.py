@@ -10,10 +10,13 @@ from pathlib import Path
 
 from dptrain.compile.options import use_lasting_cache
 from dptrain.data.system import System
+from dptrain.deploy.memory import CPU_BATCH_SLOTS
 from dptrain.deploy.predictor import Predictor, ValuePredictor, refuse_compiling_values
 from dptrain.deploy.table_size import NoTableError, choose_table
 from dptrain.errors import UserError
+from dptrain.formats.pt2 import is_package
 from dptrain.graph.graph import TableSize
+from dptrain.model.potential import most_points
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,7 @@ def prepare_for(
     """Give a predictor a table and compiled code, where they pay. A package stays as it is.
 
     Args:
-        source: Names the model in messages.
+        source: The model's file.
         compiled: Whether the user has asked for compiled code.
         n_models: How many models get these atoms. Those of one shape share a compilation.
     """
@@ -42,7 +45,7 @@ def prepare_for(
         if compiled:
             refuse_compiling_values(predictor.model, source)
         return
-    if predictor.package is not None:
+    if is_package(source):
         return
     is_on_cpu = predictor.model.device.type == "cpu"
     compiles = compiled or (is_on_cpu and n_atoms * n_models >= _ATOMS_FOR_COMPILING)
@@ -65,8 +68,12 @@ def prepare_for(
 
 
 def _table_for(predictor: Predictor, source: Path) -> TableSize | None:
+    """Return a table that is accurate and pays. The nets of many pairs of types cost too much for one."""
+    limit = most_points(predictor.model, CPU_BATCH_SLOTS)
+    if not limit:
+        return None
     try:
-        return choose_table(predictor.model, predictor.shortest, source)
+        return choose_table(predictor.model, predictor.shortest, source, limit)
     except NoTableError as error:
         log.debug(error)
         return None

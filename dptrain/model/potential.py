@@ -12,7 +12,7 @@ from dptrain.config.descriptors.hybrid import HybridConfig
 from dptrain.config.fitting.energy import FittingBase
 from dptrain.config.fitting.linear import LinearFittingConfig
 from dptrain.config.model import ModelConfig
-from dptrain.graph.graph import Graph, GraphSpec, TypePairs
+from dptrain.graph.graph import SIZES, Graph, GraphSpec, TypePairs
 from dptrain.model.core import RepulsiveCore
 from dptrain.model.declarations import DeclaringModule, TypeAxis
 from dptrain.model.descriptors import DESCRIPTORS
@@ -25,6 +25,9 @@ from dptrain.model.layers import take
 from dptrain.model.pair_table import PairTable, ShortRange
 from dptrain.model.values import READOUTS, AtomValues, Readout
 from dptrain.model.zbl import ZBL, Bridge
+
+# A table that would have to stay below this many points is not begun.
+_LEAST_LIMIT = 64
 
 
 class Reader(NamedTuple):
@@ -188,6 +191,13 @@ class Potential(DeclaringModule):
     def as_terms(self, tensors: Iterable[Tensor]) -> AtomTerms | AtomValues:
         """Return a result of `atom_terms`, given its fields."""
         return AtomTerms(*tensors) if self.readout is None else AtomValues(*tensors)
+
+
+def most_points(model: Potential, edges_per_batch: float) -> int:
+    """Return the size up to which a table is faster than the nets, or 0 if batches are too small for one."""
+    n_nets = model.descriptor.tabulated_nets
+    limit = min(SIZES[-1], int(edges_per_batch / (3 * n_nets))) if n_nets else 0
+    return limit if limit >= _LEAST_LIMIT else 0
 
 
 def _make_descriptor(config: ModelConfig) -> Descriptor:

@@ -1,7 +1,7 @@
 """The prediction function, which maps the inputs of an MD engine to the outputs that it expects.
 
-Python calls it eagerly, and a package is the same function compiled. So nothing here branches in Python on
-a size or a value, and every size may be 0 or 1. `graph/ghosts.py` describes the inputs.
+Python calls it eagerly, and a package is the same function compiled. So nothing that is traced branches in
+Python on a size or a value, and every size may be 0 or 1. `graph/ghosts.py` describes the inputs.
 """
 
 from collections.abc import Callable, Sequence

@@ -147,7 +147,9 @@ class Run:
     def compile_update(self) -> None:
         """Compile the update and the table's watch for a GPU. A CPU runs both eagerly."""
         if self.ranks.device.type == "cpu":
-            self.optimizer.use_native_products()
+            # Ranks must round alike, and another may have had no compiler.
+            if self.ranks.size == 1:
+                self.optimizer.use_native_products()
             return
         options = self.config.training
         part = "The update"

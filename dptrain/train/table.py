@@ -34,8 +34,6 @@ _CHECK_EVERY = 250
 # looked at this often, and brings on a measurement once it has grown by this factor.
 _WATCH_EVERY = 5
 _TAIL_GROWTH = 2.0
-# A table that would have to stay below this many points is not begun.
-_LEAST_LIMIT = 64
 
 Gradient = Callable[[Graph], Tensor]
 """Gives the gradient of one batch's loss with respect to all weights, for a form of the batch's graph."""
@@ -275,13 +273,6 @@ class Tabulation:
 def _tail_of_rounding(points: int) -> float:
     """Return the relative size of the tail that rounding alone can give a series."""
     return 10 * torch.finfo(torch.float64).eps * points
-
-
-def most_points(model: Potential, edges_per_batch: float) -> int:
-    """Return the size up to which a table is faster than the nets, or 0 if batches are too small for one."""
-    n_nets = model.descriptor.tabulated_nets
-    limit = min(SIZES[-1], int(edges_per_batch / (3 * n_nets))) if n_nets else 0
-    return limit if limit >= _LEAST_LIMIT else 0
 
 
 def flatten(grads: Sequence[Tensor]) -> Tensor:

@@ -25,6 +25,7 @@ import torch
 from torch import Tensor
 
 from dptrain import stop
+from dptrain.job import OWN_CPUS
 from dptrain.train.parcel import Parcel, Place
 from dptrain.train.task import BatchRequest, LabelledBatch, Task
 
@@ -119,6 +120,7 @@ class Worker:
             for number in stop.SIGNALS:  # schedulers signal every process, and the trainer decides
                 signal.signal(number, signal.SIG_IGN)
             torch.set_num_threads(1)
+            os.sched_setaffinity(0, OWN_CPUS)  # the thread that has forked may be bound to one
             while True:
                 request: BatchRequest = _loads(self._pipe.recv_bytes(), self._known)
                 try:

@@ -447,6 +447,10 @@ def test_very_many_frames_run_compiled_and_tabulated_or_else_eagerly(package, mo
     with pytest.raises(UserError, match="cannot be compiled: no C"):
         prepared(100, compiled=True)
 
+    uncompiled = Predictor(random_model(SMALL))  # as a package is that does not fit this machine
+    workload.prepare_for(uncompiled, package, 100, compiled=True)
+    assert_same(on_cell(uncompiled), exact, tolerance=0)
+
 
 def test_nothing_imports_dynamo_before_the_cache_is_placed():
     """Dynamo's import would put the cache in /tmp, where `freeze` and `compile=True` would not share it."""

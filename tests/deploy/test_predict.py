@@ -52,6 +52,15 @@ def test_many_frames_get_a_table_and_a_closer_pair_the_exact_form(scratch, monke
         assert error < 1e-8 * max(np.abs(force).max(), 1)
 
 
+def test_a_model_with_a_net_for_each_pair_of_many_types_gets_no_table(scratch, monkeypatch):
+    monkeypatch.setattr(workload, "_ATOMS_FOR_TABLE", 4)
+    ase.io.write("given.xyz", atoms_of("OHHC", 0))
+    for more, has_table in ([], True), (["Li", "Be", "B", "F", "Na", "Mg", "Al", "Si"], False):
+        save_model(name="dpa2", type_map=TYPE_MAP + more)
+        log = dptrain_command("predict", "-s", "given.xyz", "-o", f"out{len(more)}")
+        assert ("The table has" in log) == has_table
+
+
 def test_xyz_keeps_the_order_of_frames_and_has_every_output(model):
     given = [atoms_of("OHHC", 0), atoms_of("H", 1, False), atoms_of("CCHO", 2), atoms_of("HO", 3, (1, 1, 0))]
     ase.io.write("given.xyz", given)

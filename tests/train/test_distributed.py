@@ -178,6 +178,7 @@ def environment(monkeypatch, tmp_path):
         monkeypatch.setattr(os, "environ", {name: str(value) for name, value in variables.items()})
         monkeypatch.setattr(os, "cpu_count", lambda: 64)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(affinity))
+        monkeypatch.setattr("dptrain.job.OWN_CPUS", range(affinity))
         monkeypatch.setattr(job_module, "_QUOTA", tmp_path / "cpu.max")
         (tmp_path / "cpu.max").write_text(quota)
         return Job.from_environment()

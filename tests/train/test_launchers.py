@@ -67,7 +67,8 @@ def test_an_unknown_launcher_is_refused(monkeypatch, variables):
 
 def test_processes_that_mpirun_has_bound_use_all_their_cores(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64 if process else 32))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda launcher: range(64))
+    monkeypatch.setattr("dptrain.job.OWN_CPUS", range(32))
     monkeypatch.setattr("dptrain.job._QUOTA", tmp_path / "absent")
     assert job_with(monkeypatch, open_mpi(1)).cores() == 32
 

@@ -9,7 +9,8 @@ from models import DESCRIPTORS, awkward_batches, random_model, random_structure
 
 from dptrain.graph.build import build_batch
 from dptrain.model.forces import differentiate
-from dptrain.train.table import BOUND, ROUNDINGS_BOUND, Tabulation, flatten, most_points
+from dptrain.model.potential import most_points
+from dptrain.train.table import BOUND, ROUNDINGS_BOUND, Tabulation, flatten
 
 TABULATED = [name for name in DESCRIPTORS if random_model(name).descriptor.tabulated_nets]
 

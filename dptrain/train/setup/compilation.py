@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dptrain.model.potential import most_points
 from dptrain.train.run import Run
-from dptrain.train.table import most_points
 from dptrain.train.task import LabelledBatch, Task
 
 # The compiled model is checked against eager mode on this many atoms. Eager mode needs several times the
