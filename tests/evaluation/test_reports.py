@@ -152,6 +152,8 @@ def test_memory_does_not_grow_with_the_frames(scratch, monkeypatch, command):
     monkeypatch.setattr(Predictor, "evaluate", zeros)
     monkeypatch.setattr("dptrain.deploy.memory._CPU_CHUNK_ATOMS", 4 * 200)
     monkeypatch.setattr("dptrain.data.find.CHECKED_ON_OPENING", 0)
+    # Choosing a table takes a fixed amount, which only the longer run would pay.
+    monkeypatch.setattr("dptrain.deploy.workload._ATOMS_FOR_TABLE", np.inf)
     save_model()
 
     def peak(n_frames, name):
