@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 # From this many atoms, a table saves more time than it takes to choose and check one.
 _ATOMS_FOR_TABLE = 5_000
-# The same for compiling from an empty cache, with the fastest models. Slower ones gain earlier.
+# About here, compiling se_e2_a from an empty cache pays: earlier with many neighbours, and later with few.
+# Slower models gain earlier.
 _ATOMS_FOR_COMPILING = 500_000
 
 
