@@ -1,7 +1,7 @@
 """Giving a model the fastest form that pays for the frames that a command is about to evaluate.
 
 The choice follows from the number of atoms alone, never from a clock, so a command repeats to the last digit.
-It is made only on a CPU. A GPU is done with as many atoms before it would have compiled.
+It is made only on a CPU, since the thresholds have not been measured on a GPU.
 """
 
 import logging
