@@ -91,8 +91,10 @@ class TypedEmbedding(nn.Module):
             factor = self._type_factor(self.strip, type_vectors, *pair)
             faded = basis * geometry.switch[:, None] if self.smooth else basis
             if table is None:
-                sums = torch.cat([basis, faded], 1) @ self.net(geometry.s[..., None])
-                plain, typed = sums.chunk(2, 1)
+                both = torch.cat([basis, faded], 1) if self.smooth else basis
+                sums = both @ self.net(geometry.s[..., None])
+                plain = sums[:, : basis.shape[1]]
+                typed = sums[:, -basis.shape[1] :]  # the same, unless the embedding is smooth
                 return sum_rows(plain + typed * factor, rows, n_atoms)
             # With many types an atom has many rows. The part without a type is multiplied once for them all.
             series = self.series(table, type_vectors).squeeze(0)
