@@ -100,7 +100,7 @@ def separate_sizes() -> AbstractContextManager[None]:
 def cancelled_powers() -> AbstractContextManager[Any]:
     """Simplify s² // s, which arises where a flat axis of pairs is split again.
 
-    torch 2.11 to 2.14 leave it as it is, and every loop over such a tensor then gathers its numbers singly.
+    torch 2.13 leaves it as it is, and every loop over such a tensor then gathers its numbers singly.
     """
     original = sympy_functions.simple_floordiv_gcd
 
