@@ -57,7 +57,8 @@ def outline(
     n_frames = sum(system.n_frames for system in systems)
     wanted_counts = {"energies": counts["energy"]}
     if forces:
-        wanted_counts["forces"] = counts["force"]
+        lacking = sum(system.count_lacking("force") for system in systems)
+        wanted_counts["forces"] = n_frames - lacking if counts["force"] else 0
     _report_labels(data.systems, wanted_counts, n_frames, unread_in(sources))
     if not forces:
         counts["force"] = 0

@@ -28,7 +28,7 @@ from dptrain.data.source import (
 )
 from dptrain.errors import UserError, one_line
 from dptrain.graph.structure import Floats, Ints, Structure, completed, has_volume
-from dptrain.targets import ANY_WIDTH, ATOM_ENERGY, ATOM_WEIGHT, LABELS, VALUE_LABELS, VIRIAL, Label
+from dptrain.targets import ANY_WIDTH, ATOM_ENERGY, ATOM_WEIGHT, FORCE, LABELS, VALUE_LABELS, VIRIAL, Label
 
 # The atoms of the frames that are read from disk and held together.
 READ_ATOMS = 10_000
@@ -176,6 +176,13 @@ class System:
     def count(self, field: str) -> int:
         """Return the number of frames that have a field."""
         return sum(count for contents, count in self._contents.items() if contents & BIT[field])
+
+    def count_lacking(self, field: str) -> int:
+        """Return the number of frames that lack a field. A single atom needs no force."""
+        lacking = self.n_frames - self.count(field)
+        if lacking and field == FORCE.name:
+            return int(np.count_nonzero(~self.has(field) & (self.sizes() > 1)))
+        return lacking
 
     def has(self, field: str) -> NDArray[np.bool_]:
         """Return whether each frame has a field."""

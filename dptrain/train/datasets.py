@@ -196,7 +196,7 @@ def check_labels(loss: Loss, sampler: Sampler, validation: Sequence[System], tas
 
 def _name_unlabelled(name: str, label: str, systems: Sequence[System], kind: str) -> None:
     """Warn of the systems in which some or all frames lack a label, which the data calls `label`."""
-    missing = {system: count for system in systems if (count := system.n_frames - system.count(name))}
+    missing = {system: count for system in systems if (count := system.count_lacking(name))}
     if not missing:
         return
     lines = [
