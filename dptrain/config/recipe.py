@@ -20,14 +20,15 @@ _MAX_ELEMENTS_FOR_SE_E2_A = 3
 # Muon's steps add up, so a run that is longer than this takes smaller ones, by this power of its length.
 _STUDY_STEPS = 2000
 _RATE_POWER = 0.3
-# DPA4's compilation and steps cost far more than DPA4C's, so a run of fewer minutes does without it.
+# DPA4's compilation and steps cost more than DPA4C's, so a run of fewer minutes does without it. A molecule's
+# atoms have few neighbours, which makes its steps cheap.
 _FEWEST_MINUTES_FOR_DPA4 = 20
+_FEWEST_MINUTES_FOR_DPA4_ON_MOLECULES = 5
 # The bounds of the cutoff, in Å.
 _SHORTEST_CUTOFF = 4.5
 _LONGEST_CUTOFF = 6.5
-# The radial functions for each Å: with short bonds, and with only elements from sodium on. More would fit the
-# noise of small data.
-_FINE_RESOLUTION = 2.0
+# The most radial functions for each Å, if all elements are from sodium on. More would fit the noise of small
+# data.
 _COARSE_RESOLUTION = 1.4
 _FIRST_LARGE_ELEMENT = 11
 
@@ -68,6 +69,8 @@ class _Family(NamedTuple):
         steps_per_root: The length of a run over the root of the batches in a pass. Small data so takes more
             passes than large data.
         molecular_cutoff: In Å, for data without a fully periodic frame.
+        resolution: The radial functions for each Å, for data with short bonds.
+        output_scale: The size of the last layer's first weights, relative to the default.
         max_norm: The bound on the gradient, if any. Clipping ordinary steps would cost much accuracy.
     """
 
@@ -80,6 +83,8 @@ class _Family(NamedTuple):
     molecular_cutoff: float = 6.0
     batch_atoms: int = 128
     momentum: float = 0.97
+    resolution: float = 2.0
+    output_scale: float = 0.1
     max_norm: int | None = None
 
 
@@ -99,24 +104,26 @@ _ACCURATE = _Family(
         "type: dpa4  # passes messages, and so sees beyond its cutoff",
         "channels: 16",
         "lmax: 2",
-        "n_blocks: 2",
+        "n_blocks: 3",
         "mixing_layers: 2",
+        "ffn_neurons: 16",
         "edge_norm: false",
-        "message_node_so3: true",
-        "ffn_so3_grid: true",
-        "grid_branch: [0, 0, 1]",
-        "so3_readout: mlp",
+        "use_env_seed: false",
     ],
     ["type: dpa4_ener", "neuron: [0]  # as wide as the descriptor suggests"],
     neighbors=35,
-    rate=0.0035,
-    steps_per_minute=1200,
+    rate=0.0056,
+    steps_per_minute=2500,
     steps_per_root=3000,
     molecular_cutoff=5.0,
     batch_atoms=64,
-    momentum=0.95,
+    momentum=0.98,
+    resolution=1.2,
+    output_scale=1.0,
     max_norm=30,
 )
+# On few frames of a molecule, DPA4C has about twice the error, and lets bonds break just beyond the data.
+_MOLECULAR = _ACCURATE._replace(steps_per_root=1000)
 _EMBEDDING = [
     "rcut_smth: 0.5",
     "sel: auto  # from the neighbour counts of the data",
@@ -176,9 +183,15 @@ class Recipe:
     def _family(self) -> _Family:
         if self.purpose == "deepmd":
             return _SE_E2_A if len(self.data.elements) <= _MAX_ELEMENTS_FOR_SE_E2_A else _DPA1
-        if self.purpose == "accuracy" and (self.minutes or math.inf) >= _FEWEST_MINUTES_FOR_DPA4:
+        if self.purpose == "speed":
+            return _FAST
+        is_molecular = self.data.density is None
+        fewest_minutes = _FEWEST_MINUTES_FOR_DPA4_ON_MOLECULES if is_molecular else _FEWEST_MINUTES_FOR_DPA4
+        if (self.minutes or math.inf) < fewest_minutes:
+            return _BALANCED
+        if self.purpose == "accuracy":
             return _ACCURATE
-        return _FAST if self.purpose == "speed" else _BALANCED
+        return _MOLECULAR if is_molecular else _BALANCED
 
     def _cutoff(self) -> float:
         """Return the cutoff, in steps of 0.5 Å so that like data shares a compiled program."""
@@ -193,7 +206,9 @@ class Recipe:
         descriptor = [*self._family.descriptor, f"rcut: {cutoff}  # Å"]
         if self.purpose != "deepmd":
             lightest = min(atomic_numbers().get(name, 1) for name in self.data.elements)
-            resolution = _FINE_RESOLUTION if lightest < _FIRST_LARGE_ELEMENT else _COARSE_RESOLUTION
+            resolution = self._family.resolution
+            if lightest >= _FIRST_LARGE_ELEMENT:
+                resolution = min(resolution, _COARSE_RESOLUTION)
             descriptor.append(f"n_radial: {round(resolution * cutoff)}")
         fitting = [
             *self._family.fitting,
@@ -203,10 +218,10 @@ class Recipe:
         return _section(
             "model",
             [
-                *(["type: dpa4"] if self._family is _ACCURATE else []),
+                *(["type: dpa4"] if self._family in (_ACCURATE, _MOLECULAR) else []),
                 f"type_map: {_quoted(self.data.elements)}",
                 *(core if self.has_core else []),
-                "initial_output_scale: 0.1",
+                f"initial_output_scale: {self._family.output_scale}",
                 *_section("descriptor", [*descriptor, *shared]),
                 *_section("fitting_net", [*fitting, *shared]),
             ],

@@ -30,7 +30,8 @@ def train_briefly():
 @pytest.mark.parametrize(
     ("symbols", "flags", "kind"),
     [
-        ("OH2", [], "dpa4c"),
+        ("OH2", [], "dpa4"),
+        ("OH2", ["--time", "90s"], "dpa4c"),
         ("OH2", ["--for", "speed", "--time", "90s"], "dpa4c"),
         ("OH2", ["--for", "accuracy"], "dpa4"),
         ("OH2", ["--for", "accuracy", "--time", "1.5m"], "dpa4c"),
@@ -65,6 +66,33 @@ def test_the_loss_and_the_inputs_follow_the_data(scratch):
     config = load_input(Path("input.yaml"))[0]
     assert config.loss.active_terms() == ["f", "v"] and config.training.validation_data is None
     assert (config.model.fitting_net.numb_fparam, config.model.fitting_net.numb_aparam) == (2, 1)
+    train_briefly()
+
+
+@pytest.mark.parametrize(
+    ("periodic", "flags", "kind"),
+    [
+        (True, [], "dpa4c"),
+        (True, ["--for", "accuracy"], "dpa4"),
+        (True, ["--for", "accuracy", "--time", "5m"], "dpa4c"),
+        (False, ["--time", "5m"], "dpa4"),
+        (False, ["--for", "speed"], "dpa4c"),
+    ],
+)
+def test_the_model_follows_the_cell_the_purpose_and_the_time(periodic, flags, kind, scratch):
+    write_labelled("data", 9, 3, periodic=periodic)
+    dptrain_command("init", "data", *flags)
+    assert load_input(Path("input.yaml"))[0].model.descriptor.type == kind
+
+
+def test_isolated_atoms_need_no_forces(scratch):
+    write_stressed("cells.xyz", 0.001)
+    atom = Atoms("O")
+    atom.calc = SinglePointCalculator(atom, energy=-1.0)
+    write("atom.xyz", atom)
+    assert "Warning" not in dptrain_command("init", "cells.xyz", "atom.xyz")
+    text = Path("input.yaml").read_text(encoding="utf-8")
+    Path("input.yaml").write_text(re.sub(r"(start|limit)_pref_v: .*", "", text), "utf-8")
     train_briefly()
 
 
