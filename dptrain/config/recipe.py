@@ -17,6 +17,11 @@ _VALIDATION_FRACTION = 0.05
 _MAX_VALIDATION_FRAMES = 1000
 _MIN_FRAMES_TO_SPLIT = 10
 _MAX_ELEMENTS_FOR_SE_E2_A = 3
+# The energy's weight in the loss at the start and at the end, where the force's is 1. With the usual ones,
+# DPA4C learns the energies of a few cells by heart.
+_ENERGY_WEIGHTS = (2, 8)
+_ENERGY_WEIGHTS_FOR_FEW_CELLS = (0.5, 0.7)
+_FEW_CELLS = 500
 # Muon's steps add up, so a run that is longer than this takes smaller ones, by this power of its length.
 _STUDY_STEPS = 2000
 _RATE_POWER = 0.3
@@ -253,7 +258,10 @@ class Recipe:
             "f_use_norm: true",
             "# Each weight moves from its start to its limit as the learning rate falls.",
         ]
-        for label, start, limit in (("energy", 2, 8), ("force", 1, 1), ("virial", 0.5, 1)):
+        has_few_cells = self.data.density is not None and self.data.n_frames < _FEW_CELLS
+        overfits = has_few_cells and self._family is _BALANCED and "force" in self.data.labels
+        energy = _ENERGY_WEIGHTS_FOR_FEW_CELLS if overfits else _ENERGY_WEIGHTS
+        for label, (start, limit) in (("energy", energy), ("force", (1, 1)), ("virial", (0.5, 1))):
             term = label[0]
             if label in self.data.labels:
                 lines += [f"start_pref_{term}: {start}", f"limit_pref_{term}: {limit}"]
