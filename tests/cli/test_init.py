@@ -85,6 +85,16 @@ def test_the_model_follows_the_cell_the_purpose_and_the_time(periodic, flags, ki
     assert load_input(Path("input.yaml"))[0].model.descriptor.type == kind
 
 
+@pytest.mark.parametrize(
+    ("n_frames", "labels", "weight"),
+    [(499, ["energy", "force"], 0.7), (500, ["energy", "force"], 8), (499, ["energy"], 8)],
+)
+def test_the_energy_weighs_less_on_few_cells_with_forces(n_frames, labels, weight, scratch):
+    write_labelled("data", 3, n_frames, periodic=True, labels=labels)
+    dptrain_command("init", "data")
+    assert load_input(Path("input.yaml"))[0].loss.limit_pref_e == weight
+
+
 def test_isolated_atoms_need_no_forces(scratch):
     write_stressed("cells.xyz", 0.001)
     atom = Atoms("O")
