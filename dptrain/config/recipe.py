@@ -32,10 +32,17 @@ _FEWEST_MINUTES_FOR_DPA4_ON_MOLECULES = 5
 # The bounds of the cutoff, in Å.
 _SHORTEST_CUTOFF = 4.5
 _LONGEST_CUTOFF = 6.5
+# For slabs and clusters, whose density is not known.
+_CUTOFF_WITHOUT_CELLS = 6.0
 # The most radial functions for each Å, if all elements are from sodium on. More would fit the noise of small
 # data.
 _COARSE_RESOLUTION = 1.4
 _FIRST_LARGE_ELEMENT = 11
+
+
+def is_light(name: str) -> bool:
+    """Return whether a type may have short bonds: it is lighter than sodium, or is no element."""
+    return atomic_numbers().get(name, 1) < _FIRST_LARGE_ELEMENT
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Outline:
         validation_keys: The same for `validation_data`, if the user has named any.
         n_atoms: The number of atoms in all frames together.
         density: The median of the fully periodic frames, in atoms per Å³, or None if there are none.
+        is_molecular: Whether nearly all of it is small molecules, with or without a box.
         labels: Those of energy, force and virial that any frame has.
         parameters: The widths of those of fparam and aparam that every frame has.
         unused: Other inputs that some frames have.
@@ -58,6 +66,7 @@ class Outline:
     n_frames: int
     n_atoms: int
     density: float | None
+    is_molecular: bool
     labels: list[str]
     parameters: dict[str, int]
     unused: list[str]
@@ -73,7 +82,7 @@ class _Family(NamedTuple):
         steps_per_minute: About how many steps two cores take.
         steps_per_root: The length of a run over the root of the batches in a pass. Small data so takes more
             passes than large data.
-        molecular_cutoff: In Å, for data without a fully periodic frame.
+        molecular_cutoff: In Å, for molecules.
         resolution: The radial functions for each Å, for data with short bonds.
         output_scale: The size of the last layer's first weights, relative to the default.
         max_norm: The bound on the gradient, if any. Clipping ordinary steps would cost much accuracy.
@@ -127,7 +136,7 @@ _ACCURATE = _Family(
     output_scale=1.0,
     max_norm=30,
 )
-# On few frames of a molecule, DPA4C has about twice the error, and lets bonds break just beyond the data.
+# On few frames of a molecule, DPA4C is less accurate, and lets bonds break just beyond the data.
 _MOLECULAR = _ACCURATE._replace(steps_per_root=1000)
 _EMBEDDING = [
     "rcut_smth: 0.5",
@@ -190,7 +199,7 @@ class Recipe:
             return _SE_E2_A if len(self.data.elements) <= _MAX_ELEMENTS_FOR_SE_E2_A else _DPA1
         if self.purpose == "speed":
             return _FAST
-        is_molecular = self.data.density is None
+        is_molecular = self.data.is_molecular
         fewest_minutes = _FEWEST_MINUTES_FOR_DPA4_ON_MOLECULES if is_molecular else _FEWEST_MINUTES_FOR_DPA4
         if (self.minutes or math.inf) < fewest_minutes:
             return _BALANCED
@@ -200,8 +209,10 @@ class Recipe:
 
     def _cutoff(self) -> float:
         """Return the cutoff, in steps of 0.5 Å so that like data shares a compiled program."""
-        if self.data.density is None:
+        if self.data.is_molecular:
             return self._family.molecular_cutoff
+        if self.data.density is None:
+            return _CUTOFF_WITHOUT_CELLS
         radius = math.cbrt(self._family.neighbors / (4 / 3 * math.pi * self.data.density))
         return min(max(round(2 * radius) / 2, _SHORTEST_CUTOFF), _LONGEST_CUTOFF)
 
@@ -210,9 +221,8 @@ class Recipe:
         cutoff = self._cutoff()
         descriptor = [*self._family.descriptor, f"rcut: {cutoff}  # Å"]
         if self.purpose != "deepmd":
-            lightest = min(atomic_numbers().get(name, 1) for name in self.data.elements)
             resolution = self._family.resolution
-            if lightest >= _FIRST_LARGE_ELEMENT:
+            if not any(map(is_light, self.data.elements)):
                 resolution = min(resolution, _COARSE_RESOLUTION)
             descriptor.append(f"n_radial: {round(resolution * cutoff)}")
         fitting = [
@@ -258,7 +268,8 @@ class Recipe:
             "f_use_norm: true",
             "# Each weight moves from its start to its limit as the learning rate falls.",
         ]
-        has_few_cells = self.data.density is not None and self.data.n_frames < _FEW_CELLS
+        is_bulk = self.data.density is not None and not self.data.is_molecular
+        has_few_cells = is_bulk and self.data.n_frames < _FEW_CELLS
         overfits = has_few_cells and self._family is _BALANCED and "force" in self.data.labels
         energy = _ENERGY_WEIGHTS_FOR_FEW_CELLS if overfits else _ENERGY_WEIGHTS
         for label, (start, limit) in (("energy", energy), ("force", (1, 1)), ("virial", (0.5, 1))):

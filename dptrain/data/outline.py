@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dptrain.config.data import DataConfig
-from dptrain.config.recipe import Outline
+from dptrain.config.recipe import Outline, is_light
 from dptrain.data.convention import Convention
 from dptrain.data.datasets import Dataset, elements_of
 from dptrain.data.find import check_fit, check_values
@@ -20,7 +20,7 @@ from dptrain.data.stress import check_stresses
 from dptrain.data.subsample import bounded_sample
 from dptrain.data.system import Needs, System
 from dptrain.errors import UserError
-from dptrain.graph.structure import volume_and_faces
+from dptrain.graph.structure import Structure, volume_and_faces
 from dptrain.targets import ENERGY, FORCE, VIRIAL
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,11 @@ _ONLY_ENERGIES = "For dipoles and other values, write the input by hand, as docs
 _LABELS = (ENERGY.name, FORCE.name, VIRIAL.name)
 # The work of the sample that gives the density, in the units of `subsample.py`.
 _SAMPLED_WORK = 20_000
+# Data is molecular if molecules hold more than this share of its atoms.
+_SHARE_OF_MOLECULES = 0.9
+_MOST_ATOMS_OF_MOLECULE = 64
+# In atoms per Å³. A cell of light atoms that is emptier than this is a box around a molecule.
+_DENSITY_OF_BOXED_MOLECULE = 0.01
 
 
 def outline(
@@ -58,18 +63,21 @@ def outline(
     wanted_counts = {"energies": counts["energy"]}
     if forces:
         lacking = sum(system.count_lacking("force") for system in systems)
-        wanted_counts["forces"] = n_frames - lacking if counts["force"] else 0
+        wanted_counts["forces"] = n_frames if counts["force"] and not lacking else counts["force"]
     _report_labels(data.systems, wanted_counts, n_frames, unread_in(sources))
     if not forces:
         counts["force"] = 0
     widths = {name: _width(systems[0], name) for name in ("fparam", "aparam") if counts[name] == n_frames}
+    sample = _sample(systems)
+    in_molecules = sum(len(each.atype) for each in sample if _is_molecule(each, names))
     return Outline(
         data_keys=data.model_dump(exclude_defaults=True),
         validation_keys=None if validation is None else validation.model_dump(exclude_defaults=True),
         elements=names,
         n_frames=n_frames,
         n_atoms=sum(int(system.sizes().sum()) for system in systems),
-        density=_median_density(systems),
+        density=_median_density(sample),
+        is_molecular=in_molecules > _SHARE_OF_MOLECULES * sum(len(each.atype) for each in sample),
         labels=[name for name in _LABELS if counts[name]],
         parameters=widths,
         unused=[name for name in PARAMETERS if counts[name] and name not in widths],
@@ -108,15 +116,38 @@ def _checked_systems(dataset: Dataset, type_map: list[str]) -> list[System]:
     return systems
 
 
-def _median_density(systems: Sequence[System]) -> float | None:
-    """Return the atoms per Å³ of a sample of the fully periodic frames, or None if it has none."""
-    densities = [
-        len(frame.structure.atype) / volume_and_faces(frame.structure.box)[0]
-        for chunk in bounded_sample(systems, _SAMPLED_WORK, np.random.default_rng(0))
-        for frame in chunk.frames
-        if frame.structure.box is not None and all(frame.structure.pbc)
-    ]
+def _sample(systems: Sequence[System]) -> list[Structure]:
+    """Return some of the structures. Isolated atoms say nothing about the others, and are left out."""
+    chunks = bounded_sample(systems, _SAMPLED_WORK, np.random.default_rng(0))
+    structures = [frame.structure for chunk in chunks for frame in chunk.frames]
+    return [each for each in structures if len(each.atype) > 1 or not _is_in_vacuum(each)]
+
+
+def _density(structure: Structure) -> float | None:
+    """Return the atoms per Å³, or None unless the structure is fully periodic."""
+    if structure.box is None or not all(structure.pbc):
+        return None
+    return len(structure.atype) / volume_and_faces(structure.box)[0]
+
+
+def _median_density(structures: Sequence[Structure]) -> float | None:
+    densities = [density for density in map(_density, structures) if density is not None]
     return statistics.median(densities) if densities else None
+
+
+def _is_in_vacuum(structure: Structure) -> bool:
+    if structure.box is None or not any(structure.pbc):
+        return True
+    density = _density(structure)
+    return density is not None and density < _DENSITY_OF_BOXED_MOLECULE
+
+
+def _is_molecule(structure: Structure, type_map: Sequence[str]) -> bool:
+    """Return whether a structure is small, in a vacuum, and mostly of elements with short bonds."""
+    n_atoms = len(structure.atype)
+    if n_atoms > _MOST_ATOMS_OF_MOLECULE or not _is_in_vacuum(structure):
+        return False
+    return sum(is_light(type_map[index]) for index in structure.atype) > n_atoms / 2
 
 
 def _width(system: System, parameter: str) -> int:

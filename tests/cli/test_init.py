@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.build import bulk
+from ase.build import bulk, molecule
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io import write
 from inputs import dptrain_command, load_input, save_model, write_labelled
@@ -93,6 +93,38 @@ def test_the_energy_weighs_less_on_few_cells_with_forces(n_frames, labels, weigh
     write_labelled("data", 3, n_frames, periodic=True, labels=labels)
     dptrain_command("init", "data")
     assert load_input(Path("input.yaml"))[0].loss.limit_pref_e == weight
+
+
+def caesium_slab():
+    return Atoms("Cs2", positions=[[0, 0, 0], [3, 3, 3]], cell=[6, 6, 20], pbc=[True, True, False])
+
+
+def boxed(atoms):
+    atoms.cell, atoms.pbc = [20, 20, 20], True
+    return atoms
+
+
+@pytest.mark.parametrize(
+    ("frames", "flags", "kind", "cutoff"),
+    [
+        ([boxed(molecule("CH3OH"))], [], "dpa4", 5),
+        ([molecule("CO"), boxed(Atoms("C")), boxed(Atoms("O"))], [], "dpa4", 5),
+        ([molecule("C6H6"), molecule("C3H8"), bulk("C")], [], "dpa4", 5),
+        ([molecule("CO"), molecule("CO2"), bulk("C")], [], "dpa4c", 4.5),
+        ([caesium_slab()], [], "dpa4c", 6),
+        ([caesium_slab()], ["--for", "accuracy"], "dpa4", 6),
+        ([molecule("Na2")], [], "dpa4c", 6),
+        ([bulk("Cs", cubic=True)], [], "dpa4c", 6.5),
+        ([Atoms("C65", positions=[[1.3 * i, 0, 0] for i in range(65)])], [], "dpa4c", 6),
+    ],
+)
+def test_only_small_molecules_get_their_model_and_cutoff(frames, flags, kind, cutoff, scratch):
+    for atoms in frames:
+        atoms.calc = SinglePointCalculator(atoms, energy=-1.0, forces=np.full((len(atoms), 3), 0.1))
+    write("data.xyz", frames)
+    dptrain_command("init", "data.xyz", *flags)
+    descriptor = load_input(Path("input.yaml"))[0].model.descriptor
+    assert (descriptor.type, descriptor.rcut) == (kind, cutoff)
 
 
 def test_isolated_atoms_need_no_forces(scratch):
