@@ -66,11 +66,11 @@ def predict(
 
     from dptrain.data.find import find_systems
     from dptrain.deploy.predict import label_systems
-    from dptrain.deploy.workload import count_atoms, prepare_for
+    from dptrain.deploy.workload import prepare_for
 
     predictor, needs, model = open_model(model, head)
     systems = find_systems(paths, replace(needs, labels=False), None, label_keys)
-    prepare_for(predictor, model, count_atoms(systems), compiled=compiled)
+    prepare_for(predictor, model, systems, compiled=compiled)
     label_systems(predictor, str(model), systems, output, as_xyz=as_xyz, atomic=atomic, descriptor=descriptor)
     n_frames = sum(system.n_frames for system in systems)
     log.info(f"Wrote {n_frames} frames, model-labelled by {model}, to {output}.")
@@ -101,13 +101,14 @@ def eval_desc(
     check_folder(output)
 
     from dptrain.data.find import find_systems
-    from dptrain.deploy.predict import write_descriptors
-    from dptrain.deploy.workload import count_atoms, prepare_for
+    from dptrain.deploy.descriptors import DescriptorPredictor, write_descriptors
+    from dptrain.deploy.workload import tabulate_for
 
     predictor, needs, model = open_model(model, head)
     systems = find_systems(paths, replace(needs, labels=False), None, label_keys)
-    prepare_for(predictor, model, count_atoms(systems), compiled=False)
-    write_descriptors(predictor, systems, output, _PRECISIONS[dtype])
+    describer = DescriptorPredictor(predictor)
+    tabulate_for(describer, model, systems)
+    write_descriptors(describer, systems, output, _PRECISIONS[dtype])
 
 
 def _check_level(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -171,7 +172,7 @@ def model_devi(
 
     from dptrain.data.find import check_fit, open_sources, systems_for
     from dptrain.deploy.deviation import DeviationMeasure, common_needs, write_deviations
-    from dptrain.deploy.workload import count_atoms, prepare_for
+    from dptrain.deploy.workload import prepare_for
 
     opened = [open_model(path, head) for path in paths]
     predictors = [model.of_energy() for model in opened]
@@ -188,6 +189,6 @@ def model_devi(
     if any(Path(system.source.name).resolve() == output.resolve() for system in systems):
         raise UserError(f"-o is {output}, which is the data. Name another file.")
     for predictor, file in zip(predictors, files, strict=True):
-        prepare_for(predictor, file, count_atoms(systems), compiled=compiled, n_models=len(files))
+        prepare_for(predictor, file, systems, compiled=compiled, n_models=len(files))
     measure = DeviationMeasure(from_labels=real_error, force_level=relative, virial_level=relative_v)
     write_deviations(predictors, systems, output, measure, frequency=frequency, atomic=atomic)

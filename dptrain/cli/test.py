@@ -107,12 +107,12 @@ def test(
 
     import numpy as np
 
-    from dptrain.deploy.workload import count_atoms, prepare_for
+    from dptrain.deploy.workload import prepare_for
     from dptrain.evaluation.test import test_systems
 
     predictor, needs, model = open_model(model, head)
     systems = open_systems(needs)
-    prepare_for(predictor, model, count_atoms(systems, numb_test), compiled=compiled)
+    prepare_for(predictor, model, systems, compiled=compiled, limit=numb_test)
     test_systems(
         predictor,
         systems,

@@ -61,6 +61,10 @@ class MemoryPlan:
             return CPU_BATCH_SLOTS
         return int(_USUAL_SHARE * self._free_bytes / self._bytes_per_slot(structure, neighbors))
 
+    def saved_per_atom(self, structure: Structure, neighbors: NeighborList) -> float:
+        """Return the bytes that an eager pass saves for its gradient, for each atom of this structure."""
+        return max(neighbors.width, 1) * self._bytes_per_slot(structure, neighbors) / _PEAK_PER_SAVED
+
     def domain_atoms(self, structure: Structure, neighbors: NeighborList) -> int | None:
         """Return the most atoms of a domain, or None if the structure is evaluated whole."""
         width = max(neighbors.width, 1)

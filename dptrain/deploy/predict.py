@@ -1,6 +1,5 @@
-"""Writing a model's predictions and descriptors for whole systems, for `dptrain predict` and `eval-desc`."""
+"""Writing a model's predictions for whole systems, for `dptrain predict`."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -13,12 +12,8 @@ from dptrain.data.predictions import CREDIT
 from dptrain.data.system import Frame, System
 from dptrain.deploy.predictor import AnyPredictor
 from dptrain.deploy.stream import evaluate_frames
-from dptrain.deploy.writers import GrowingArray, file_names, write_npy, write_xyz
-from dptrain.errors import one_line
-from dptrain.files import replacing
+from dptrain.deploy.writers import write_npy, write_xyz
 from dptrain.targets import ATOM_ENERGY, TARGETS
-
-log = logging.getLogger(__name__)
 
 
 def label_systems(
@@ -73,24 +68,3 @@ def _in_file_order(systems: Sequence[System]) -> Iterator[System]:
         parts = list(group)
         rows = np.sort(np.concatenate([part.rows for part in parts]))
         yield replace(parts[0], rows=rows, n_atoms=max(part.n_atoms for part in parts))
-
-
-def write_descriptors(
-    predictor: AnyPredictor[Any], systems: Sequence[System], folder: Path, precision: str | None = None
-) -> None:
-    """Write an array of (frames, atoms, channels) for each system.
-
-    A frame with fewer atoms than others ends in rows of NaN. The precision defaults to the descriptor's.
-    """
-    dtype = np.dtype(precision or predictor.config.descriptor.precision)
-    for system, name in zip(systems, file_names([system.name for system in systems]), strict=True):
-        path = folder / f"{name}.npy"
-        verb = "Replaced" if path.exists() else "Wrote"
-        with replacing(path) as scratch:
-            array = GrowingArray(scratch)
-            for _, output in evaluate_frames(predictor, system, descriptor=True):
-                assert output.descriptor is not None
-                padding = ((0, system.n_atoms - len(output.descriptor)), (0, 0))
-                array.append(np.pad(output.descriptor, padding, constant_values=np.nan).astype(dtype))
-            array.finish()
-        log.info(f"{verb} {path}: {array.shape} {dtype}, from {one_line(system.name)}.")

@@ -29,7 +29,7 @@ from dptrain.graph.padding import split_by_padding
 from dptrain.graph.structure import Floats, Structure
 from dptrain.model.device import choose_device, memory_errors_explained
 from dptrain.model.potential import Potential
-from dptrain.model.prediction import PredictionFunction, ValueOutputs, eager_function
+from dptrain.model.prediction import ValueOutputs, eager_function
 from dptrain.model.values import Values
 
 if TYPE_CHECKING:
@@ -57,11 +57,18 @@ class Output:
     descriptor: Floats | None = None
 
 
-Result = TypeVar("Result", Output, Values)
+@dataclass(frozen=True)
+class Descriptors:
+    """What a model's descriptor gives for the atoms of a frame: (atoms, channels), in its own precision."""
+
+    descriptor: Floats
+
+
+Result = TypeVar("Result", Output, Values, Descriptors)
 
 
 class AnyPredictor(Generic[Result]):
-    """A model that is ready to evaluate. It is a `Predictor` or a `ValuePredictor`.
+    """A model that is ready to evaluate. It is a `Predictor`, a `ValuePredictor` or a `DescriptorPredictor`.
 
     Attributes:
         config: The `model` section of the input that builds it.
@@ -83,6 +90,10 @@ class AnyPredictor(Generic[Result]):
         self.rcut = model.graph_spec.rcut
         self.memory = MemoryPlan(model)
         self._eager = eager_function(model)
+
+    def tabulate(self, table: TableSize) -> None:
+        """Use this table in eager mode from now on, for every batch that is within its reach."""
+        self._eager = type(self._eager)(self.model, make_grid(*table, self.model.device))
 
     def predict(
         self,
@@ -178,10 +189,6 @@ class AnyPredictor(Generic[Result]):
 
 class Predictor(AnyPredictor[Output]):
     """A model of the energy that is ready to evaluate."""
-
-    def tabulate(self, table: TableSize) -> None:
-        """Use this table in eager mode from now on, for every batch that is within its reach."""
-        self._eager = PredictionFunction(self.model, make_grid(*table, self.model.device))
 
     def _run(
         self, evaluation: Evaluation, structures: Sequence[Structure], *, atom_virial: bool, descriptor: bool
@@ -308,7 +315,7 @@ def _split_by_structure(per_atom: _PerAtom, sizes: Sequence[int], atom_virial: b
         )
 
 
-def _refuse_not_finite(structure: Structure, output: Output | Values, model: Potential) -> None:
+def _refuse_not_finite(structure: Structure, output: Output | Values | Descriptors, model: Potential) -> None:
     if not all(array is None or np.isfinite(array).all() for array in vars(output).values()):
         raise UserError(
             f"{structure.origin}: the model has no finite result here. Look for atoms that almost "

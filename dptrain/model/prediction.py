@@ -18,7 +18,7 @@ from dptrain.graph.graph import Graph, Grid
 from dptrain.graph.layout import pick
 from dptrain.graph.pack import Packed, listed_pairs, pack
 from dptrain.graph.structure import CHARGES, SPINS
-from dptrain.model.descriptors.base import Descriptor, Part
+from dptrain.model.descriptors.base import Descriptor, Part, describe
 from dptrain.model.environment import Ghosts, sum_rows
 from dptrain.model.layers import take
 from dptrain.model.potential import Potential
@@ -243,6 +243,27 @@ class ValueFunction(PredictionFunction):
         value, descriptor = self.model(graph, ghosts)
         own = take(value.detach(), packed.position).movedim(0, -1) * _validity(inputs, atoms, shortest)
         return ValueOutputs(own.movedim(-1, 0), descriptor.detach(), packed.position)
+
+
+class DescriptorOutputs(NamedTuple):
+    """The last two of `EngineOutputs`."""
+
+    descriptor: Tensor
+    position: Tensor
+
+
+class DescriptorFunction(PredictionFunction):
+    """Evaluates only a model's descriptor, on inputs that Python has checked. It is never traced."""
+
+    @torch.no_grad()
+    def forward(self, inputs: EngineInputs, exchange: Exchange | None = None) -> Any:
+        """Return `DescriptorOutputs`."""
+        atoms = _join_frames(inputs)
+        packed, shortest = self._pack(inputs, atoms)
+        graph, ghosts = self._connect_ghosts(inputs, atoms, packed, exchange)
+        seen = self.model.as_seen(graph._replace(grid=self._grid(shortest)), ghosts)
+        descriptor, _ = describe(self.model.descriptor, seen, ghosts, None)
+        return DescriptorOutputs(descriptor, packed.position)
 
 
 def eager_function(model: Potential) -> PredictionFunction:

@@ -24,6 +24,8 @@ from dptrain.compile.internals import building
 from dptrain.compile.internals.ahead import LoadedProgram, refuse_guards
 from dptrain.compile.native import standalone
 from dptrain.compile.trace import trace_function
+from dptrain.data.find import find_systems
+from dptrain.data.system import Needs
 from dptrain.deploy import workload
 from dptrain.deploy.predictor import Predictor
 from dptrain.deploy.table_size import choose_table
@@ -34,6 +36,7 @@ from dptrain.formats.pt2 import read_manifest
 from dptrain.formats.stored import StoredModel
 from dptrain.graph.build import build_batch
 from dptrain.graph.graph import TableSize
+from dptrain.graph.neighbor_list import find_neighbors
 from dptrain.graph.neighbor_stats import NeighborStats
 from dptrain.model.forces import differentiate
 
@@ -428,27 +431,32 @@ def test_a_float32_package_for_an_older_cpu_has_no_avx_512():
 
 
 def test_very_many_frames_run_compiled_and_tabulated_or_else_eagerly(package, monkeypatch, tmp_path_factory):
-    monkeypatch.setattr(workload, "_ATOMS_FOR_TABLE", 10)
-    monkeypatch.setattr(workload, "_ATOMS_FOR_COMPILING", 100)
     monkeypatch.setattr(building, "has_cpp_compiler", lambda: False)
-    exact = on_cell(dptrain.load("model.dp"))
+    write_labelled("data", 20, 8, periodic=True)
+    opened = dptrain.load("model.dp")
+    exact = on_cell(opened)
+    systems = find_systems(["data"], Needs.of(opened.config))
+    first = systems[0].frames([0])[0].structure
+    of_frame = 20 * opened.memory.saved_per_atom(first, find_neighbors(first, opened.rcut))
+    monkeypatch.setattr(workload, "_ATOMS_FOR_TABLE", 10)
+    monkeypatch.setattr(workload, "_BYTES_FOR_COMPILING", 7.5 * of_frame)
 
-    def prepared(n_atoms, **options):
+    def prepared(**options):
         model = dptrain.load("model.dp")
-        workload.prepare_for(model, Path("model.dp"), n_atoms, **{"compiled": False} | options)
+        workload.prepare_for(model, Path("model.dp"), systems, **{"compiled": False} | options)
         assert_same(on_cell(model), exact)
         return model.package
 
-    assert prepared(99) is None
-    assert prepared(100).table is not None
-    assert prepared(25, n_models=4).table is not None
+    assert prepared(limit=7) is None
+    assert prepared().table is not None
+    assert prepared(limit=2, n_models=4).table is not None
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("empty")))
-    assert prepared(100) is None
+    assert prepared() is None
     with pytest.raises(UserError, match="cannot be compiled: no C"):
-        prepared(100, compiled=True)
+        prepared(compiled=True)
 
     uncompiled = Predictor(random_model(SMALL))  # as a package is that does not fit this machine
-    workload.prepare_for(uncompiled, package, 100, compiled=True)
+    workload.prepare_for(uncompiled, package, systems, compiled=True)
     assert_same(on_cell(uncompiled), exact, tolerance=0)
 
 
