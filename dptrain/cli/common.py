@@ -1,6 +1,8 @@
 """What all commands share: the log, errors without tracebacks, and the reading of a training input."""
 
+import atexit
 import functools
+import gc
 import logging
 import sys
 from collections.abc import Callable
@@ -107,6 +109,7 @@ def prepare_host(job: Job) -> None:
     limit_threads(job.cores())
     sleep_when_crowded()
     keep_freed_memory()
+    atexit.register(gc.freeze)  # Python would end with half a second of collecting torch's modules
 
 
 def _add_handler(handler: logging.Handler) -> None:

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dptrain.model.operators import declare_operator
+
 Activation = Callable[[Tensor], Tensor]
 
 _DEFAULT_SILUT_THRESHOLD = 3.0
@@ -36,17 +38,6 @@ def _silut(x: Tensor, threshold: float, order: int) -> Tensor:
     return slope * torch.where(above, 2 * rate**2 * bend, 2 + x * bend)
 
 
-silut = torch.library.custom_op("dptrain::silut", _silut, mutates_args=())
-
-# What a compiler puts in the place of the operator.
-DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {torch.ops.dptrain.silut.default: _silut}
-
-
-@silut.register_fake
-def _(x: Tensor, threshold: float, order: int) -> Tensor:
-    return torch.empty_like(x)
-
-
 def _save(ctx: Any, inputs: tuple[Tensor, float, int], output: Tensor) -> None:
     x, ctx.threshold, ctx.order = inputs
     ctx.save_for_backward(x)
@@ -56,7 +47,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return grad * silut(*ctx.saved_tensors, ctx.threshold, ctx.order + 1), None, None
 
 
-silut.register_autograd(_backward, setup_context=_save)
+silut = declare_operator(
+    "silut", _silut, fake=lambda x, *_: torch.empty_like(x), save=_save, backward=_backward
+)
+
+# What a compiler puts in the place of the operator.
+DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {silut: _silut}
 
 
 def _tanh(x: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dptrain.model.operators import declare_operator
+
 # The least number of pieces into which a GPU cuts the rows. Each piece gets a copy of its matrix. Edges are
 # many and their matrices small, so they can fill the device; atoms are few and their matrices large.
 _PIECES_OF_EDGES = 64
@@ -30,8 +32,7 @@ def _runs(sizes: Tensor, n_groups: int) -> Iterator[tuple[int, slice]]:
             start += size
 
 
-@torch.library.custom_op("dptrain::grouped_matmul", mutates_args=())
-def grouped_matmul(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
+def _matmul_in_runs(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
     """Multiply each run of `x` (rows, ..., in) by its own matrix of `w` (groups, in, out).
 
     `sizes` gives the lengths of the runs, which add up to the rows. If it has k entries for each group, k
@@ -44,8 +45,7 @@ def grouped_matmul(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Ten
     return out
 
 
-@torch.library.custom_op("dptrain::grouped_outer", mutates_args=())
-def _grouped_outer(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor:
+def _outer_in_runs(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor:
     """Sum the outer products of the rows of `x` and `y` over each run, to (groups, in, out)."""
     runs = dict(_runs(sizes, n_groups))
     shape = (n_groups, x.shape[-1], y.shape[-1])
@@ -116,23 +116,11 @@ def _outer_in_blocks(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tens
     return x.new_zeros(n_groups, x.shape[-1], y.shape[-1]).index_add(0, blocks.group, products)
 
 
-grouped_matmul.register_kernel("cuda", _matmul_in_blocks)
-_grouped_outer.register_kernel("cuda", _outer_in_blocks)
-
-# What the compiler puts in place of the operators on a GPU, once it has taken their derivatives.
-DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.dptrain.grouped_matmul.default: _matmul_in_blocks,
-    torch.ops.dptrain.grouped_outer.default: _outer_in_blocks,
-}
-
-
-@grouped_matmul.register_fake
-def _(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
+def _empty_matmul(x: Tensor, w: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
     return x.new_empty(*x.shape[:-1], w.shape[1 if transposed else 2])
 
 
-@_grouped_outer.register_fake
-def _(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor:
+def _empty_outer(x: Tensor, y: Tensor, sizes: Tensor, n_groups: int) -> Tensor:
     return x.new_empty(n_groups, x.shape[-1], y.shape[-1])
 
 
@@ -162,5 +150,25 @@ def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_y, None, None
 
 
-grouped_matmul.register_autograd(_matmul_backward, setup_context=_save_for_matmul)
-_grouped_outer.register_autograd(_outer_backward, setup_context=_save_for_outer)
+grouped_matmul = declare_operator(
+    "grouped_matmul",
+    _matmul_in_runs,
+    on_gpu=_matmul_in_blocks,
+    fake=_empty_matmul,
+    save=_save_for_matmul,
+    backward=_matmul_backward,
+)
+_grouped_outer = declare_operator(
+    "grouped_outer",
+    _outer_in_runs,
+    on_gpu=_outer_in_blocks,
+    fake=_empty_outer,
+    save=_save_for_outer,
+    backward=_outer_backward,
+)
+
+# What the compiler puts in place of the operators on a GPU, once it has taken their derivatives.
+DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+    grouped_matmul: _matmul_in_blocks,
+    _grouped_outer: _outer_in_blocks,
+}

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from dptrain.graph.graph import BLOCK, Grid
 from dptrain.model.environment import Environment
+from dptrain.model.operators import Kernel, declare_operator
 
 # Ordinary bonds have `s` up to about this. Of 0.5 to 100, it gave trained water models the least error.
 _KNEE = 8.0
@@ -51,23 +52,11 @@ def _evaluate(series: Tensor, u: Tensor, orders: Tensor) -> Tensor:
     return (inner.unflatten(1, (series.shape[1], -1)) * high).sum(2)
 
 
-project = torch.library.custom_op("dptrain::project", _project, mutates_args=())
-evaluate = torch.library.custom_op("dptrain::evaluate", _evaluate, mutates_args=())
-
-# What the compiler puts in place of the operators, once it has taken their derivatives.
-DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.dptrain.project.default: _project,
-    torch.ops.dptrain.evaluate.default: _evaluate,
-}
-
-
-@project.register_fake
-def _(edges: Tensor, u: Tensor, orders: Tensor) -> Tensor:
+def _empty_projection(edges: Tensor, u: Tensor, orders: Tensor) -> Tensor:
     return edges.new_empty(*edges.shape[:2], BLOCK * orders.shape[0])
 
 
-@evaluate.register_fake
-def _(series: Tensor, u: Tensor, orders: Tensor) -> Tensor:
+def _empty_evaluation(series: Tensor, u: Tensor, orders: Tensor) -> Tensor:
     return series.new_empty(*series.shape[:2], u.shape[1])
 
 
@@ -76,12 +65,23 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(u, orders)
 
 
-project.register_autograd(
-    lambda ctx, grad: (evaluate(grad, *ctx.saved_tensors), None, None), setup_context=_save
+project: Kernel = declare_operator(
+    "project",
+    _project,
+    fake=_empty_projection,
+    save=_save,
+    backward=lambda ctx, grad: (evaluate(grad, *ctx.saved_tensors), None, None),
 )
-evaluate.register_autograd(
-    lambda ctx, grad: (project(grad, *ctx.saved_tensors), None, None), setup_context=_save
+evaluate: Kernel = declare_operator(
+    "evaluate",
+    _evaluate,
+    fake=_empty_evaluation,
+    save=_save,
+    backward=lambda ctx, grad: (project(grad, *ctx.saved_tensors), None, None),
 )
+
+# What the compiler puts in place of the operators, once it has taken their derivatives.
+DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {project: _project, evaluate: _evaluate}
 
 
 class Table:

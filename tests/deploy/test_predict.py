@@ -1,5 +1,7 @@
 """`predict` and `eval-desc`. ASE and dpdata read what they write."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import ase.io
@@ -195,3 +197,18 @@ def test_old_labels_that_disagree_do_not_matter_and_pt_finds_a_dp(scratch):
     save_model()
     dptrain_command("--pt", "predict", "-s", "given.xyz", "-o", "new.xyz")
     assert ase.io.read("new.xyz").get_potential_energy() not in (-3, -3.1)
+
+
+@pytest.mark.parametrize(("name", "options"), [("se_e2_a", {}), ("dpa3", {"activation": "silut"})])
+def test_a_command_that_compiles_nothing_does_not_import_dynamo(scratch, name, options):
+    """That import takes as long as torch's own."""
+    save_model(name=name, **options)
+    write_labelled("data", 8, 2, periodic=True)
+    code = (
+        "import sys; from dptrain.deploy import workload; from dptrain.cli.main import main; "
+        "workload._ATOMS_FOR_TABLE = 1; main(['predict', '-s', 'data', '-o', 'new'], standalone_mode=False); "
+        "sys.exit('torch._dynamo' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert Path("new").exists()
