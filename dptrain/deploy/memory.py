@@ -61,10 +61,6 @@ class MemoryPlan:
             return CPU_BATCH_SLOTS
         return int(_USUAL_SHARE * self._free_bytes / self._bytes_per_slot(structure, neighbors))
 
-    def saved_per_atom(self, structure: Structure, neighbors: NeighborList) -> float:
-        """Return the bytes that an eager pass saves for its gradient, for each atom of this structure."""
-        return max(neighbors.width, 1) * self._bytes_per_slot(structure, neighbors) / _PEAK_PER_SAVED
-
     def domain_atoms(self, structure: Structure, neighbors: NeighborList) -> int | None:
         """Return the most atoms of a domain, or None if the structure is evaluated whole."""
         width = max(neighbors.width, 1)
@@ -95,13 +91,25 @@ class MemoryPlan:
         width = max(neighbors.width, 1)
         key = (neighbors.rcut, int(math.log(width, _WIDTH_STEP)))
         if key not in self._slot_bytes:
-            most_crowded = np.argsort(-neighbors.length)[: -(-_PROBED_SLOTS // width)]
-            saved = _saved_bytes(self._model, structure, neighbors.domain(most_crowded))
-            self._slot_bytes[key] = _PEAK_PER_SAVED * saved / (len(most_crowded) * width)
+            probed = _most_crowded(neighbors)
+            saved = _saved_bytes(self._model, structure, probed)
+            self._slot_bytes[key] = _PEAK_PER_SAVED * saved / (probed.n_own * width)
         return self._slot_bytes[key]
 
 
-def _saved_bytes(model: Potential, structure: Structure, neighbors: NeighborList) -> int:
+def saved_per_atom(model: Potential, structure: Structure, neighbors: NeighborList) -> float:
+    """Return the bytes that each further atom like these makes an eager pass save for its gradient."""
+    probed = _most_crowded(neighbors)
+    once, twice = (_saved_bytes(model, structure, probed, copies) for copies in (1, 2))
+    return (twice - once) / probed.n_own
+
+
+def _most_crowded(neighbors: NeighborList) -> NeighborList:
+    """Return the list of the few atoms on which a model is measured."""
+    return neighbors.domain(np.argsort(-neighbors.length)[: -(-_PROBED_SLOTS // max(neighbors.width, 1))])
+
+
+def _saved_bytes(model: Potential, structure: Structure, neighbors: NeighborList, copies: int = 1) -> int:
     """Return the bytes that an eager pass over a list saves for its gradient, without the weights."""
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     sizes = {}
@@ -112,8 +120,9 @@ def _saved_bytes(model: Potential, structure: Structure, neighbors: NeighborList
             sizes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
+    inputs = engine_inputs([structure] * copies, model.graph_spec, model.device, found=[neighbors] * copies)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        eager_function(model)(engine_inputs([structure], model.graph_spec, model.device, found=[neighbors]))
+        eager_function(model)(inputs)
     return sum(sizes.values())
 
 

@@ -101,7 +101,7 @@ def _evaluate_together(
     """Run every model on the frames, with one neighbour search for all the models."""
     frames = system.frames(indices)
     structures = [frame.structure for frame in frames]
-    found = [_checked_neighbors(structure, predictors) for structure in structures]
+    found = [checked_neighbors(structure, predictors) for structure in structures]
     outputs_of_models = [list(predictor.evaluate(structures, neighbors=found)) for predictor in predictors]
     return [
         EvaluatedFrame(frame, outputs, has_edges=neighbors.width > 0)
@@ -109,7 +109,7 @@ def _evaluate_together(
     ]
 
 
-def _checked_neighbors(structure: Structure, predictors: Sequence[Predictor]) -> NeighborList:
+def checked_neighbors(structure: Structure, predictors: Sequence[AnyPredictor[Any]]) -> NeighborList:
     """Return the list up to the longest cutoff. Refuse a frame that has exploded or collapsed."""
     farthest = np.abs(structure.coord).max()
     if farthest >= _EXPLODED_COORDINATE:

@@ -5,19 +5,22 @@ It is made only on a CPU, since the thresholds have not been measured on a GPU.
 """
 
 import logging
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dptrain.compile.options import use_lasting_cache
 from dptrain.data.system import System
-from dptrain.deploy.memory import CPU_BATCH_SLOTS
+from dptrain.deploy.memory import CPU_BATCH_SLOTS, saved_per_atom
 from dptrain.deploy.predictor import AnyPredictor, refuse_compiling_values
+from dptrain.deploy.stream import checked_neighbors
 from dptrain.deploy.table_size import NoTableError, choose_table
 from dptrain.errors import UserError
 from dptrain.formats.pt2 import is_package
 from dptrain.graph.graph import TableSize
-from dptrain.graph.neighbor_list import find_neighbors
+from dptrain.model.device import memory_errors_explained
 from dptrain.model.potential import most_points
 
 log = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ _ATOMS_FOR_TABLE = 5_000
 # An eager pass takes 0.7 to 2.3 ns of one core for each byte that it saves for its gradient, whatever the
 # model, and compiled code about half of that. From this many bytes, that pays for a compilation.
 _BYTES_FOR_COMPILING = 200e9
+_FRAMES_TRIED = 8
 
 
 def prepare_for(
@@ -89,17 +93,18 @@ def tabulate_for(
 def _eager_bytes(predictor: AnyPredictor[Any], systems: Sequence[System], limit: int) -> float:
     """Estimate what eager passes over all frames would save for their gradients, or return 0 for a short job.
 
-    The first frame of the largest system stands for all.
+    A frame of the largest system stands for all: the first of a few, evenly spread, that has not blown up.
     """
     if not _is_long_on_cpu(predictor, systems, limit):
         return 0
     largest = max(systems, key=lambda system: _count_atoms([system], limit))
-    try:
-        structure = largest.frames([0])[0].structure
-        per_atom = predictor.memory.saved_per_atom(structure, find_neighbors(structure, predictor.rcut))
-    except UserError:  # the command says what is wrong with that frame when it gets there
-        return 0
-    return per_atom * _count_atoms(systems, limit)
+    for index in range(0, largest.n_frames, math.ceil(largest.n_frames / _FRAMES_TRIED)):
+        # The command says what is wrong with a frame when it gets there.
+        with suppress(UserError), memory_errors_explained():
+            structure = largest.frames([index])[0].structure
+            neighbors = checked_neighbors(structure, [predictor])
+            return saved_per_atom(predictor.model, structure, neighbors) * _count_atoms(systems, limit)
+    return 0
 
 
 def _is_long_on_cpu(predictor: AnyPredictor[Any], systems: Sequence[System], limit: int) -> bool:

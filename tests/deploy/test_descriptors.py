@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from models import DESCRIPTORS, VALUES, random_model, random_structure
+from models import DESCRIPTORS, RCUT, TYPE_MAP, VALUES, random_model, random_structure
 
 from dptrain.deploy.descriptors import DescriptorPredictor
 from dptrain.deploy.predictor import Predictor, ValuePredictor
+from dptrain.graph.edges import find_edges
 from dptrain.graph.graph import TableSize
+from dptrain.graph.neighbor_stats import NeighborStats
 
 STRUCTURES = [
     random_structure(12, periodic=True),
@@ -25,6 +27,18 @@ def assert_same_descriptors(describer, whole, tolerance=1e-12):
 def test_they_are_those_of_the_energy(name):
     whole = Predictor(random_model(name))
     assert_same_descriptors(DescriptorPredictor(whole), whole)
+
+
+def test_a_repulsive_core_changes_them_alike():
+    model = random_model("se_e2_a", repulsive_core=True)
+    sparse = random_structure(12, periodic=True, spacing=3.0)
+    stats = NeighborStats()
+    stats.add_proximity(sparse, find_edges(sparse, RCUT), TYPE_MAP, RCUT)
+    model.core.admit(stats)
+    describer = DescriptorPredictor(Predictor(model))
+    assert_same_descriptors(describer, Predictor(model))
+    with pytest.raises(AssertionError, match="Not equal"):
+        assert_same_descriptors(describer, Predictor(random_model("se_e2_a")))
 
 
 @pytest.mark.parametrize("kind", VALUES)

@@ -27,6 +27,7 @@ from dptrain.compile.trace import trace_function
 from dptrain.data.find import find_systems
 from dptrain.data.system import Needs
 from dptrain.deploy import workload
+from dptrain.deploy.memory import saved_per_atom
 from dptrain.deploy.predictor import Predictor
 from dptrain.deploy.table_size import choose_table
 from dptrain.errors import UserError
@@ -437,7 +438,7 @@ def test_very_many_frames_run_compiled_and_tabulated_or_else_eagerly(package, mo
     exact = on_cell(opened)
     systems = find_systems(["data"], Needs.of(opened.config))
     first = systems[0].frames([0])[0].structure
-    of_frame = 20 * opened.memory.saved_per_atom(first, find_neighbors(first, opened.rcut))
+    of_frame = 20 * saved_per_atom(opened.model, first, find_neighbors(first, opened.rcut))
     monkeypatch.setattr(workload, "_ATOMS_FOR_TABLE", 10)
     monkeypatch.setattr(workload, "_BYTES_FOR_COMPILING", 7.5 * of_frame)
 

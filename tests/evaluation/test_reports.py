@@ -12,7 +12,7 @@ from ase import units
 from inputs import dptrain_command, save_model, write_labelled
 
 import dptrain
-from dptrain.deploy.predictor import Output, Predictor
+from dptrain.deploy.predictor import AnyPredictor, Output
 
 SIZES = {"data/big": (20, 2), "data/small": (3, 7)}
 
@@ -149,7 +149,7 @@ def test_memory_does_not_grow_with_the_frames(scratch, monkeypatch, command):
         for cell in structures:
             yield Output(np.float64(0), cell.coord * 0, np.eye(3), cell.atype * 0.0, None, cell.coord)
 
-    monkeypatch.setattr(Predictor, "evaluate", zeros)
+    monkeypatch.setattr(AnyPredictor, "evaluate", zeros)
     monkeypatch.setattr("dptrain.deploy.memory._CPU_CHUNK_ATOMS", 4 * 200)
     monkeypatch.setattr("dptrain.data.find.CHECKED_ON_OPENING", 0)
     # Choosing a table takes a fixed amount, which only the longer run would pay.
