@@ -23,6 +23,12 @@ def scratch(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def dp_is_found(monkeypatch):
+    """Lets a test reach the refusals that follow the search for `dp`, on a machine without it."""
+    monkeypatch.setattr("dptrain.formats.deepmd.find_dp", lambda suffix: None)
+
+
+@pytest.fixture
 def systems(scratch):
     from inputs import mixed_systems
 
