@@ -14,6 +14,14 @@ use_lasting_cache()
 # tests/test_mock_gpu.py runs some of these on the mock GPU.
 collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
 
+DP = """#!/bin/sh
+echo "$@" >> "$0.calls"
+case "$1 $2" in
+convert-backend*) cp "$2" "$3" ;;
+"--pt compress") echo table > "$6"; if [ -e "$0.fails" ]; then echo "no table" >&2; exit 1; fi ;;
+esac
+"""
+
 
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
@@ -23,9 +31,13 @@ def scratch(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def dp_is_found(monkeypatch):
-    """Lets a test reach the refusals that follow the search for `dp`, on a machine without it."""
-    monkeypatch.setattr("dptrain.formats.deepmd.find_dp", lambda suffix: None)
+def dp(scratch, monkeypatch):
+    """Stand in for `dp` by copying in place of converting; a `.dp` is recognised under any name."""
+    (command := scratch / "bin/dp").parent.mkdir()
+    command.write_text(DP)
+    command.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{command.parent}{os.pathsep}{os.environ['PATH']}")
+    return command
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The command lines of DP-GEN, with a stand-in for `dp`. tests/deepmd_kit runs the real ones."""
 
-import os
 import shutil
 import zipfile
 from pathlib import Path
@@ -16,23 +15,6 @@ STARTS = [
     (["--init-frz-model", "old/init.pth"], "old/init.pth", "frozen_model.pth"),
     (["--init-frz-model", "old/init.dp"], "old/init.dp", "frozen_model.pth"),
 ]
-DP = """#!/bin/sh
-echo "$@" >> "$0.calls"
-case "$1 $2" in
-convert-backend*) cp "$2" "$3" ;;
-"--pt compress") echo table > "$6"; if [ -e "$0.fails" ]; then echo "no table" >&2; exit 1; fi ;;
-esac
-"""
-
-
-@pytest.fixture
-def dp(scratch, monkeypatch):
-    """Stand in for `dp` by copying in place of converting; a `.dp` is recognised under any name."""
-    (command := scratch / "bin/dp").parent.mkdir()
-    command.write_text(DP)
-    command.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{command.parent}{os.pathsep}{os.environ['PATH']}")
-    return command
 
 
 def calls(dp):

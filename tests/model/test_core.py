@@ -186,7 +186,7 @@ def test_fine_tuning_keeps_the_old_limits_and_adds_the_new(source_has_core, scra
     assert (muted == pair(nets_alone("model.ckpt.pt"), 0.6, (3, 0)).energy) == source_has_core
 
 
-def test_formats_that_cannot_hold_a_core_are_refused_early(systems, scratch, dp_is_found):
+def test_formats_that_cannot_hold_a_core_are_refused_early(systems, scratch, dp):
     opened(with_core("se_e2_a"), scratch / "model.dp")
     assert ".pt2" in dptrain_command("convert", "model.dp", "model.pth", status=1)
     config = whole_input(systems, model_section("se_e2_a", repulsive_core=True), numb_steps=0)

@@ -1,7 +1,6 @@
 """What `freeze` writes is the model that was trained, also where DeePMD-kit cuts its lists at `sel`."""
 
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -20,17 +19,6 @@ from dptrain.formats.any_model import read_model
 from dptrain.formats.dp.model import write_dp
 from dptrain.model.potential import Potential
 from dptrain.train import datasets
-
-
-@pytest.fixture
-def dp(scratch, monkeypatch):
-    """A stand-in that copies where DeePMD-kit would convert. A `.dp` is recognised under any name."""
-    command = scratch / "bin/dp"
-    command.parent.mkdir()
-    command.write_text('#!/bin/sh\nif [ "$1" = --pt ]; then cp "$4" "$6"; else cp "$2" "$3"; fi\n')
-    command.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{command.parent}{os.pathsep}{os.environ['PATH']}")
-    return command
 
 
 def results(model, structure=CELL):

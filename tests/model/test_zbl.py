@@ -77,6 +77,6 @@ def test_dpa4_sees_no_distance_below_the_bridge_and_all_beyond_it(tmp_path):
     np.testing.assert_allclose(seen(bridged, 0.9), seen(plain, 0.9), rtol=0, atol=1e-12)
 
 
-def test_no_pth_is_written_without_the_repulsion(scratch, dp_is_found):
+def test_no_pth_is_written_without_the_repulsion(scratch, dp):
     opened(random_model("se_e2_a", **ZBL), scratch / "model.dp")
     assert "ZBL" in dptrain_command("convert", "model.dp", "model.pth", status=1)
